@@ -1,0 +1,61 @@
+"""What an executor is. The built-in ones and users' own share this interface."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an executor may know about a compilation beyond its trace."""
+
+    # Under `freeze=True`, the inputs that may be folded or prepacked, with their values.
+    frozen: dict[TensorProxy, Any] = field(default_factory=dict)
+
+
+class Executor:
+    """Claims lines of a trace and runs them. Override the methods you need.
+
+    Each line goes to the first executor in the chain that implements or can fuse it.
+    """
+
+    name: str
+
+    def __init__(self, name: str) -> None:
+        if not (name.isascii() and name.isidentifier()):
+            raise ValueError(f"an executor's name must be an identifier, not {name!r}")
+        self.name = name
+
+    def before_grad(self, trace: Trace, context: Context) -> Trace:
+        """Rewrite the captured trace. What it adds must be differentiable, by torch too."""
+        return trace
+
+    def after_grad(self, trace: Trace, context: Context) -> Trace:
+        """Rewrite the joint forward and backward trace, or the forward if there is no backward.
+
+        Inputs must stay as they are. Outputs may change layout: they are restored afterwards.
+        """
+        return trace
+
+    def implement(self, line: BoundSymbol) -> Symbol | None:
+        """Return a symbol to run instead of the line's own, on the same arguments."""
+        return None
+
+    def can_fuse(self, line: BoundSymbol) -> bool:
+        """Whether the line may join a region that `compile` is given."""
+        return False
+
+    def compile(self, region: Trace) -> Callable[..., Any]:
+        """Return a function from the region's inputs to the tuple of its outputs.
+
+        The inputs are tensors, then every number variable that the region mentions. Each output
+        is a new tensor with its proxy's strides, and never a view; only the result of a
+        `prims.write` is the tensor that it overwrote. If this raises, the region's lines go to
+        the executors further down the chain.
+        """
+        raise NotImplementedError(f"{self.name} fuses lines but does not compile them")
+
+    def __repr__(self) -> str:
+        return f"<executor {self.name}>"

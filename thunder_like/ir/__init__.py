@@ -1,0 +1,25 @@
+"""Numbers, proxies, symbols and traces; printing and verifying them."""
+
+from thunder_like.ir.numbers import FloatProxy, IntegerProxy, NumberProxy, Size
+from thunder_like.ir.proxies import Proxy, TensorProxy
+from thunder_like.ir.strides import Shape
+from thunder_like.ir.symbols import BoundSymbol, Location, Names, Symbol, Tag, builder, building
+from thunder_like.ir.trace import Trace
+
+__all__ = [
+    "BoundSymbol",
+    "FloatProxy",
+    "IntegerProxy",
+    "Location",
+    "Names",
+    "NumberProxy",
+    "Proxy",
+    "Shape",
+    "Size",
+    "Symbol",
+    "Tag",
+    "TensorProxy",
+    "Trace",
+    "builder",
+    "building",
+]

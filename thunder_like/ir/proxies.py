@@ -1,0 +1,175 @@
+"""The stand-in for a tensor, and walks over nested arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from thunder_like.ir.numbers import NumberProxy, Size, hint, same, variables_in
+from thunder_like.ir.strides import Shape, contiguous_strides, same_layout
+
+_DTYPE_WORDS = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+
+
+class TensorProxy:
+    """A tensor's metadata. It is named when a trace first binds it.
+
+    Note [Strides are a promise]
+    At run time a tensor has the strides of its proxy, apart from those of dimensions of size 1.
+    Views and generated kernels rely on that. `offset` counts elements from the start of the
+    input or fresh result that the tensor is a view of.
+    """
+
+    __slots__ = (
+        "device", "dtype", "name", "offset", "requires_grad", "shape", "strides", "variables",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        shape: Sequence[Size],
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: Sequence[Size] | None = None,
+        offset: Size = 0,
+        *,
+        requires_grad: bool = False,
+        name: str = "",
+    ) -> None:
+        self.name, self.dtype, self.device, self.requires_grad = name, dtype, device, requires_grad
+        self.set_layout(shape, contiguous_strides(shape) if strides is None else strides, offset)
+
+    def set_layout(self, shape: Sequence[Size], strides: Sequence[Size], offset: Size) -> None:
+        self.shape: Shape = tuple(shape)
+        self.strides: Shape = tuple(strides)
+        self.offset = offset
+        self.variables = variables_in((*shape, *strides, offset))
+
+    def fresh(
+        self,
+        shape: Sequence[Size] | None = None,
+        dtype: torch.dtype | None = None,
+        strides: Sequence[Size] | None = None,
+    ) -> TensorProxy:
+        """A new tensor on this one's device, contiguous unless `strides` says otherwise."""
+        shape = self.shape if shape is None else shape
+        return TensorProxy(shape, dtype or self.dtype, self.device, strides)
+
+    def viewed(
+        self, shape: Sequence[Size], strides: Sequence[Size], shift: Size = 0
+    ) -> TensorProxy:
+        return TensorProxy(shape, self.dtype, self.device, strides, self.offset + shift)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Size:
+        return math.prod(self.shape)
+
+    @property
+    def bytes_hint(self) -> int:
+        return int(math.prod(map(hint, self.shape)) * self.dtype.itemsize)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.has_layout(contiguous_strides(self.shape))
+
+    def has_layout(self, strides: Sequence[Size]) -> bool:
+        return same_layout(self.shape, self.strides, strides)
+
+    def can_replace(self, other: TensorProxy) -> bool:
+        """Whether code that was traced for `other` is right for this tensor too."""
+        return (
+            self.dtype == other.dtype
+            and self.device == other.device
+            and same(self.shape, other.shape)
+            and self.has_layout(other.strides)
+        )
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """All that an operator can know of this tensor, for use as a dictionary key."""
+        return self.shape, self.strides, self.dtype, self.device
+
+    @property
+    def type_text(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        for word, letters in _DTYPE_WORDS.items():
+            dtype = dtype.replace(word, letters)
+        layout = "" if self.is_contiguous else f" strides {list(self.strides)}"
+        return f"{self.device} {dtype}{list(self.shape)}{layout}"
+
+    def __repr__(self) -> str:
+        return f'<{self.name or "tensor"}: "{self.type_text}">'
+
+
+Proxy: TypeAlias = "TensorProxy | NumberProxy"
+
+
+def leaves(value: Any) -> list[Any]:
+    """Everything inside nested lists, tuples, slices and dictionary values."""
+    found: list[Any] = []
+    _collect(value, found)
+    return found
+
+
+def _collect(value: Any, found: list[Any]) -> None:
+    if isinstance(value, list | tuple):
+        for item in value:
+            _collect(item, found)
+    elif type(value) is dict:
+        _collect(list(value.values()), found)
+    elif type(value) is slice:
+        _collect((value.start, value.stop, value.step), found)
+    else:
+        found.append(value)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Rebuild a nested value with `function` applied to each of its `leaves`."""
+    kind = type(value)
+    if kind is list:
+        return [map_leaves(function, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple([map_leaves(function, item) for item in value])
+    if kind is dict:
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    if kind is slice:
+        return slice(*map_leaves(function, (value.start, value.stop, value.step)))
+    return function(value)
+
+
+def tensors_in(value: Any) -> list[TensorProxy]:
+    return [leaf for leaf in leaves(value) if type(leaf) is TensorProxy]
+
+
+def proxies_in(value: Any) -> list[Proxy]:
+    """The tensors in a value, then the number variables in it and in those tensors' layouts."""
+    tensors: list[Proxy] = []
+    variables: dict[Proxy, None] = {}
+    for leaf in leaves(value):
+        if type(leaf) is TensorProxy:
+            tensors.append(leaf)
+        elif not isinstance(leaf, NumberProxy):
+            continue
+        if leaf.variables:
+            variables.update(dict.fromkeys(leaf.variables))
+    return [*tensors, *variables]
+
+
+def structure_key(value: Any, tensor_key: Callable[[TensorProxy], Any]) -> Any:
+    """A hashable key that tells apart what `==` confuses: 1, 1.0 and True, and the two zeros."""
+    kind = type(value)
+    if kind is TensorProxy:
+        return tensor_key(value)
+    if isinstance(value, list | tuple):
+        return tuple([structure_key(item, tensor_key) for item in value])
+    if kind is dict:
+        return tuple([(key, structure_key(item, tensor_key)) for key, item in value.items()])
+    if kind in (float, bool, complex):
+        return kind, repr(value)
+    return ("tensor", id(value)) if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,191 @@
+"""Operations, their uses, and the recording of those uses into a list."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import enum
+import keyword
+import linecache
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from thunder_like.ir.numbers import NumberProxy
+from thunder_like.ir.proxies import Proxy, TensorProxy, leaves, map_leaves, proxies_in, tensors_in
+
+
+class Location(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        code = linecache.getline(self.file, self.line).strip()
+        text = f"{os.path.basename(self.file)}:{self.line}" + (f": {code}" if code else "")
+        # This ends up in a comment of generated code, which it must not be able to leave.
+        return "".join(character if character.isprintable() else " " for character in text)
+
+
+class Tag(enum.Flag):
+    NONE = 0
+    PRIM = enum.auto()  # fusers translate it directly
+    VIEW = enum.auto()  # its results share the memory of its first argument
+    POINTWISE = enum.auto()  # each result element needs only the matching operand elements
+    CHEAP = enum.auto()  # the backward may recompute it instead of saving it (as for the above two)
+    RANDOM = enum.auto()  # never merged, recomputed or reordered with other random operations
+    WRITES = enum.auto()  # overwrites its first argument, and returns it under a new name
+    MAY_RAISE = enum.auto()  # can fail for some tensor values, as an index out of range does
+    EFFECT = enum.auto()  # must run, in order, even if its results are unused
+    EXACT_LAYOUT = enum.auto()  # `function` is sure to return the strides that `infer` gives
+
+
+@dataclass(eq=False)
+class Symbol:
+    """An operation. Calling it on proxies records a `BoundSymbol` and returns new proxies.
+
+    `infer`, `decompose` and `function` all take the operation's own arguments.
+    """
+
+    name: str  # as printed; a dotted name becomes attributes of a namespace
+    function: Callable[..., Any]  # computes it on real tensors
+    infer: Callable[..., Any] | None = None  # gives the results' proxies, or raises on bad input
+    decompose: Callable[..., Any] | None = None  # calls simpler symbols, or is NotImplemented
+    gradient: Callable[..., Any] | None = None  # see `thunder_like.ops.derivatives`
+    tags: Tag = Tag.NONE
+    operator: Any = None  # the torch operator or function that it stands for, if any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.infer is None:
+            raise TypeError(f"{self.name} has no shape rule, so it cannot be called on proxies")
+        output = self.infer(*args, **kwargs)
+        builder().add(BoundSymbol(self, args, kwargs, output))
+        return output
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False)
+class BoundSymbol:
+    """One line of a trace. It is not changed once it is in one: passes build new lines."""
+
+    symbol: Symbol
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any
+    children: tuple[BoundSymbol, ...] = ()  # what a torch call or a fused region consists of
+    location: Location | None = None
+    recompute: bool = False  # inside an activation checkpoint: its results must not be saved
+    check_layout: bool = False  # results are copied at run time if their strides are not as traced
+    executor: str = ""  # the one that claimed it
+
+    def has(self, tags: Tag) -> bool:
+        return bool(self.symbol.tags._value_ & tags._value_)
+
+    @cached_property
+    def inputs(self) -> list[TensorProxy]:
+        return tensors_in((self.args, self.kwargs))
+
+    @cached_property
+    def outputs(self) -> list[TensorProxy]:
+        return tensors_in(self.output)
+
+    @cached_property
+    def defines(self) -> list[Proxy]:
+        return [leaf for leaf in leaves(self.output) if isinstance(leaf, TensorProxy | NumberProxy)]
+
+    @cached_property
+    def uses(self) -> list[Proxy]:
+        """Its tensor arguments, and each number variable in its arguments or in any layout."""
+        if isinstance(self.output, NumberProxy):  # reading a size must not need that size
+            return list(self.inputs)
+        sizes = [tensor.variables for tensor in self.outputs if tensor.variables]
+        return proxies_in((self.args, self.kwargs, sizes))
+
+    def substitute(self, replacements: Mapping[Any, Any]) -> BoundSymbol:
+        """The same line, reading other tensors that have the same layouts."""
+        if not any(tensor in replacements for tensor in self.inputs):
+            return self
+        args, kwargs = substitute((self.args, self.kwargs), replacements)
+        children = tuple(child.substitute(replacements) for child in self.children)
+        return replace(self, args=args, kwargs=kwargs, children=children)
+
+
+def substitute(value: Any, replacements: Mapping[Any, Any]) -> Any:
+    return map_leaves(
+        lambda leaf: replacements.get(leaf, leaf) if type(leaf) is TensorProxy else leaf, value
+    )
+
+
+class Names:
+    """Hands out the variable names of one compilation, so that they agree across its stages."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+        self._taken = {"torch", "aten", "prims", "math", "saved", "numbers", "cotangents"}
+
+    def numbered(self, prefix: str) -> str:
+        while True:
+            count = self._counts.get(prefix, 0)
+            self._counts[prefix] = count + 1
+            if (name := f"{prefix}{count}") not in self._taken:
+                self._taken.add(name)
+                return name
+
+    def like(self, wish: str) -> str:
+        """A safe identifier that resembles any string of the user's."""
+        name = "".join(c if c.isascii() and c.isalnum() else "_" for c in wish).strip("_")[-60:]
+        if not name[:1].isalpha():
+            name = f"v_{name}"
+        if name in self._taken or name in _RESERVED:
+            return self.numbered(f"{name}_")
+        self._taken.add(name)
+        return name
+
+
+_RESERVED = frozenset([*keyword.kwlist, *vars(builtins)])
+
+
+@dataclass
+class Builder:
+    """Collects the lines that calls of symbols make."""
+
+    names: Names
+    lines: list[BoundSymbol] = field(default_factory=list)
+    location: Location | None = None
+    recompute: bool = False
+
+    def add(self, line: BoundSymbol) -> None:
+        for tensor in line.outputs:
+            tensor.name = tensor.name or self.names.numbered("t")
+        line.location, line.recompute = self.location, self.recompute
+        self.lines.append(line)
+
+    def follow(self, line: BoundSymbol) -> None:
+        """Let the next lines inherit where `line` came from."""
+        self.location, self.recompute = line.location, line.recompute
+
+
+_active = threading.local()
+
+
+def builder() -> Builder:
+    active: Builder | None = getattr(_active, "builder", None)
+    if active is None:
+        raise RuntimeError("a symbol was called while no trace is being built")
+    return active
+
+
+@contextlib.contextmanager
+def building(names: Names) -> Iterator[Builder]:
+    outer = getattr(_active, "builder", None)
+    _active.builder = Builder(names)
+    try:
+        yield _active.builder
+    finally:
+        _active.builder = outer

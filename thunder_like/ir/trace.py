@@ -1,0 +1,71 @@
+"""A straight-line program over proxies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from thunder_like.ir.printing import Listing, print_trace
+from thunder_like.ir.proxies import Proxy, TensorProxy
+from thunder_like.ir.symbols import BoundSymbol, Names, Tag
+
+
+@dataclass(eq=False, repr=False)
+class Trace:
+    """`str(trace)` is the Python that `trace(*inputs)` runs. Passes build new traces."""
+
+    name: str
+    inputs: list[Proxy]
+    lines: list[BoundSymbol]
+    output: Any  # proxies and constants in nested tuples
+    names: Names
+    stage: str = ""  # what the pass that built it did
+    # If given, the inputs arrive in these lists, which the function empties so that each tensor
+    # dies at its last use.
+    groups: dict[str, list[Proxy]] = field(default_factory=dict)
+    frees: bool = False  # whether `del` follows each tensor's last use
+
+    def derive(self, stage: str, lines: list[BoundSymbol], **changes: Any) -> Trace:
+        return replace(self, stage=stage, lines=lines, **changes)
+
+    @cached_property
+    def listing(self) -> Listing:
+        return print_trace(self)
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        return self.listing.function
+
+    @cached_property
+    def producers(self) -> dict[Proxy, BoundSymbol]:
+        return {proxy: line for line in self.lines for proxy in line.defines}
+
+    @cached_property
+    def consumers(self) -> dict[TensorProxy, list[BoundSymbol]]:
+        """The lines that read each tensor. A tensor that no line reads is absent."""
+        found: dict[TensorProxy, list[BoundSymbol]] = {}
+        for line in self.lines:
+            for tensor in dict.fromkeys(line.inputs):
+                found.setdefault(tensor, []).append(line)
+        return found
+
+    @cached_property
+    def _storages(self) -> dict[TensorProxy, TensorProxy]:
+        owners: dict[TensorProxy, TensorProxy] = {}
+        for line in self.lines:
+            if line.has(Tag.VIEW | Tag.WRITES):
+                base = line.inputs[0]
+                owners.update(dict.fromkeys(line.outputs, owners.get(base, base)))
+        return owners
+
+    def storage(self, tensor: TensorProxy) -> TensorProxy:
+        """The input or fresh result whose memory `tensor` shares."""
+        return self._storages.get(tensor, tensor)
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.function(*inputs)
+
+    def __repr__(self) -> str:
+        return self.listing.text

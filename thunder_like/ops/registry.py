@@ -1,0 +1,120 @@
+"""One `Symbol` for each torch operator, and the way to give an operator rules of our own.
+
+`aten.add.Tensor` and `aten.relu.default` are symbols. An operator with no rule takes its shapes
+from torch's meta kernel and its gradient from torch's derivative formula, and is never fused.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.ir import BoundSymbol, Symbol, Tag
+from thunder_like.ops.inference import infer_pointwise, infer_with_meta_kernel
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+@functools.cache
+def symbol_for(operator: Any) -> Symbol:
+    schema = torch_internals.schema(operator)
+    name = str(operator).removesuffix(".default")
+    tags = Tag.MAY_RAISE
+    infer = infer_with_meta_kernel
+    if operator.is_view:
+        tags = Tag.VIEW | Tag.EXACT_LAYOUT
+    elif torch.Tag.nondeterministic_seeded in operator.tags:
+        tags |= Tag.RANDOM
+    elif torch.Tag.pointwise in operator.tags and operator.namespace == "aten":
+        tags, infer = Tag.POINTWISE, infer_pointwise
+    if not schema.returns:
+        tags |= Tag.EFFECT
+    if operator.namespace != "aten":
+        name = f"torch.ops.{operator}"
+    function = torch_internals.fast_callable(operator)
+    return Symbol(name, function, functools.partial(infer, operator), tags=tags, operator=operator)
+
+
+class _Overloads:
+    def __init__(self, name: str) -> None:
+        self._packet = getattr(torch.ops.aten, name)
+
+    def __getattr__(self, overload: str) -> Symbol:
+        symbol = vars(self)[overload] = symbol_for(getattr(self._packet, overload))
+        return symbol
+
+
+class _Aten:
+    def __getattr__(self, name: str) -> _Overloads:
+        overloads = vars(self)[name] = _Overloads(name)
+        return overloads
+
+
+aten = _Aten()
+
+
+def shape_rule(
+    *symbols: Symbol, tags: Tag = Tag.NONE, run: Callable[..., Any] | None = None
+) -> Callable[[Rule], Rule]:
+    """Give operators a shape rule, and replace their tags.
+
+    A rule must raise, with any exception, wherever eager would and a decomposition would not:
+    the call then runs natively and raises eager's error. It may return NotImplemented to defer to
+    the meta kernel. `run` is a quicker binding with the same signature, such as `torch.mm`.
+    """
+
+    def register(rule: Rule) -> Rule:
+        for symbol in symbols:
+            symbol.infer = functools.partial(_infer, rule, symbol.operator)
+            symbol.tags = tags
+            symbol.function = run or symbol.function
+        return rule
+
+    return register
+
+
+def _infer(rule: Callable[..., Any], operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = rule(*args, **kwargs)
+    return infer_with_meta_kernel(operator, *args, **kwargs) if result is NotImplemented else result
+
+
+def decomposition(*symbols: Symbol) -> Callable[[Rule], Rule]:
+    """Say how operators are made of prims or of other decomposable operators.
+
+    It runs after the guards are written: see Note [Comparing numbers]. It returns NotImplemented
+    for arguments that it does not cover. Results are converted to the operator's dtypes for it.
+    """
+
+    def register(rule: Rule) -> Rule:
+        for symbol in symbols:
+            symbol.decompose = rule
+        return rule
+
+    return register
+
+
+def gradient(*symbols: Symbol) -> Callable[[Rule], Rule]:
+    """Replace torch's derivative formula: see `thunder_like.ops.derivatives`."""
+
+    def register(rule: Rule) -> Rule:
+        for symbol in symbols:
+            symbol.gradient = rule
+        return rule
+
+    return register
+
+
+def named_arguments(line: BoundSymbol) -> dict[str, Any]:
+    """A torch operator's arguments by their names in its schema, with the defaults filled in."""
+    return dict(bind(line.symbol.operator, line.args, line.kwargs))
+
+
+def bind(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for position, parameter in enumerate(torch_internals.schema(operator).arguments):
+        given = position < len(args)
+        yield (
+            parameter.name,
+            args[position] if given else kwargs.get(parameter.name, parameter.default_value),
+        )
