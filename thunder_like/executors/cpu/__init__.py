@@ -1,0 +1,1 @@
+"""The CPU executor: fused, vectorised and multithreaded kernels, with no C compiler."""

@@ -1,0 +1,219 @@
+"""Calls generated code from Python, on torch's own threads.
+
+The launcher is itself generated code, wrapped as a builtin function: a call through ctypes would
+cost more than most small kernels.
+"""
+
+import ctypes
+import functools
+import os
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.executors.cpu.native import compiler
+from thunder_like.executors.cpu.native.emitter import Function, Value, module_text
+from thunder_like.executors.cpu.native.target import current_target, host_target
+
+_METH_FASTCALL = 0x80
+_TYPE_SLOT = object.__basicsize__ // 8 - 1
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+
+# The words of the record that one launch shares with its threads. The first three are the kernel's.
+_KERNEL, _GRAIN, _DYNAMIC, _TASKS, _ARGUMENTS, _NEXT_TASK, _FAILED, _JOB_WORDS = range(8)
+
+# OpenMP's threads do not survive a fork, and waiting for them in the child would hang.
+_has_threads = ctypes.c_int64(1)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=functools.partial(setattr, _has_threads, "value", 0))
+
+
+class Kernel(Function):
+    """A function that does the tasks from `first` up to `last`, as thread number `thread`.
+
+    Each call of `pointer`, `integer` or `real` declares the next argument of its launcher.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("kernel", "i64", ["ptr", "i64", "i64", "i64"])
+        self.target = current_target()
+        self._arguments, self.first, self.last, self.thread = self.parameters
+        self._argument_count = 0
+
+    def _argument(self, element: str) -> Value:
+        self._argument_count += 1
+        with self.at_entry():
+            return self.load(self._arguments.pointing_to(element) + (self._argument_count - 1))
+
+    def pointer(self, element: str) -> Value:
+        """A tensor's data, an address given as an int, or null for None."""
+        return self._argument("ptr").pointing_to(element)
+
+    def integer(self) -> Value:
+        return self._argument("i64")
+
+    def real(self) -> Value:
+        """A Python float, as a double. An int will not do."""
+        return self._argument("double")
+
+    def fail_if(self, condition: Value) -> None:
+        """Stop, and make the launcher raise an IndexError."""
+        with self.when(condition):
+            self.finish(self.constant(1))
+
+
+def compile_kernel(kernel: Kernel, grain: int = 1, dynamic: bool = False) -> Callable[..., None]:
+    """Return `launch(tasks, *arguments)`, which has the kernel do the tasks `range(tasks)`.
+
+    Each thread gets one run of at least `grain` tasks, so fewer than twice as many are done on the
+    spot. If `dynamic`, the threads instead keep taking `grain` tasks until none is left.
+    """
+    code = str(kernel)
+    imports = {name: torch_symbol(name) for name in kernel.declarations if name.startswith("Sleef")}
+    (address,) = compiler.load(code, [kernel.name], kernel.target, imports)
+    return _builtin(struct.pack("3q", address, grain, dynamic))
+
+
+@functools.cache
+def torch_symbol(name: str) -> int:
+    """The address of a C function in torch or in a library that it loaded, or 0."""
+    function = getattr(torch_internals.native_library(), name, None)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = [
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    ]
+
+
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+def _builtin(settings: bytes) -> Any:
+    return _new_builtin(ctypes.addressof(_launcher()), settings, None)
+
+
+@functools.cache
+def _launcher() -> _MethodDefinition:
+    threaded = all(map(torch_symbol, _OPENMP))
+    objects = {
+        "tensor_type": torch.Tensor,
+        "float_type": float,
+        "none": None,
+        "index_error": IndexError,
+        "get_num_threads": torch.get_num_threads,
+    }
+    imports = {name: id(value) for name, value in objects.items()}
+    imports["has_threads"] = ctypes.addressof(_has_threads)
+    functions = [_launch(threaded), *([_work()] if threaded else [])]
+    code = "\n".join([module_text(*functions), *(f"@{n} = external global i64" for n in imports)])
+    imports["data_pointer"] = torch_internals.data_pointer_function()
+    imports |= {name: torch_symbol(name) for name in _OPENMP if threaded}
+    for name in functions[0].declarations:
+        if name.startswith("Py"):
+            imports[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+    (address,) = compiler.load(code, ["launch"], host_target(), imports)
+    definition = _MethodDefinition(b"launch", address, _METH_FASTCALL, None)
+    compiler.keep_forever(definition)
+    return definition
+
+
+def _symbol(f: Function, name: str, pointee: str = "i64") -> Value:
+    return Value(f, "ptr", 1, f"@{name}", pointee)
+
+
+def _launch(threaded: bool) -> Function:
+    f = Function("launch", "ptr", ["ptr", "ptr", "i64"])
+    settings, objects, count = f.parameters
+    words = f.instruction(f"alloca i64, {count + 1}", "ptr", pointee="i64")
+    with f.loop(0, count) as position:
+        _unpack(f, f.load(objects.pointing_to("ptr") + position), words + position)
+    with f.when(f.call("PyErr_Occurred", "ptr").differs(0)):
+        f.finish(f.constant(0, "ptr"))
+
+    job = f.stack("i64", _JOB_WORDS)
+    settings = f.call("PyBytes_AsString", "ptr", settings).pointing_to("i64")
+    for word in (_KERNEL, _GRAIN, _DYNAMIC):
+        f.store(job + word, f.load(settings + word))
+    tasks, zero = f.select(count > 0, f.load(words), 0), f.constant(0)
+    fields = {_TASKS: tasks, _ARGUMENTS: words + 1, _NEXT_TASK: zero, _FAILED: zero}
+    for word, value in fields.items():
+        f.store(job + word, value)
+    with f.when(tasks < f.load(job + _GRAIN) * 2) as otherwise:
+        _run(f, job, zero, tasks, zero)
+        otherwise()
+        _run_large(f, job, threaded)
+
+    with f.when(f.load(job + _FAILED).differs(0)):
+        message = f.stack("i8", 32)
+        f.store(message, f.constant(b"index out of range".ljust(32, b"\0"), "i8"))
+        f.call("PyErr_SetString", "void", _symbol(f, "index_error"), message)
+        f.finish(f.constant(0, "ptr"))
+    f.call("Py_IncRef", "void", _symbol(f, "none"))
+    f.finish(_symbol(f, "none"))
+    return f
+
+
+def _unpack(f: Function, item: Value, word: Value) -> None:
+    kind, tensor_type = f.load(item.pointing_to("ptr") + _TYPE_SLOT), _symbol(f, "tensor_type")
+    with f.when(f.call("PyType_IsSubtype", "i32", kind, tensor_type).differs(0)) as otherwise:
+        f.store(word, f.call("data_pointer", "ptr", item))
+        otherwise()
+        with f.when(kind.equals(_symbol(f, "float_type"))) as not_a_float:
+            f.store(word, f.call("PyFloat_AsDouble", "double", item))
+            not_a_float()
+            f.store(word, f.constant(0))
+            with f.when(item.differs(_symbol(f, "none"))):
+                f.store(word, f.call("PyLong_AsLongLong", "i64", item))
+
+
+def _run_large(f: Function, job: Value, threaded: bool) -> None:
+    # Asking torch also passes its thread count on to OpenMP, if this thread is new to it.
+    answer = f.call("PyObject_CallNoArgs", "ptr", _symbol(f, "get_num_threads"))
+    with f.when(answer.equals(0)):
+        f.finish(answer)
+    threads = f.call("PyLong_AsLongLong", "i64", answer)
+    f.call("Py_DecRef", "void", answer)
+    state, zero = f.call("PyEval_SaveThread", "ptr"), f.constant(0)
+    with f.when((threads > 1) & f.load(_symbol(f, "has_threads")).differs(0) & threaded) as alone:
+        if threaded:
+            # Always the whole team: OpenMP would end the idle threads of a smaller one.
+            team, flags = f.cast("trunc", threads, "i32"), f.constant(0, "i32")
+            f.call("GOMP_parallel", "void", _symbol(f, "work"), job, team, flags)
+        alone()
+        _run(f, job, zero, f.load(job + _TASKS), zero)
+    f.call("PyEval_RestoreThread", "void", state)
+
+
+def _work() -> Function:
+    f = Function("work", "void", ["ptr"])
+    job = f.parameters[0].pointing_to("i64")
+    tasks, grain = f.load(job + _TASKS), f.load(job + _GRAIN)
+    thread, team = (f.cast("sext", f.call(name, "i32"), "i64") for name in _OPENMP[1:])
+    with f.when(f.load(job + _DYNAMIC).differs(0)) as otherwise:
+        with f.repeat() as leave_if:
+            first = f.instruction(f"atomicrmw add {job + _NEXT_TASK}, {grain} monotonic", "i64")
+            leave_if(first >= tasks)
+            _run(f, job, first, f.minimum(first + grain, tasks), thread)
+        otherwise()
+        team = f.minimum(team, tasks // grain)
+        with f.when(thread < team):
+            _run(f, job, tasks * thread // team, tasks * (thread + 1) // team, thread)
+    return f
+
+
+def _run(f: Function, job: Value, first: Value, last: Value, thread: Value) -> None:
+    kernel, arguments = (f.load(job.pointing_to("ptr") + word) for word in (_KERNEL, _ARGUMENTS))
+    with f.when(first < last):
+        failed = f.call(kernel, "i64", arguments, first, last, thread)
+        with f.when(failed.differs(0)):
+            f.store(job + _FAILED, failed)

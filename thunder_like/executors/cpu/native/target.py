@@ -1,0 +1,78 @@
+"""The processor that code is generated for."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: frozenset[str]  # by LLVM's names, such as "avx2" and "avx512bf16"
+    vector_bytes: int
+    absent: frozenset[str] = frozenset()  # what `cpu` implies, but this machine does not have
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers there are."""
+        return 16 if self.is_x86 and "avx512f" not in self.features else 32
+
+    @property
+    def has_fma(self) -> bool:
+        return not self.is_x86 or "fma" in self.features
+
+    def lanes(self, itemsize: int = 4) -> int:
+        return self.vector_bytes // itemsize
+
+    def with_vector_bytes(self, vector_bytes: int) -> "Target":
+        """Runs wherever this target does, since LLVM splits vectors that are too wide."""
+        return replace(self, vector_bytes=vector_bytes)
+
+    @functools.cached_property
+    def feature_text(self) -> str:
+        present = [f"+{name}" for name in sorted(self.features)]
+        return ",".join(present + [f"-{name}" for name in sorted(self.absent)])
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+SSE = Target(_X86, "x86-64-v2", frozenset({"sse4.2"}), 16)
+AVX2 = Target(_X86, "x86-64-v3", SSE.features | {"avx2", "fma", "f16c"}, 32)
+AVX512 = Target(_X86, "x86-64-v4", AVX2.features | {"avx512f", "avx512bw", "avx512vl"}, 64)
+NEON = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}), 16)
+
+_chosen: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
+
+
+@functools.cache
+def host_target() -> Target:
+    from llvmlite import binding
+
+    try:
+        known = dict(binding.get_host_cpu_features())
+    except RuntimeError:  # some systems do not say, and then the processor's name must do
+        known = {}
+    features = frozenset(name for name, present in known.items() if present)
+    vector_bytes = 64 if "avx512bw" in features else 32 if "avx2" in features else 16
+    triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()
+    return Target(triple, cpu, features, vector_bytes, frozenset(known) - features)
+
+
+def current_target() -> Target:
+    return _chosen.get() or host_target()
+
+
+@contextlib.contextmanager
+def using_target(target: Target) -> Iterator[None]:
+    """Generate code for another processor. Only call it if the host has all its features."""
+    token = _chosen.set(target)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)

@@ -1,0 +1,123 @@
+"""Every private torch API that the project uses, so that a new release has one place to break."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+# These C++ helpers live in Dynamo's extension module, and using them does not import Dynamo.
+_guards: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
+GlobalStateGuard = _guards.GlobalStateGuard
+
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+TensorBase = torch._C.TensorBase
+no_torch_function = torch._C._disabled_torch_function_impl
+without_current_modes = _python_dispatch._disable_current_modes
+python_dispatcher = torch._C._EnablePythonDispatcher
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise torch wraps the handler in a function that imports Dynamo."""
+        return False
+
+
+def schema(operator: Any) -> Any:
+    return operator._schema
+
+
+def fast_callable(operator: Any) -> Any:
+    """The operator without its Python wrapper."""
+    return operator._op
+
+
+def has_kernel(operator: Any, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
+def call_composite(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run the C++ definition of an operator that is made of other operators."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def make_wrapper(
+    kind: type[torch.Tensor], shape: Sequence[Any], strides: Sequence[Any], **metadata: Any
+) -> Any:
+    """A tensor that has metadata and no data."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, **metadata)
+
+
+@contextlib.contextmanager
+def compiler_context() -> Iterator[None]:
+    """Hide the caller's modes from the compiler's own use of torch."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        torch._C.DisableTorchFunction(),
+        without_current_modes(),
+    ):
+        yield
+
+
+empty_strided_cpu = _guards._empty_strided_cpu
+# (tensor, shape, strides, added offset): the same memory, unchecked and unknown to autograd.
+reinterpret_tensor = _guards._reinterpret_tensor
+# Takes a tuple of tensors.
+increment_versions = torch._C._increment_version
+
+
+def data_pointer_function() -> int:
+    """The address of a C function from a tensor object to its data."""
+    return int(_guards._torchinductor_pyobject_tensor_data_ptr)
+
+
+@functools.cache
+def native_library() -> ctypes.CDLL:
+    """Looking a symbol up here searches torch's libraries and all that they depend on."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+# A `c10::StorageImpl` in words. The two after its data are a deleter and that deleter's argument,
+# in an order that depends on the C++ library.
+_StorageWords = ctypes.c_int64 * 7
+_DATA, _BYTES = 2, 6
+
+
+def _storage_words(tensor: torch.Tensor) -> Any:
+    return _StorageWords.from_address(torch._C._storage_address(tensor))
+
+
+@functools.cache
+def _deleter_words() -> tuple[int, int] | None:
+    probe = empty_strided_cpu((1237,), (1,), torch.uint8)
+    words = _storage_words(probe)
+    if words[_DATA] != probe.data_ptr() or words[_BYTES] != 1237:
+        return None
+    return (3, 4) if words[4] == words[_DATA] else (4, 3) if words[3] == words[_DATA] else None
+
+
+def can_own_memory() -> bool:
+    """Whether storages are laid out as `tensor_owning` needs."""
+    return _deleter_words() is not None
+
+
+def tensor_owning(
+    address: int, size: int, deleter: int, shape: Any, strides: Any, dtype: torch.dtype
+) -> torch.Tensor:
+    """A tensor on `size` bytes that the C function `deleter` frees.
+
+    Unlike one from `torch.frombuffer` or DLPack, it can be resized like any other.
+    """
+    holder = empty_strided_cpu((0,), (1,), dtype)
+    words, places = _storage_words(holder), _deleter_words()
+    assert places is not None
+    words[_DATA] = words[places[1]] = address
+    words[places[0]], words[_BYTES] = deleter, size
+    return reinterpret_tensor(holder, shape, strides, 0)  # type: ignore[no-any-return]
