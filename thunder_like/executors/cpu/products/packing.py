@@ -1,0 +1,144 @@
+"""Copies blocks of matrices into the order and the number format that tiles read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from thunder_like.executors.cpu.native import Kernel, Value
+
+ELEMENTS = {torch.float32: "float", torch.bfloat16: "i16", torch.float16: "half"}
+_ROWS_AHEAD = 8  # the processor's own prefetcher does not follow long strides
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A matrix in generated code. A stride that is the int 1 allows vector loads along it."""
+
+    pointer: Value
+    dtype: torch.dtype
+    row_stride: Value | int
+    column_stride: Value | int = 1
+
+    def at(self, row: Value | int, column: Value | int) -> Value:
+        index = self.pointer.function.index
+        return self.pointer + index(row) * self.row_stride + index(column) * self.column_stride
+
+    def starting_at(self, row: Value | int, column: Value | int) -> Matrix:
+        return replace(self, pointer=self.at(row, column))
+
+    @property
+    def transposed(self) -> Matrix:
+        return replace(self, row_stride=self.column_stride, column_stride=self.row_stride)
+
+    def load(self, row: Value | int, column: Value | int, lanes: int = 1) -> Value:
+        """Neighbours in memory, as float32."""
+        f = self.pointer.function
+        value = f.load(self.at(row, column), lanes)
+        if self.dtype == torch.bfloat16:
+            return f.bitcast(f.cast("zext", value, "i32") << 16, "float")
+        return value if self.dtype == torch.float32 else f.cast("fpext", value, "float")
+
+    def store(self, row: Value | int, column: Value | int, value: Value) -> None:
+        f = self.pointer.function
+        if self.dtype == torch.bfloat16:
+            bits = f.bitcast(value, "i32")
+            rounded = (bits + 0x7FFF + (bits.shifted_right(16) & 1)).shifted_right(16)
+            value = f.cast("trunc", f.select(value.differs(value), 0x7FC0, rounded), "i16")
+        elif self.dtype == torch.float16:
+            value = f.cast("fptrunc", value, "half")
+        f.store(self.at(row, column), value)
+
+
+def is_unit(stride: Value | int) -> bool:
+    return isinstance(stride, int) and stride == 1
+
+
+def pack(
+    k: Kernel,
+    panels: Value,
+    source: Matrix,
+    steps: Value,
+    width: Value,
+    panel_width: int,
+    pairs: bool = False,
+) -> None:
+    """Copy `steps` by `width` words of `source` to panels, and pad the last one with zeros.
+
+    Word (step, j) goes to `panels[(j // panel_width * steps + step) * panel_width + j % ...]`.
+    With `pairs`, a step is two rows of `source`: see Note [Words].
+    """
+    lanes = k.target.lanes(4)
+    packer = _Packer(k, panels, source, steps, panel_width, pairs)
+    whole_panels = width - width % panel_width
+    with k.when(whole_panels < width), k.loop(0, steps) as step:
+        k.store(packer.place(step, whole_panels), k.constant(0, "float", panel_width))
+    done_steps = done_width = k.constant(0)
+    if is_unit(source.column_stride):
+        chunk = lanes if panel_width % lanes == 0 else panel_width
+        done_steps, done_width = steps, width - width % chunk
+        packer.copy(whole_panels, done_width, chunk)
+    elif is_unit(source.row_stride) and panel_width % lanes == 0:
+        done_steps, done_width = steps & -lanes, width & -lanes
+        packer.transpose(done_steps, done_width, lanes)
+    with k.loop(k.select(done_steps < steps, 0, done_width), width) as column:
+        first = packer.place(0, column)
+        with k.loop(k.select(column < done_width, done_steps, 0), steps) as step:
+            k.store(first + step * panel_width, packer.across(step, column, 1))
+
+
+@dataclass(frozen=True)
+class _Packer:
+    k: Kernel
+    panels: Value
+    source: Matrix
+    steps: Value
+    panel_width: int
+    pairs: bool
+
+    def place(self, step: Value | int, column: Value) -> Value:
+        inside = column % self.panel_width
+        return self.panels + (column - inside) * self.steps + inside + step * self.panel_width
+
+    def across(self, step: Value, column: Value, lanes: int) -> Value:
+        """The words of one step in neighbouring columns."""
+        if not self.pairs:
+            return self.source.load(step, column, lanes)
+        k = self.k
+        low, high = (k.load(self.source.at(step * 2 + half, column), lanes) for half in (0, 1))
+        return k.bitcast(k.cast("zext", low, "i32") | k.cast("zext", high, "i32") << 16, "float")
+
+    def along(self, step: Value, column: Value, lanes: int) -> Value:
+        """The words of neighbouring steps in one column."""
+        if not self.pairs:
+            return self.source.load(step, column, lanes)
+        return self.k.load(self.source.at(step * 2, column).pointing_to("float"), lanes)
+
+    def copy(self, whole_panels: Value, width: Value, chunk: int) -> None:
+        k, rows_per_step = self.k, 1 + self.pairs
+        with k.loop(0, self.steps) as step:
+            row = self.panels + step * self.panel_width
+            with k.loop(0, whole_panels, self.panel_width) as start:
+                for offset in range(0, self.panel_width, chunk):
+                    for half in range(rows_per_step if offset % 16 == 0 else 0):
+                        ahead = (step + _ROWS_AHEAD) * rows_per_step + half
+                        k.prefetch(self.source.at(ahead, start + offset))
+                    words = self.across(step, start + offset, chunk)
+                    k.store(row + start * self.steps + offset, words)
+            if chunk < self.panel_width:
+                with k.loop(whole_panels, width, chunk) as column:
+                    place = row + whole_panels * (self.steps - 1) + column
+                    k.store(place, self.across(step, column, chunk))
+
+    def transpose(self, steps: Value, width: Value, lanes: int) -> None:
+        k = self.k
+        with k.loop(0, width, lanes) as column:
+            first = self.place(0, column)
+            with k.loop(0, steps, lanes) as step:
+                square = []
+                for lane in range(lanes):
+                    k.prefetch(self.source.at(step * (1 + self.pairs), column + lanes + lane))
+                    square.append(self.along(step, column + lane, lanes))
+                for lane, words in enumerate(k.transpose(square)):
+                    k.store(first + (step + lane) * self.panel_width, words)

@@ -1,0 +1,133 @@
+"""The innermost loop of every product: a tile of sums that stays in registers.
+
+Note [Words]
+Tiles read 32-bit words, through pointers to "float". A word is one float32, or, in a tile of
+`pairs`, two bfloat16 values that are neighbours along the summed dimension. Sums are float32.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from thunder_like.executors.cpu.native import Function, Target, Value
+
+Sums: TypeAlias = list[list[Value]]  # by row, then by vector
+
+UNROLL = 4
+LINE_WORDS = 16  # in a cache line
+_BUSY_SUMS = 8  # fewer independent sums than this leave the multipliers waiting
+
+
+@dataclass(frozen=True)
+class Tile:
+    target: Target
+    rows: int
+    vectors: int
+    pairs: bool = False
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(4)
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def zeros(self, f: Function) -> Sums:
+        return [[f.constant(0, "float", self.lanes)] * self.vectors for _ in range(self.rows)]
+
+    def row_pointers(self, first: Value, stride: Value | int, count: Value) -> list[Value]:
+        """Pointers to `count` rows. The last one stands in for those that a full tile would add."""
+        last = count - 1
+        return [first] + [
+            first + first.function.minimum(last, row) * stride for row in range(1, self.rows)
+        ]
+
+    def multiply(
+        self,
+        sums: Sums,
+        rows: Sequence[Value],
+        row_step: Value | int,
+        panel: Value,
+        panel_step: Value | int,
+        depth: Value,
+        each_round: Callable[[Value], None] | None = None,
+    ) -> Sums:
+        """Add `rows[i][n * row_step] * panel[n * panel_step + j]` to sum (i, j), for n < depth.
+
+        `each_round(n)` is emitted once for every `UNROLL` steps, which suits prefetching.
+        """
+        f = panel.function
+        running = [[f.variable(value) for value in row] for row in sums]
+
+        def take_steps(start: Value, count: int) -> None:
+            values = [[variable.get() for variable in row] for row in running]
+            left = [row + start * row_step for row in rows]
+            right = panel + start * panel_step
+            for _ in range(count):
+                vectors = [f.load(right + n * self.lanes, self.lanes) for n in range(self.vectors)]
+                for row, pointer in zip(values, left, strict=True):
+                    word = f.splat(f.load(pointer), self.lanes)
+                    row[:] = map(self.multiply_add, [word] * len(row), vectors, row)
+                left, right = [pointer + row_step for pointer in left], right + panel_step
+            for variables, row in zip(running, values, strict=True):
+                for variable, value in zip(variables, row, strict=True):
+                    variable.set(value)
+
+        unrolled = depth & -UNROLL
+        with f.loop(0, unrolled, UNROLL) as step:
+            if each_round:
+                each_round(step)
+            take_steps(step, UNROLL)
+        with f.loop(unrolled, depth) as step:
+            take_steps(step, 1)
+        return [[variable.get() for variable in row] for row in running]
+
+    def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
+        f = total.function
+        if not self.pairs:
+            return f.fma(left, right, total)
+        if multiplies_pairs(self.target):
+            halves = f"<{2 * self.lanes} x bfloat>"
+            operands = [f.instruction(f"bitcast {x} to {halves}", halves) for x in (left, right)]
+            name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * self.lanes}"
+            return f.call(name, "float", total, *operands, lanes=self.lanes)
+        words = [f.bitcast(x, "i32") for x in (left, right)]
+        for half in ([word & -0x10000 for word in words], [word << 16 for word in words]):
+            total = f.fma(f.bitcast(half[0], "float"), f.bitcast(half[1], "float"), total)
+        return total
+
+    def load(self, pointer: Value, stride: Value | int) -> Sums:
+        f, starts = pointer.function, range(0, self.columns, self.lanes)
+        rows = [pointer + f.index(stride) * row for row in range(self.rows)]
+        return [[f.load(row + start, self.lanes) for start in starts] for row in rows]
+
+    def store(self, pointer: Value, stride: Value | int, sums: Sums) -> None:
+        for row in sums:
+            for vector, value in enumerate(row):
+                pointer.function.store(pointer + vector * self.lanes, value)
+            pointer += stride
+
+
+def multiplies_pairs(target: Target) -> bool:
+    """Whether tiles of pairs have an instruction. Elsewhere they are slower than widening."""
+    return "avx512bf16" in target.features
+
+
+def choose_tile(target: Target, rows: int, columns: int, pairs: bool = False) -> Tile:
+    """The tile that covers a result soonest. Large results all get the same one."""
+    if target.registers == 32:
+        shapes = [(6, 4), (8, 3), (8, 2), (4, 4), (8, 1), (2, 4), (1, 4)]
+    elif target.has_fma:
+        shapes = [(6, 2), (4, 3), (4, 2), (8, 1), (2, 4), (1, 4)]
+    else:
+        shapes = [(4, 2), (8, 1), (1, 4)]
+    tiles = [Tile(target, *shape, pairs) for shape in shapes]
+
+    def cost(tile: Tile) -> float:
+        loads = tile.rows + tile.vectors
+        step = max(tile.rows * tile.vectors, _BUSY_SUMS, loads) + loads / 8
+        count = -(-rows // tile.rows) * -(-columns // tile.columns)
+        return count * step * (0.96 if tile is tiles[0] else 1)
+
+    return min(tiles, key=cost)
