@@ -121,3 +121,43 @@ def tensor_owning(
     words[_DATA] = words[places[1]] = address
     words[places[0]], words[_BYTES] = deleter, size
     return reinterpret_tensor(holder, shape, strides, 0)  # type: ignore[no-any-return]
+
+
+def convolution_memory_format(x: torch.Tensor, weight: torch.Tensor, *settings: Any) -> Any:
+    """The memory format of a convolution's results. `settings` follow the bias in its schema."""
+    backend = torch._C._select_conv_backend(x, weight, None, *settings)
+    return torch._C._conv_determine_backend_memory_format(x, weight, backend)
+
+
+def replace_metadata(wrapper: torch.Tensor, like: torch.Tensor) -> None:
+    """Give a wrapper another one's shape and strides, keeping its place in autograd's graph."""
+    TensorBase.data.__set__(wrapper, like)  # type: ignore[attr-defined]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often a tensor was written. Inference tensors do not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """The caller's hooks must see only real tensors."""
+    previous = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(previous)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def cotangent_count(node: Any) -> int:
+    return len(node._input_metadata)
+
+
+is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
+without_autocast = torch._C._DisableAutocast
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+set_grad_enabled = torch._C._set_grad_enabled

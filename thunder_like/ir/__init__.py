@@ -3,7 +3,16 @@
 from thunder_like.ir.numbers import FloatProxy, IntegerProxy, NumberProxy, Size
 from thunder_like.ir.proxies import Proxy, TensorProxy
 from thunder_like.ir.strides import Shape
-from thunder_like.ir.symbols import BoundSymbol, Location, Names, Symbol, Tag, builder, building
+from thunder_like.ir.symbols import (
+    BoundSymbol,
+    Location,
+    Names,
+    Symbol,
+    Tag,
+    Unsupported,
+    builder,
+    building,
+)
 from thunder_like.ir.trace import Trace
 
 __all__ = [
@@ -20,6 +29,7 @@ __all__ = [
     "Tag",
     "TensorProxy",
     "Trace",
+    "Unsupported",
     "builder",
     "building",
 ]

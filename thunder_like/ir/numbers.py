@@ -170,10 +170,10 @@ class FloatProxy(NumberProxy):
         self.variables = variables_in(atom.operands) or (self,)
 
 
-Size: TypeAlias = "int | IntegerProxy"
-Number: TypeAlias = "bool | int | float | complex | NumberProxy"
+Size: TypeAlias = int | IntegerProxy
+Number: TypeAlias = bool | int | float | complex | NumberProxy
 
-_COMPARISONS = {"==": operator.eq, "<": operator.lt, "<=": operator.le}
+COMPARISONS = {"==": operator.eq, "<": operator.lt, "<=": operator.le}
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -274,7 +274,7 @@ class Environment:
         """Answer a comparison without a new guard, or return None."""
         left, right = self.current(left), self.current(right)
         if not isinstance(left, NumberProxy) and not isinstance(right, NumberProxy):
-            return bool(_COMPARISONS[relation](left, right))
+            return bool(COMPARISONS[relation](left, right))
         if not (_is_integer(left) and _is_integer(right)):
             return self._answers.get((relation, source(left), source(right)))
         difference = right - left - (relation == "<")
@@ -294,7 +294,7 @@ class Environment:
         if answer is not None:
             return answer
         left, right = self.current(left), self.current(right)
-        answer = bool(_COMPARISONS[relation](hint(left), hint(right)))
+        answer = bool(COMPARISONS[relation](hint(left), hint(right)))
         condition = f"{source(left)} {relation} {source(right)}"
         self._guard(condition if answer else f"not {condition}")
         if not (_is_integer(left) and _is_integer(right)):

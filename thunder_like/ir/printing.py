@@ -60,18 +60,23 @@ def print_trace(trace: Trace) -> Listing:
     dying = _last_uses(trace) if trace.frees else {}
     origins = {}
     location = None
+    tracked = True
     for line in trace.lines:
+        if trace.differentiable and line.tracked != tracked:
+            tracked = line.tracked
+            text += [] if tracked else ["    with torch.no_grad():"]
+        indent = "    " if tracked else "        "
         if line.location not in (None, location):
             location = line.location
-            text.append(f"    # {location}")
-        text.append(f"    {printer.statement(line)}")
+            text.append(f"{indent}# {location}")
+        text.append(indent + printer.statement(line))
         origins[len(text)] = line
-        text += [f"      # {_Printer(set()).statement(child)}" for child in line.children]
+        text += [f"{indent}  # {_Printer(set()).statement(child)}" for child in line.children]
         for tensor in line.outputs if line.check_layout else ():
             layout = printer.value(tensor.strides)
-            text.append(f"    {tensor.name} = with_strides({tensor.name}, {layout})")
+            text.append(f"{indent}{tensor.name} = with_strides({tensor.name}, {layout})")
         if line in dying:
-            text.append(f"    del {', '.join(dying[line])}")
+            text.append(f"{indent}del {', '.join(dying[line])}")
     text.append(f"    return {printer.value(trace.output)}")
     return Listing(trace.name, "\n".join(text) + "\n", printer.namespace(), origins)
 
@@ -138,7 +143,8 @@ class _Printer:
                 child = vars(parent).get(part, types.SimpleNamespace())
                 if callable(child) and not isinstance(child, _Overloaded):
                     child = _Overloaded(child)
-                parent = vars(parent)[part] = child
+                vars(parent)[part] = child
+                parent = child
             vars(parent)[last] = value
         return vars(root)
 

@@ -20,7 +20,7 @@ class TensorProxy:
     Note [Strides are a promise]
     At run time a tensor has the strides of its proxy, apart from those of dimensions of size 1.
     Views and generated kernels rely on that. `offset` counts elements from the start of the
-    input or fresh result that the tensor is a view of.
+    input or fresh result that the tensor is a view of. `requires_grad` is set on inputs only.
     """
 
     __slots__ = (
@@ -107,7 +107,7 @@ class TensorProxy:
         return f'<{self.name or "tensor"}: "{self.type_text}">'
 
 
-Proxy: TypeAlias = "TensorProxy | NumberProxy"
+Proxy: TypeAlias = TensorProxy | NumberProxy
 
 
 def leaves(value: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from thunder_like.ir.numbers import Size, hint, maximum, same
 
-Shape: TypeAlias = "tuple[Size, ...]"
+Shape: TypeAlias = tuple[Size, ...]
 
 
 def strides_in_order(shape: Sequence[Size], order: Sequence[int]) -> Shape:

@@ -31,6 +31,10 @@ class Location(NamedTuple):
         return "".join(character if character.isprintable() else " " for character in text)
 
 
+class Unsupported(Exception):
+    """Something cannot be put in a trace, and must run natively. The message tells users why."""
+
+
 class Tag(enum.Flag):
     NONE = 0
     PRIM = enum.auto()  # fusers translate it directly
@@ -42,6 +46,7 @@ class Tag(enum.Flag):
     MAY_RAISE = enum.auto()  # can fail for some tensor values, as an index out of range does
     EFFECT = enum.auto()  # must run, in order, even if its results are unused
     EXACT_LAYOUT = enum.auto()  # `function` is sure to return the strides that `infer` gives
+    CONSTANT = enum.auto()  # gives the same tensor on every call, which must not be written or escape
 
 
 @dataclass(eq=False)
@@ -55,7 +60,7 @@ class Symbol:
     function: Callable[..., Any]  # computes it on real tensors
     infer: Callable[..., Any] | None = None  # gives the results' proxies, or raises on bad input
     decompose: Callable[..., Any] | None = None  # calls simpler symbols, or is NotImplemented
-    gradient: Callable[..., Any] | None = None  # see `thunder_like.ops.derivatives`
+    gradient: Callable[..., Any] | None = None  # see `thunder_like.ops.registry.gradient`
     tags: Tag = Tag.NONE
     operator: Any = None  # the torch operator or function that it stands for, if any
 
@@ -80,6 +85,7 @@ class BoundSymbol:
     output: Any
     children: tuple[BoundSymbol, ...] = ()  # what a torch call or a fused region consists of
     location: Location | None = None
+    tracked: bool = True  # whether gradients flow through it, which they do not under `no_grad`
     recompute: bool = False  # inside an activation checkpoint: its results must not be saved
     check_layout: bool = False  # results are copied at run time if their strides are not as traced
     executor: str = ""  # the one that claimed it
@@ -158,17 +164,18 @@ class Builder:
     names: Names
     lines: list[BoundSymbol] = field(default_factory=list)
     location: Location | None = None
+    tracked: bool = True
     recompute: bool = False
 
     def add(self, line: BoundSymbol) -> None:
         for tensor in line.outputs:
             tensor.name = tensor.name or self.names.numbered("t")
-        line.location, line.recompute = self.location, self.recompute
+        line.location, line.tracked, line.recompute = self.location, self.tracked, self.recompute
         self.lines.append(line)
 
     def follow(self, line: BoundSymbol) -> None:
         """Let the next lines inherit where `line` came from."""
-        self.location, self.recompute = line.location, line.recompute
+        self.location, self.tracked, self.recompute = line.location, line.tracked, line.recompute
 
 
 _active = threading.local()

@@ -25,6 +25,7 @@ class Trace:
     # If given, the inputs arrive in these lists, which the function empties so that each tensor
     # dies at its last use.
     groups: dict[str, list[Proxy]] = field(default_factory=dict)
+    differentiable: bool = False  # whether autograd may watch it run, so that `tracked` matters
     frees: bool = False  # whether `del` follows each tensor's last use
 
     def derive(self, stage: str, lines: list[BoundSymbol], **changes: Any) -> Trace:

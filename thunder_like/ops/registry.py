@@ -96,11 +96,33 @@ def decomposition(*symbols: Symbol) -> Callable[[Rule], Rule]:
 
 
 def gradient(*symbols: Symbol) -> Callable[[Rule], Rule]:
-    """Replace torch's derivative formula: see `thunder_like.ops.derivatives`."""
+    """Replace torch's derivative formula with `rule(needs, cotangent, output, *args, **kwargs)`.
+
+    `needs` is the set of tensors whose gradients are wanted, and `cotangent` is laid out like
+    `output`, with None where one is absent. The rule calls symbols, and returns the gradients of
+    the leading arguments as a tuple, with None for no gradient, or NotImplemented. Each is then
+    summed to its argument's shape and converted to its dtype.
+    """
 
     def register(rule: Rule) -> Rule:
         for symbol in symbols:
             symbol.gradient = rule
+        return rule
+
+    return register
+
+
+EXPANSIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def expansion(*symbols: Symbol) -> Callable[[Rule], Rule]:
+    """Record operators as the torch calls that a rule makes, unless it returns NotImplemented.
+
+    The rule sees what eager's kernel would: tensors, and `SymInt`s for symbolic sizes.
+    """
+
+    def register(rule: Rule) -> Rule:
+        EXPANSIONS.update({symbol.operator: rule for symbol in symbols})
         return rule
 
     return register

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+
+# A fault of the compiler must fail a test, not fall back to eager. This also verifies every pass.
+os.environ.setdefault("THUNDER_LIKE_STRICT", "1")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    import torch
+
+    torch.manual_seed(0)

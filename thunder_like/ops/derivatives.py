@@ -1,0 +1,160 @@
+"""The gradients of one line: from its own rule, from torch's formula, or from eager autograd."""
+
+import functools
+from collections.abc import Container
+from typing import Any
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Unsupported, builder
+from thunder_like.ir.numbers import SealedError
+from thunder_like.ir.proxies import leaves, map_leaves
+from thunder_like.ops import structure
+from thunder_like.ops.recording import Recorder, unwrap, wrap
+from thunder_like.ops.registry import aten
+from thunder_like.ops.symbolic import to_torch
+
+Gradients = list[tuple[TensorProxy, TensorProxy | None]]
+
+
+def gradients_of(
+    line: BoundSymbol, cotangents: dict[TensorProxy, TensorProxy], needs: Container[TensorProxy]
+) -> list[tuple[TensorProxy, TensorProxy]]:
+    """Add the lines that give each operand in `needs` its share of the gradient."""
+    found: Any = NotImplemented
+    if line.symbol.gradient is not None:
+        found = _from_rule(line, cotangents, needs)
+    if found is NotImplemented and getattr(line.symbol.operator, "namespace", "") == "aten":
+        found = _from_formula(line, cotangents, needs)
+    if found is NotImplemented:
+        found = _from_autograd(line, cotangents, needs)
+    return [(x, _fitted(g, x)) for x, g in found if g is not None and x in needs]
+
+
+def _from_rule(line: BoundSymbol, cotangents: Any, needs: Container[TensorProxy]) -> Any:
+    assert line.symbol.gradient is not None
+    cotangent = map_leaves(cotangents.get, line.output)
+    result = line.symbol.gradient(needs, cotangent, line.output, *line.args, **line.kwargs)
+    if result is NotImplemented:
+        return result
+    return [
+        pair
+        for argument, gradient in zip(line.args, result, strict=False)
+        if gradient is not None
+        for pair in zip(leaves(argument), leaves(gradient), strict=True)
+    ]
+
+
+class _Replay(Recorder):
+    """Answers one operator with the results that it already has in the trace."""
+
+    def __init__(self, line: BoundSymbol) -> None:
+        super().__init__()
+        self.line: BoundSymbol | None = line
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if self.line is None or operator is not self.line.symbol.operator:
+            return super().__torch_dispatch__(operator, types, args, kwargs)
+        output, self.line = self.line.output, None
+        return map_leaves(lambda x: wrap(x) if type(x) is TensorProxy else x, output)
+
+
+def _from_formula(line: BoundSymbol, cotangents: Any, needs: Container[TensorProxy]) -> Any:
+    """Let autograd build the operator's node, and record what that node does when called."""
+    operands: dict[int, TensorProxy] = {}
+
+    def example(leaf: Any) -> Any:
+        if type(leaf) is not TensorProxy:
+            return to_torch(leaf)
+        wrapper = wrap(leaf, requires_grad=leaf in needs)
+        operands[id(wrapper)] = leaf
+        return wrapper
+
+    args, kwargs = map_leaves(example, (line.args, line.kwargs))
+    count = len(builder().lines)
+    try:
+        with _Replay(line):
+            with torch.enable_grad():
+                results = leaves(line.symbol.operator(*args, **kwargs))
+            incoming = [
+                (result, wrap(cotangents[output]))
+                for result, output in zip(results, leaves(line.output), strict=True)
+                if output in cotangents and result.requires_grad
+            ]
+            if not incoming:
+                return []
+            node = incoming[0][0].grad_fn
+            slots = [None] * torch_internals.cotangent_count(node)
+            for result, cotangent in incoming:
+                slots[result.output_nr] = cotangent
+            outgoing = leaves(node(*slots))
+        return [
+            (operands[id(edge.variable)], unwrap(gradient))
+            for (edge, _), gradient in zip(node.next_functions, outgoing, strict=True)
+            if edge is not None and gradient is not None
+        ]
+    except SealedError:
+        raise
+    except Exception:  # the formula looks at values, or does not exist
+        del builder().lines[count:]
+        return NotImplemented
+
+
+def _from_autograd(line: BoundSymbol, cotangents: Any, needs: Container[TensorProxy]) -> Gradients:
+    if line.has(Tag.RANDOM):
+        raise Unsupported(f"the gradient of {line.symbol} cannot be traced")
+    wanted = [x for x in line.inputs if x in needs]
+    symbol = Symbol(
+        f"backward_of.{line.symbol.name.replace('.', '_')}",
+        functools.partial(_run_under_autograd, line.symbol.function),
+        lambda *args, **kwargs: [x.fresh() for x in wanted],
+        tags=Tag.MAY_RAISE,
+    )
+    given = [cotangents.get(x) for x in line.outputs]
+    mask = [x in needs for x in line.inputs]
+    return list(zip(wanted, symbol(given, mask, *line.args, **line.kwargs), strict=True))
+
+
+def _run_under_autograd(
+    function: Any, cotangents: list[Any], mask: list[bool], /, *args: Any, **kwargs: Any
+) -> list[torch.Tensor]:
+    """Run an operator again, for autograd to differentiate it."""
+    wanted, flags = [], iter(mask)
+
+    def operand(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) and next(flags):
+            wanted.append(leaf.detach().requires_grad_())
+            return wanted[-1]
+        return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
+
+    args, kwargs = map_leaves(operand, (args, kwargs))
+    with torch.enable_grad():
+        results = [x for x in leaves(function(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+    pairs = [
+        (result, cotangent)
+        for result, cotangent in zip(results, cotangents, strict=True)
+        if cotangent is not None and result.requires_grad
+    ]
+    outputs, given = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    found = torch.autograd.grad(outputs, wanted, given, materialize_grads=True)
+    return [gradient.to_dense().resolve_conj().resolve_neg().clone() for gradient in found]
+
+
+def _fitted(gradient: TensorProxy, operand: TensorProxy) -> TensorProxy:
+    """What autograd's engine does to the results of a formula."""
+    if gradient.shape != operand.shape:
+        added = gradient.ndim - operand.ndim
+        dims = [*range(added)] + [
+            added + dim
+            for dim, size in enumerate(operand.shape)
+            if size == 1 and gradient.shape[added + dim] != 1
+        ]
+        gradient = structure.reshaped(aten.sum.dim_IntList(gradient, dims, True), operand.shape)
+    if gradient.dtype.is_complex and not operand.dtype.is_complex:
+        gradient = aten.select.int(aten.view_as_real.default(gradient), -1, 0)
+    if gradient.device != operand.device:
+        gradient = aten._to_copy.default(gradient, device=operand.device)
+    return structure.converted(gradient, operand.dtype)

@@ -1,0 +1,172 @@
+"""Shapes, dtypes and strides of results, for operators that have no shape rule of their own."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.ir import NumberProxy, Shape, TensorProxy, Unsupported
+from thunder_like.ir.numbers import SealedError, hint, same, specialize
+from thunder_like.ir.proxies import leaves, map_leaves, proxies_in, structure_key, tensors_in
+from thunder_like.ir.strides import (
+    broadcast_shapes,
+    broadcast_strides,
+    channels_last_strides,
+    contiguous_strides,
+    is_dense,
+    iteration_order,
+    strides_in_order,
+)
+from thunder_like.ops.symbolic import from_torch, to_torch
+
+CPU = torch.device("cpu")
+_MOST_REMEMBERED = 20_000
+_remembered: dict[Any, Any] = {}
+
+
+def _remember(key: Any, compute: Callable[[], Any]) -> Any:
+    try:
+        return _remembered[key]
+    except TypeError:  # an argument cannot be hashed
+        return compute()
+    except KeyError:
+        if len(_remembered) > _MOST_REMEMBERED:
+            _remembered.clear()
+        return _remembered.setdefault(key, compute())
+
+
+def common_device(tensors: Sequence[TensorProxy]) -> torch.device:
+    """A CPU tensor with no dimensions may join tensors of any device."""
+    devices = {tensor.device for tensor in tensors if tensor.ndim or tensor.device != CPU}
+    if len(devices) > 1:
+        raise RuntimeError(f"expected all tensors to be on the same device, not {devices}")
+    return devices.pop() if devices else CPU
+
+
+def pointwise_strides(shape: Shape, operands: Sequence[TensorProxy], numbers: bool = False) -> Shape:
+    """The strides that eager's pointwise kernels give. `numbers` says if one is an operand too."""
+    dense = contiguous_strides(shape)
+    if len(shape) < 2 or all(same(x.strides, dense) and same(x.shape, shape) for x in operands):
+        return dense
+    if not numbers and all(same(x.shape, shape) for x in operands):
+        formats = [dense, channels_last_strides(shape)] if len(shape) == 4 else [dense]
+        for strides in formats:
+            if all(x.has_layout(strides) for x in operands):
+                return strides
+        first = operands[0].strides
+        if is_dense(shape, first) and all(same(x.strides, first) for x in operands):
+            return first
+    aligned = [broadcast_strides(x.shape, x.strides, shape) for x in operands]
+    return strides_in_order(shape, iteration_order(shape, aligned))
+
+
+def probe_dtypes(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator on tensors of one element, for the dtypes it gives or the error it raises."""
+
+    def example(leaf: Any) -> Any:
+        if type(leaf) is TensorProxy:
+            return torch.ones((1,) * min(leaf.ndim, 1), dtype=leaf.dtype, device=CPU)
+        return leaf
+
+    def run() -> Any:
+        example_args, example_kwargs = map_leaves(example, plain)
+        return map_leaves(lambda result: result.dtype, operator(*example_args, **example_kwargs))
+
+    plain = map_leaves(hint, (args, kwargs))
+    key = structure_key(plain, lambda tensor: (tensor.dtype, tensor.ndim > 0))
+    return _remember((operator, key, torch.get_default_dtype(), "dtypes"), run)
+
+
+def infer_pointwise(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    dtypes = probe_dtypes(operator, args, kwargs)
+    tensors = tensors_in((args, kwargs))
+    shape = broadcast_shapes(*(tensor.shape for tensor in tensors))
+    numbers = len(args) > 1 and isinstance(args[1], int | float | NumberProxy)
+    numbers = numbers and torch_internals.schema(operator).arguments[1].name == "other"
+    strides, device = pointwise_strides(shape, tensors, numbers), common_device(tensors)
+    return map_leaves(lambda dtype: TensorProxy(shape, dtype, device, strides), dtypes)
+
+
+def infer_with_meta_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Ask torch. Symbolic sizes that its kernel cannot handle become constants."""
+    if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operator.tags):
+        raise Unsupported(f"the result of {operator} depends on the values in a tensor")
+    arguments = (args, kwargs)
+    if any(isinstance(proxy, NumberProxy) for proxy in proxies_in(arguments)):
+        try:
+            with torch_internals.python_dispatcher():
+                return _run_on(operator, arguments, "meta")
+        except SealedError:
+            raise
+        except Exception:
+            arguments = map_leaves(_specialized, arguments)
+    key = structure_key(arguments, lambda tensor: (tensor.signature, tensor.offset))
+    result = _remember(
+        (operator, key, torch.get_default_dtype()), functools.partial(_static, operator, arguments)
+    )
+    return map_leaves(lambda x: x.viewed(x.shape, x.strides) if x is not None else x, result)
+
+
+def _specialized(leaf: Any) -> Any:
+    if type(leaf) is not TensorProxy:
+        return specialize(leaf)
+    shape, strides, offset = map_leaves(specialize, (leaf.shape, leaf.strides, leaf.offset))
+    return TensorProxy(shape, leaf.dtype, leaf.device, strides, offset)
+
+
+def _static(operator: Any, arguments: Any) -> Any:
+    """The real kernel is tried first: its strides are eager's, and it does not import Dynamo.
+
+    Made-up integers could be unsafe as indices, and a user's operator could have effects.
+    """
+    tensors = tensors_in(arguments)
+    if (
+        tensors
+        and operator.namespace == "aten"
+        and torch.Tag.nondeterministic_seeded not in operator.tags
+        and _result_device(arguments) == CPU
+        and all(x.dtype.is_floating_point or x.dtype.is_complex for x in tensors)
+        and all(x.device == CPU for x in tensors)
+    ):
+        try:
+            return _run_on(operator, arguments, "cpu")
+        except torch.linalg.LinAlgError:  # the made-up values are at fault
+            pass
+    return _run_on(operator, arguments, "meta")
+
+
+def _result_device(arguments: Any) -> torch.device:
+    devices = [leaf for leaf in leaves(arguments) if isinstance(leaf, torch.device)]
+    devices += [x.device for x in tensors_in(arguments) if x.device != CPU]
+    return devices[0] if devices else CPU
+
+
+def _run_on(operator: Any, arguments: Any, place: str) -> Any:
+    def example(leaf: Any) -> Any:
+        if type(leaf) is not TensorProxy:
+            return torch.device(place) if isinstance(leaf, torch.device) else to_torch(leaf)
+        shape, strides = map_leaves(to_torch, (leaf.shape, leaf.strides))
+        tensor = torch.empty_strided(shape, strides, dtype=leaf.dtype, device=place)
+        return tensor if place == "meta" else tensor.fill_(0.5)
+
+    def proxy(result: Any) -> TensorProxy | None:
+        if result is None:
+            return None
+        if not isinstance(result, torch.Tensor):
+            raise Unsupported(f"{operator} returns a Python value")
+        if result.layout != torch.strided or result.is_conj() or result.is_neg():
+            raise Unsupported(f"{operator} returns a sparse or lazily conjugated tensor")
+        layout = (result.shape, result.stride(), result.storage_offset() if operator.is_view else 0)
+        shape, strides, offset = map_leaves(from_torch, layout)
+        if operator.is_view:
+            offset += arguments[0][0].offset * arguments[0][0].dtype.itemsize // result.itemsize
+        on_host = place == "meta" and result.device == CPU
+        return TensorProxy(shape, result.dtype, CPU if on_host else device, strides, offset)
+
+    device = _result_device(arguments)
+    args, kwargs = map_leaves(example, arguments)
+    if any(a.name == "device" and a.kwarg_only for a in torch_internals.schema(operator).arguments):
+        kwargs["device"] = torch.device(place)
+    return map_leaves(proxy, operator(*args, **kwargs))

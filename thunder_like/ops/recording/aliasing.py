@@ -1,0 +1,153 @@
+"""Keeps a trace functional while the program writes to tensors and their views.
+
+Note [Writes become values]
+The tensors that share a block of memory form a tree: the root owns it, and every other one is a
+view of its parent. A write computes a new value for the root, by undoing the views on the way up.
+A view is derived again from that value when it is next read. Inputs receive their last values at
+the end of the trace.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from thunder_like.ir import Size, Symbol, TensorProxy, Unsupported, builder
+from thunder_like.ir.numbers import same
+from thunder_like.ir.strides import dimension_order
+from thunder_like.ops import structure, views
+from thunder_like.ops.registry import aten
+
+_RESHAPES = {
+    aten.view.default, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim,
+    aten.squeeze.dims, aten.alias.default, aten.detach.default,
+}  # fmt: skip
+_SCATTERS = {
+    aten.slice.Tensor: aten.slice_scatter.default,
+    aten.select.int: aten.select_scatter.default,
+    aten.diagonal.default: aten.diagonal_scatter.default,
+}
+_MOST_COMPARED_ELEMENTS = 2**24
+
+
+@contextlib.contextmanager
+def tracking(tracked: bool) -> Iterator[None]:
+    active = builder()
+    outer, active.tracked = active.tracked, tracked
+    try:
+        yield
+    finally:
+        active.tracked = outer
+
+
+class Alias:
+    """A node of the tree in Note [Writes become values]."""
+
+    def __init__(
+        self,
+        value: TensorProxy | None,
+        parent: Alias | None = None,
+        view: tuple[Symbol, Any] | None = None,
+        tracked: bool = True,
+    ) -> None:
+        self._value, self.parent, self._view, self._tracked = value, parent, view, tracked
+        self._root: Alias | None = parent and parent.root
+        self.writes: int = 0 if parent is None else -1 if value is None else parent.root.writes
+        self.has_new_history = False  # whether autograd recorded a write
+
+    @property
+    def root(self) -> Alias:
+        return self._root or self
+
+    def read(self) -> TensorProxy:
+        stale = []
+        alias = self
+        while alias.writes != self.root.writes:
+            assert alias.parent is not None
+            stale.append(alias)
+            alias = alias.parent
+        for child in reversed(stale):
+            assert child._view is not None
+            symbol, arguments = child._view
+            with tracking(child._tracked):
+                child._value, child.writes = symbol(alias._value, *arguments), alias.writes
+            alias = child
+        assert self._value is not None
+        return self._value
+
+    def write(self, value: TensorProxy, tracked: bool, keep_history: bool) -> None:
+        root, alias = self.root, self
+        old = root.read()
+        if not (has_distinct_elements(old) and has_distinct_elements(self.read())):
+            raise Unsupported("a write to a tensor whose elements share memory")
+        with tracking(tracked):
+            while alias.parent is not None:
+                if tracked and not alias._tracked:
+                    raise Unsupported("a differentiable write to a detached tensor")
+                value, alias = alias._undo_view(value), alias.parent
+            value = structure.with_layout(value, old.strides)
+        if keep_history:
+            with tracking(True):
+                value = structure.keep_history(value, old)
+        root.has_new_history |= tracked
+        root.rebind(value)
+
+    def rebind(self, value: TensorProxy) -> None:
+        """Give a root a new value, which its views will be derived from."""
+        self._value = value
+        self.writes += 1
+
+    def _undo_view(self, value: TensorProxy) -> Any:
+        assert self.parent is not None and self._view is not None
+        base = self.parent.read()
+        symbol, arguments = self._view
+        if symbol in _SCATTERS:
+            return _SCATTERS[symbol](base, value, *arguments)
+        if symbol in _RESHAPES or (symbol is aten.expand.default and base.numel == value.numel):
+            return structure.reshaped(value, base.shape)
+        if symbol in (aten.t.default, aten.transpose.int):
+            return symbol(value, *arguments)
+        if symbol is aten.permute.default:
+            order = [views.wrap_dim(dim, base.ndim) for dim in arguments[0]]
+            return symbol(value, [order.index(dim) for dim in range(base.ndim)])
+        raise Unsupported(f"a write through {symbol}")
+
+
+def has_distinct_elements(x: TensorProxy) -> bool:
+    reach: Size = 0
+    for dim in reversed(dimension_order(x.strides)):
+        if x.shape[dim] > 1:
+            if x.strides[dim] <= reach:
+                return bool(x.numel == 0)
+            reach += x.strides[dim] * (x.shape[dim] - 1)
+    return True
+
+
+def last_element(x: TensorProxy) -> Size:
+    return x.offset + sum(s * (n - 1) for n, s in zip(x.shape, x.strides, strict=True))
+
+
+def is_same_place(left: TensorProxy, right: TensorProxy) -> bool:
+    return left.can_replace(right) and same(left.offset, right.offset)
+
+
+def may_overlap(left: TensorProxy, right: TensorProxy) -> bool:
+    """Whether two views of one value could have an element in common."""
+    if left.dtype != right.dtype:
+        return True
+    if left.numel == 0 or right.numel == 0:
+        return False
+    if last_element(left) < right.offset or last_element(right) < left.offset:
+        return False
+    if left.variables or right.variables:
+        return True
+    extent = int(max(last_element(left), last_element(right))) + 1
+    if extent > _MOST_COMPARED_ELEMENTS:
+        return True
+    marks = torch.zeros(extent, dtype=torch.bool, device="cpu")
+    places: Any = [(x.shape, x.strides, x.offset) for x in (left, right)]
+    marks.as_strided(*places[0]).fill_(True)
+    return bool(marks.as_strided(*places[1]).any())

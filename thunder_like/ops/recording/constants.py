@@ -1,0 +1,32 @@
+"""Computes, while tracing, the tensors that depend on no input."""
+
+from collections.abc import Sequence
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.ir import BoundSymbol, NumberProxy, Tag, TensorProxy, Trace, builder
+from thunder_like.ir.numbers import specialize
+
+
+def evaluate(tensors: Sequence[TensorProxy]) -> list[torch.Tensor] | None:
+    """Their values, or None if one of them is not the same on every call."""
+    wanted = set(tensors)
+    cone: list[BoundSymbol] = []
+    for line in reversed(builder().lines):
+        if not wanted:
+            break
+        if wanted.isdisjoint(line.outputs):
+            continue
+        foreign = getattr(line.symbol.operator, "namespace", "aten") != "aten"
+        if foreign or line.has(Tag.RANDOM) or any(x.device.type != "cpu" for x in line.outputs):
+            return None
+        wanted.difference_update(line.outputs)
+        wanted.update(line.inputs)
+        cone.append(line)
+    if wanted:
+        return None
+    numbers = list({x: x for line in cone for x in line.uses if isinstance(x, NumberProxy)})
+    trace = Trace("constants", [*numbers], cone[::-1], tuple(tensors), builder().names)
+    with torch_internals.compiler_context():
+        return list(trace(*map(specialize, numbers)))

@@ -1,0 +1,319 @@
+"""Records the ATen operators that torch calls turn into.
+
+Torch itself parses arguments, applies autocast, expands composites and checks what autograd
+forbids. It does so on wrappers that have no data, and what is left reaches the `Recorder`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Unsupported, builder
+from thunder_like.ir.proxies import leaves, map_leaves
+from thunder_like.ir.strides import is_dense
+from thunder_like.ops import prims, structure, views
+from thunder_like.ops.recording import aliasing, constants
+from thunder_like.ops.recording.aliasing import Alias, tracking
+from thunder_like.ops.recording.functional import functional_form
+from thunder_like.ops.registry import EXPANSIONS, aten, bind, symbol_for
+from thunder_like.ops.symbolic import from_torch, to_torch
+
+_ops = torch.ops.aten
+_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_LAZY_VIEWS = {_ops._conj.default, _ops._neg_view.default}
+
+
+class TracedTensor(torch.Tensor):
+    """What the program holds instead of a tensor while it is traced."""
+
+    alias: Alias
+    __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
+        raise Unsupported(f"{operator} was called on a traced tensor outside its trace")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<traced tensor {tuple(self.shape)}>"
+
+
+def wrap(like: TensorProxy, alias: Alias | None = None, requires_grad: bool = False) -> Any:
+    layout: Any = (like.shape, like.strides, like.offset)
+    shape, strides, offset = map_leaves(to_torch, layout) if like.variables else layout
+    wrapper = torch_internals.make_wrapper(
+        TracedTensor, shape, strides, storage_offset=offset, dtype=like.dtype, device=like.device,
+        requires_grad=requires_grad,
+    )  # fmt: skip
+    wrapper.alias = alias or Alias(like)
+    return wrapper
+
+
+def unwrap(leaf: Any) -> Any:
+    if type(leaf) is TracedTensor:
+        return leaf.alias.read()
+    if isinstance(leaf, torch.Tensor):
+        raise Unsupported("a library function used a tensor that it was not given")
+    return from_torch(leaf)
+
+
+class Recorder(torch_internals.DispatchMode):
+    """While it is entered, torch calls add functional lines to the current builder."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: dict[Alias, tuple[TensorProxy, TracedTensor, int]] = {}
+        self.writes = 0
+        self.placed: set[TensorProxy] = set()  # inputs that are assumed to start their storage
+
+    def add_input(self, proxy: TensorProxy, is_leaf: bool = True) -> TracedTensor:
+        wrapper: TracedTensor = wrap(proxy, requires_grad=proxy.requires_grad)
+        alias = wrapper.alias
+        if not is_leaf:
+            with torch.inference_mode(False), torch.enable_grad():
+                wrapper = _Computed.apply(wrapper, proxy)
+            wrapper.alias = alias
+        self.inputs[alias] = proxy, wrapper, torch_internals.version(wrapper)
+        return wrapper
+
+    def written_inputs(self) -> list[TensorProxy]:
+        return [proxy for alias, (proxy, *_) in self.inputs.items() if alias.writes]
+
+    def finish(self, results: Sequence[TracedTensor]) -> list[TensorProxy]:
+        """Write the inputs back. Return values for `results` that alias as eager's would."""
+        for root in dict.fromkeys(result.alias.root for result in results):
+            if root.writes and root not in self.inputs:
+                # Its value may now be a view of something else, or another root's value too.
+                root.rebind(prims.relayout(root.read(), root.read().strides))
+        finals = {root: root.read() for root in self.inputs if root.writes}
+        for root, value in finals.items():
+            target, wrapper, version = self.inputs[root]
+            with tracking(root.has_new_history):
+                counted = wrapper.is_inference() or torch_internals.version(wrapper) != version
+                root.rebind(prims.write(target if counted else structure.data(target), value))
+        return [result.alias.read() for result in results]
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with tracking(torch.is_grad_enabled()):
+            return _handler(operator)(self, operator, args, kwargs or {})
+
+    def _call(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
+        return _handler(operator)(self, operator, args, kwargs)
+
+    def _compute(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        return _wrap_all(_record(symbol_for(operator), args, kwargs))
+
+    def _composite(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        with self:
+            return torch_internals.call_composite(operator, args, kwargs)
+
+    def _expand(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        with self:
+            result = EXPANSIONS[operator](*args, **kwargs)
+        if result is NotImplemented:
+            return _general_handler(operator)(self, operator, args, kwargs)
+        return result
+
+    def _inspect_values(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """An operator that needs values can still run now, if they are constants."""
+        try:
+            return self._compute(operator, args, kwargs)
+        except Unsupported:
+            wrappers = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is TracedTensor]
+            values = constants.evaluate([unwrap(wrapper) for wrapper in wrappers])
+            if values is None:
+                raise
+        real = dict(zip(map(id, wrappers), values, strict=True))
+        args, kwargs = map_leaves(lambda leaf: real.get(id(leaf), leaf), (args, kwargs))
+        return map_leaves(
+            lambda x: self._lift(operator, [x], {}) if isinstance(x, torch.Tensor) else x,
+            operator(*args, **kwargs),
+        )
+
+    def _lift(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """A tensor that torch has just built from Python's numbers."""
+        value = args[0]
+        if type(value) is TracedTensor:
+            return value
+        if value.numel() == 1 and value.device.type == "cpu":
+            layout = tuple(value.shape), value.stride()
+            return wrap(structure.filled(*layout, value.item(), value.dtype, value.device))
+        return wrap(prims.relayout(structure.constant(value), value.stride()))
+
+    def _view(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        if operator in _LAZY_VIEWS:
+            raise Unsupported(f"{operator} returns a lazily conjugated tensor")
+        return self._view_by(symbol_for(operator), args[0], map_leaves(unwrap, args[1:]))
+
+    def _view_by(self, symbol: Symbol, source: TracedTensor, rest: Any) -> Any:
+        base = unwrap(source)
+        tracked = builder().tracked and symbol is not aten.detach.default
+        with tracking(tracked):
+            result = symbol(base, *rest)
+        if type(result) is TensorProxy:
+            return wrap(result, Alias(result, source.alias, (symbol, rest), tracked))
+        if symbol not in views.PIECES:
+            raise Unsupported(f"{symbol} returns several views")
+        return [
+            wrap(piece, Alias(piece, source.alias, view, tracked))
+            for piece, view in zip(result, views.PIECES[symbol](base, *rest), strict=True)
+        ]
+
+    def _detach(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Autograd detaches all that it saves, so the line is left until the result is read."""
+        (source,) = args
+        return wrap(unwrap(source), Alias(None, source.alias, (aten.detach.default, ()), False))
+
+    def _reshape_alias(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        return self._call(_ops.view.default, *args[:2])
+
+    def _unsafe_view(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Its operand is a temporary, so the result owns the memory."""
+        wrapper = self._compute(_ops.view.default, args, kwargs)
+        wrapper.alias.rebind(wrapper.alias.read())
+        return wrapper
+
+    def _as_strided(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        source, shape, strides, offset = (value for _, value in bind(operator, args, kwargs))
+        base, root = unwrap(source), source.alias.root
+        shape, strides, offset = map_leaves(unwrap, (shape, strides, offset))
+        shift = 0 if offset is None else offset - from_torch(source.storage_offset())
+        if offset is not None and root in self.inputs:
+            self.placed.add(self.inputs[root][0])
+        wanted = base.viewed(shape, strides, shift)
+        inside = shift >= 0 and aliasing.last_element(wanted) <= aliasing.last_element(base)
+        if not (is_dense(base.shape, base.strides) and inside and min(*shape, *strides, 0, 0) == 0):
+            raise Unsupported("as_strided reaches outside the tensor that it is given")
+        return self._view_by(views.restride, source, (shape, strides, shift))
+
+    def _batch_norm(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Its schema does not say that it writes the running statistics."""
+        mean, variance, training = args[3:6]
+        if mean is None and variance is None:
+            return self._compute(operator, args, kwargs)
+        if mean is None or variance is None:
+            raise Unsupported("batch norm with only one of its running statistics")
+        if training:
+            return self._mutate(_ops._native_batch_norm_legit.default, args, kwargs)
+        return self._call(_ops._native_batch_norm_legit_no_training.default, *args[:5], *args[6:])
+
+    def _change_view(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """`t_`, `squeeze_` and the like, which change a tensor's metadata."""
+        view = functional_form(operator).operator
+        if not view.is_view:
+            raise Unsupported(f"{operator} changes a tensor's storage")
+        return self._become(args[0], self._call(view, *args, **kwargs))
+
+    def _become(self, wrapper: TracedTensor, other: TracedTensor) -> TracedTensor:
+        if wrapper.alias in self.inputs:
+            raise Unsupported("a change to the shape or strides of a tensor from outside the trace")
+        self.writes += 1
+        torch_internals.replace_metadata(wrapper, other)
+        wrapper.alias = other.alias
+        return wrapper
+
+    def _mutate(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        form = functional_form(operator)
+        named = dict(bind(operator, args, kwargs))
+        targets = [named[name] for name in form.written]
+        if form.outputs_only:
+            kwargs = {name: value for name, value in kwargs.items() if name not in form.written}
+            kwargs |= {n: getattr(targets[0], n) for n in form.options & {"dtype", "device"}}
+        operands = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is TracedTensor]
+        for target in leaves(targets):
+            _check_overlap(target, operands, torch.Tag.pointwise in form.operator.tags)
+        results = self._call(form.operator, *args, **kwargs)
+        results = results if isinstance(results, tuple) else (results,)
+        kept, values = results[: -len(targets)], results[-len(targets) :]
+        statistics = bool(kept) and not form.outputs_only
+        tracked = builder().tracked and not statistics and any(x.requires_grad for x in operands)
+        for target, value in zip(leaves(targets), leaves(values), strict=True):
+            self._write(target, value, tracked, form.outputs_only)
+        count = len(torch_internals.schema(operator).returns)
+        returned = kept or tuple(targets)
+        return None if count == 0 else returned[0] if count == 1 else returned
+
+    def _write(self, target: TracedTensor, new: TracedTensor, tracked: bool, is_out: bool) -> None:
+        old, value = unwrap(target), unwrap(new)
+        if value.dtype != old.dtype and (is_out or not torch.can_cast(value.dtype, old.dtype)):
+            raise Unsupported(f"a result of type {value.dtype} is written as {old.dtype}")
+        if is_out and old.numel == 0 and target.alias.parent is None:
+            self._become(target, new)
+            return
+        if value.shape != old.shape or value.device != old.device:
+            raise Unsupported("a result is written to a tensor of another shape or device")
+        self.writes += 1
+        keep_history = not tracked and (old.dtype.is_floating_point or old.dtype.is_complex)
+        target.alias.write(structure.converted(value, old.dtype), tracked, keep_history)
+
+
+class _Computed(torch.autograd.Function):
+    """Makes a wrapper that is not a leaf, and so may be written."""
+
+    @staticmethod
+    def forward(context: Any, leaf: TracedTensor, proxy: TensorProxy) -> Any:
+        return wrap(proxy)
+
+
+def _record(symbol: Symbol, args: Any, kwargs: Any) -> Any:
+    args, kwargs = map_leaves(unwrap, (args, kwargs))
+    if kwargs.get("layout") not in (None, torch.strided) or kwargs.get("pin_memory"):
+        raise Unsupported("a sparse or pinned tensor")
+    if torch_internals.schema(symbol.operator).returns:
+        return symbol(*args, **kwargs)
+    builder().add(BoundSymbol(symbol, args, kwargs, None))
+    return None
+
+
+def _wrap_all(result: Any) -> Any:
+    return map_leaves(lambda leaf: wrap(leaf) if type(leaf) is TensorProxy else leaf, result)
+
+
+def _check_overlap(target: TracedTensor, operands: list[TracedTensor], pointwise: bool) -> None:
+    """Eager either refuses to read what it is writing, or gives a result that depends on order."""
+    others = [x for x in operands if x.alias.root is target.alias.root]
+    if others and others[0] is target:
+        del others[0]
+    written = unwrap(target)
+    for other in map(unwrap, others):
+        harmless = aliasing.is_same_place(written, other) and (pointwise or len(operands) == 2)
+        if not harmless and aliasing.may_overlap(written, other):
+            raise Unsupported("an operator reads the memory that it writes")
+
+
+Handler = Callable[[Recorder, Any, Any, Any], Any]
+_HANDLERS: dict[Any, Handler] = {
+    _ops.lift_fresh.default: Recorder._lift,
+    _ops.detach.default: Recorder._detach,
+    _ops._reshape_alias.default: Recorder._reshape_alias,
+    _ops._unsafe_view.default: Recorder._unsafe_view,
+    _ops.as_strided.default: Recorder._as_strided,
+    _ops.native_batch_norm.default: Recorder._batch_norm,
+}
+
+
+def _handler(operator: Any) -> Handler:
+    return Recorder._expand if operator in EXPANSIONS else _general_handler(operator)
+
+
+@functools.cache
+def _general_handler(operator: Any) -> Handler:
+    if operator in _HANDLERS:
+        return _HANDLERS[operator]
+    if torch_internals.has_kernel(operator, "CompositeImplicitAutograd") and not (
+        torch_internals.has_kernel(operator, "CPU")
+    ):
+        return Recorder._composite  # it arrives whole where autograd is off
+    if torch.Tag.inplace_view in operator.tags:
+        return Recorder._change_view
+    if torch_internals.schema(operator).is_mutable:
+        return Recorder._mutate
+    if operator.is_view:
+        return Recorder._view
+    return Recorder._inspect_values if _DATA_DEPENDENT & set(operator.tags) else Recorder._compute
