@@ -3,7 +3,7 @@
 Importing a module of this package registers its rules.
 """
 
-from thunder_like.ops import prims, views
+from thunder_like.ops import convolution, pooling, prims, views
 from thunder_like.ops.registry import aten, symbol_for
 
-__all__ = ["aten", "prims", "symbol_for", "views"]
+__all__ = ["aten", "convolution", "pooling", "prims", "symbol_for", "views"]
