@@ -3,7 +3,39 @@
 Importing a module of this package registers its rules.
 """
 
-from thunder_like.ops import convolution, pooling, prims, views
+from thunder_like.ops import (
+    activations,
+    attention,
+    convolution,
+    factories,
+    indexing,
+    losses,
+    norms,
+    pointwise,
+    pooling,
+    prims,
+    products,
+    reductions,
+    shapes,
+    views,
+)
 from thunder_like.ops.registry import aten, symbol_for
 
-__all__ = ["aten", "convolution", "pooling", "prims", "symbol_for", "views"]
+__all__ = [
+    "activations",
+    "aten",
+    "attention",
+    "convolution",
+    "factories",
+    "indexing",
+    "losses",
+    "norms",
+    "pointwise",
+    "pooling",
+    "prims",
+    "products",
+    "reductions",
+    "shapes",
+    "symbol_for",
+    "views",
+]

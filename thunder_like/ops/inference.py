@@ -45,7 +45,9 @@ def common_device(tensors: Sequence[TensorProxy]) -> torch.device:
     return devices.pop() if devices else CPU
 
 
-def pointwise_strides(shape: Shape, operands: Sequence[TensorProxy], numbers: bool = False) -> Shape:
+def pointwise_strides(
+    shape: Shape, operands: Sequence[TensorProxy], numbers: bool = False
+) -> Shape:
     """The strides that eager's pointwise kernels give. `numbers` says if one is an operand too."""
     dense = contiguous_strides(shape)
     if len(shape) < 2 or all(same(x.strides, dense) and same(x.shape, shape) for x in operands):
@@ -67,7 +69,7 @@ def probe_dtypes(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def example(leaf: Any) -> Any:
         if type(leaf) is TensorProxy:
-            return torch.ones((1,) * min(leaf.ndim, 1), dtype=leaf.dtype, device=CPU)
+            return torch.ones((1,) * leaf.ndim, dtype=leaf.dtype, device=CPU)
         return leaf
 
     def run() -> Any:
@@ -75,7 +77,7 @@ def probe_dtypes(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return map_leaves(lambda result: result.dtype, operator(*example_args, **example_kwargs))
 
     plain = map_leaves(hint, (args, kwargs))
-    key = structure_key(plain, lambda tensor: (tensor.dtype, tensor.ndim > 0))
+    key = structure_key(plain, lambda tensor: (tensor.dtype, tensor.ndim))
     return _remember((operator, key, torch.get_default_dtype(), "dtypes"), run)
 
 
