@@ -1,1 +1,21 @@
-"""Matrix products and attention."""
+"""Matrix products and attention, on kernels of our own."""
+
+from thunder_like.executors.cpu.native import current_target
+from thunder_like.executors.cpu.products.layouts import planned
+from thunder_like.executors.cpu.products.matrices import ELEMENTS
+from thunder_like.executors.cpu.products.planning import plan_product
+from thunder_like.ir import BoundSymbol, Symbol, Tag
+from thunder_like.ops.registry import aten
+
+_PRODUCTS = {getattr(aten, name).default for name in "mm addmm bmm baddbmm mv addmv dot".split()}
+
+
+def implement(line: BoundSymbol) -> Symbol | None:
+    if line.symbol not in _PRODUCTS or line.kwargs:
+        return None
+    first = line.inputs[0]
+    if first.device.type != "cpu" or first.dtype not in ELEMENTS:
+        return None
+    function = planned(plan_product, (current_target(), first.dtype), line.inputs)
+    name = line.symbol.name.replace("aten", "cpu")
+    return Symbol(name, function, line.symbol.infer, tags=Tag.EXACT_LAYOUT)

@@ -2,57 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-
-import torch
+from dataclasses import dataclass
 
 from thunder_like.executors.cpu.native import Kernel, Value
+from thunder_like.executors.cpu.products.matrices import Matrix, is_unit
 
-ELEMENTS = {torch.float32: "float", torch.bfloat16: "i16", torch.float16: "half"}
 _ROWS_AHEAD = 8  # the processor's own prefetcher does not follow long strides
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A matrix in generated code. A stride that is the int 1 allows vector loads along it."""
-
-    pointer: Value
-    dtype: torch.dtype
-    row_stride: Value | int
-    column_stride: Value | int = 1
-
-    def at(self, row: Value | int, column: Value | int) -> Value:
-        index = self.pointer.function.index
-        return self.pointer + index(row) * self.row_stride + index(column) * self.column_stride
-
-    def starting_at(self, row: Value | int, column: Value | int) -> Matrix:
-        return replace(self, pointer=self.at(row, column))
-
-    @property
-    def transposed(self) -> Matrix:
-        return replace(self, row_stride=self.column_stride, column_stride=self.row_stride)
-
-    def load(self, row: Value | int, column: Value | int, lanes: int = 1) -> Value:
-        """Neighbours in memory, as float32."""
-        f = self.pointer.function
-        value = f.load(self.at(row, column), lanes)
-        if self.dtype == torch.bfloat16:
-            return f.bitcast(f.cast("zext", value, "i32") << 16, "float")
-        return value if self.dtype == torch.float32 else f.cast("fpext", value, "float")
-
-    def store(self, row: Value | int, column: Value | int, value: Value) -> None:
-        f = self.pointer.function
-        if self.dtype == torch.bfloat16:
-            bits = f.bitcast(value, "i32")
-            rounded = (bits + 0x7FFF + (bits.shifted_right(16) & 1)).shifted_right(16)
-            value = f.cast("trunc", f.select(value.differs(value), 0x7FC0, rounded), "i16")
-        elif self.dtype == torch.float16:
-            value = f.cast("fptrunc", value, "half")
-        f.store(self.at(row, column), value)
-
-
-def is_unit(stride: Value | int) -> bool:
-    return isinstance(stride, int) and stride == 1
 
 
 def pack(

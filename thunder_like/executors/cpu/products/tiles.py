@@ -33,6 +33,12 @@ class Tile:
     def columns(self) -> int:
         return self.vectors * self.lanes
 
+    def cycles(self, rows: int, columns: int) -> float:
+        """An estimate, for one step of all the tiles that cover a result."""
+        loads = self.rows + self.vectors
+        step = max(self.rows * self.vectors, _BUSY_SUMS, loads) + loads / 8
+        return -(-rows // self.rows) * -(-columns // self.columns) * step / 2
+
     def zeros(self, f: Function) -> Sums:
         return [[f.constant(0, "float", self.lanes)] * self.vectors for _ in range(self.rows)]
 
@@ -123,11 +129,4 @@ def choose_tile(target: Target, rows: int, columns: int, pairs: bool = False) ->
     else:
         shapes = [(4, 2), (8, 1), (1, 4)]
     tiles = [Tile(target, *shape, pairs) for shape in shapes]
-
-    def cost(tile: Tile) -> float:
-        loads = tile.rows + tile.vectors
-        step = max(tile.rows * tile.vectors, _BUSY_SUMS, loads) + loads / 8
-        count = -(-rows // tile.rows) * -(-columns // tile.columns)
-        return count * step * (0.96 if tile is tiles[0] else 1)
-
-    return min(tiles, key=cost)
+    return min(tiles, key=lambda t: t.cycles(rows, columns) * (0.96 if t is tiles[0] else 1))

@@ -1,0 +1,264 @@
+"""Generates the general matrix product, `out = left @ right + addends`.
+
+Each worker takes a run of blocks of the result. For a block it packs a slab of `right` that fits
+the second-level cache, and sweeps it with one strip of `left` after another. A strip is a tile's
+rows: it stays in the first-level cache, and is read in place if its rows are contiguous.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
+from thunder_like.executors.cpu.products.matrices import ELEMENTS, Batch, Matrix, along_row, is_unit
+from thunder_like.executors.cpu.products.packing import pack
+from thunder_like.executors.cpu.products.tiles import LINE_WORDS, UNROLL, Sums, Tile
+
+STRIPS_PACKED_TOGETHER = 16
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What the code depends on. A unit axis is the one that is contiguous, if any is."""
+
+    tile: Tile
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    left_unit_axis: int | None
+    right_unit_axis: int | None
+    transposed: (
+        bool  # it computes `right.T @ left.T`, which the other fields and the sizes describe
+    )
+    addends: int
+    packs_left: bool
+    packs_right: bool
+    streams_left: bool  # a strip serves so few tiles that the next must be fetched all the while
+
+
+class Sizes(NamedTuple):
+    """Depths count words: see Note [Words]."""
+
+    workers: Any
+    batches: Any
+    rows: Any
+    columns: Any
+    depth: Any
+    last_depth: Any  # of the last batch, when the batches are parts of one long sum
+    block_rows: Any
+    block_columns: Any
+    slab_depth: Any
+    strips_offset: Any  # these three place the buffers in each worker's scratch memory
+    sums_offset: Any
+    scratch_words: Any
+
+
+@functools.cache
+def gemm_kernel(variant: Variant) -> Callable[..., None]:
+    """`launch(workers, scratch, out, *addends, left, right, *sizes, *strides)`.
+
+    Each tensor has a batch, a row and a column stride.
+    """
+    return compile_kernel(write_gemm(variant))
+
+
+def write_gemm(variant: Variant) -> Kernel:
+    return _Writer(variant).write()
+
+
+class _Writer:
+    def __init__(self, variant: Variant) -> None:
+        self.variant, self.tile = variant, variant.tile
+        k = self.k = Kernel()
+        k.target = variant.tile.target
+        scratch = k.pointer("float")
+        dtypes = [variant.out_dtype] * (1 + variant.addends) + [variant.dtype] * 2
+        pointers = [k.pointer(ELEMENTS[dtype]) for dtype in dtypes]
+        if variant.transposed:
+            pointers[-2:] = pointers[-1], pointers[-2]
+        self.sizes = Sizes(*(k.integer() for _ in Sizes._fields))
+        unit_axes: list[int | None] = [0 if variant.transposed else 1] * (1 + variant.addends)
+        unit_axes += [variant.left_unit_axis, variant.right_unit_axis]
+        self.operands = list(map(Batch.declare, pointers, dtypes, unit_axes))
+        self.slab = scratch + k.first * self.sizes.scratch_words
+        self.strips = self.slab + self.sizes.strips_offset
+        self.sums = self.slab + self.sizes.sums_offset
+
+    def write(self) -> Kernel:
+        k, sizes = self.k, self.sizes
+        down = (sizes.rows + sizes.block_rows - 1) // sizes.block_rows
+        across = (sizes.columns + sizes.block_columns - 1) // sizes.block_columns
+        blocks = sizes.batches * down * across
+        with k.loop(k.first * blocks // sizes.workers, k.last * blocks // sizes.workers) as block:
+            batch = block // (down * across)
+            top = block // across % down * sizes.block_rows
+            start = block % across * sizes.block_columns
+            *results, left, right = (operand[batch] for operand in self.operands)
+            self.height = k.minimum(sizes.rows - top, sizes.block_rows)
+            self.width = k.minimum(sizes.columns - start, sizes.block_columns)
+            self.depth = k.select(batch.equals(sizes.batches - 1), sizes.last_depth, sizes.depth)
+            self.results = [result.starting_at(top, start) for result in results]
+            self._block(left.starting_at(top, 0), right.starting_at(0, start))
+        return k
+
+    def _block(self, left: Matrix, right: Matrix) -> None:
+        k, tile = self.k, self.tile
+        with k.loop(0, self.depth, self.sizes.slab_depth) as done:
+            self.steps = k.minimum(self.depth - done, self.sizes.slab_depth)
+            self.is_first, self.is_last = done.equals(0), (done + self.steps).equals(self.depth)
+            position = done * (1 + tile.pairs)
+            line = 64 // left.dtype.itemsize
+            share = self.steps * (1 + tile.pairs) * tile.columns // self.width
+            self.fetched_per_tile = (share + (line - 1)) & -line
+            panel_at = self._slab(right.starting_at(position, 0))
+            together = tile.rows * STRIPS_PACKED_TOGETHER
+            with k.loop(0, self.height, together) as top:
+                count = k.minimum(self.height - top, together)
+                self._strips(left.starting_at(top, position), top, count, panel_at)
+        if self.variant.transposed:
+            self._finish_transposed()
+
+    def _slab(self, right: Matrix) -> Callable[[Value], tuple[Value, Value | int]]:
+        """Pack, and return a function from a column to its panel and that panel's step."""
+        k, tile = self.k, self.tile
+        if self.variant.packs_right:
+            pack(k, self.slab, right, self.steps, self.width, tile.columns, tile.pairs)
+            return lambda column: (self.slab + column * self.steps, tile.columns)
+        whole = self.width - self.width % tile.columns
+        with k.when(whole < self.width):
+            edge = right.starting_at(0, whole)
+            pack(k, self.slab, edge, self.steps, self.width - whole, tile.columns)
+        return lambda column: (
+            k.select(column < whole, right.at(0, column), self.slab),
+            k.select(column < whole, right.row_stride, k.constant(tile.columns)),
+        )
+
+    def _strips(self, left: Matrix, top: Value, count: Value, panel_at: Callable[..., Any]) -> None:
+        k, tile = self.k, self.tile
+        is_widened = self.variant.packs_left and is_unit(left.column_stride)
+        if self.variant.packs_left and not is_widened:
+            pack(k, self.strips, left.transposed, self.steps, count, tile.rows, tile.pairs)
+        with k.loop(0, count, tile.rows) as row:
+            height = k.minimum(count - row, tile.rows)
+            if not self.variant.packs_left:
+                strip = self._strip_in_place(left.starting_at(row, 0), height)
+            elif is_widened:
+                strip = self._widened_strip(left.starting_at(row, 0), height)
+            else:
+                first = self.strips + row * self.steps
+                strip = _Strip([first + n for n in range(tile.rows)], tile.rows)
+            with k.loop(0, self.width, tile.columns) as column:
+                if is_unit(left.column_stride) and not self.variant.streams_left:
+                    self._fetch_part(left.starting_at(row + tile.rows, 0), column)
+                self._tile(strip, *panel_at(column), top + row, column, height)
+
+    def _strip_in_place(self, left: Matrix, height: Value) -> _Strip:
+        k = self.k
+        rows = self.tile.row_pointers(left.pointer, left.row_stride, height)
+        if not self.variant.streams_left:
+            return _Strip([row.pointing_to("float") for row in rows], left.column_stride)
+        turns = LINE_WORDS // UNROLL
+
+        def fetch_following(step: Value) -> None:
+            """The rounds that use one cache line of each row take turns at the next rows."""
+            first = left.at(step // UNROLL & (turns - 1), 0).pointing_to("float") + step
+            for row in range(len(rows), 2 * len(rows), turns):
+                k.prefetch(first.pointing_to(left.pointer.pointee) + left.row_stride * row, level=2)
+
+        return _Strip([row.pointing_to("float") for row in rows], 1, fetch_following)
+
+    def _fetch_part(self, following: Matrix, column: Value) -> None:
+        """Spread the fetching of the next strip over the tiles of this one."""
+        k, tile = self.k, self.tile
+        start = column // tile.columns * self.fetched_per_tile
+        stop = k.minimum(start + self.fetched_per_tile, self.steps * (1 + tile.pairs))
+        with k.loop(start, stop, 64 // following.dtype.itemsize) as position:
+            for row in range(tile.rows):
+                k.prefetch(following.at(row, position), level=2)
+
+    def _widened_strip(self, left: Matrix, height: Value) -> _Strip:
+        k, tile = self.k, self.tile
+        strip = Matrix(self.strips, torch.float32, self.sizes.slab_depth)
+        with k.loop(0, height) as row:
+
+            def widen(step: Value, lanes: int) -> None:
+                if self.variant.streams_left:
+                    k.prefetch(left.at(row + tile.rows, step), level=2)
+                strip.store(row, step, left.load(row, step, lanes))
+
+            along_row(k, self.steps, widen)
+        return _Strip(tile.row_pointers(self.strips, strip.row_stride, height), 1)
+
+    def _tile(
+        self,
+        strip: _Strip,
+        panel: Value,
+        panel_step: Value | int,
+        row: Value,
+        column: Value,
+        height: Value,
+    ) -> None:
+        k, tile = self.k, self.tile
+        finishes = not self.variant.transposed
+        stride = self.sizes.block_columns
+        place = self.sums + row * stride + column
+        if finishes:
+            place = k.select(self.is_first & self.is_last, self.sums, place)
+            out = self.results[0]
+            with k.when(self.is_last), k.loop(row, row + height) as line:
+                for start in range(0, tile.columns, LINE_WORDS):
+                    k.prefetch(out.at(line, column + start + LINE_WORDS - 1), write=True)
+        sums = tile.multiply(
+            tile.zeros(k), strip.rows, strip.step, panel, panel_step, self.steps, strip.each_round
+        )
+        with k.when(self.is_first) as otherwise:
+            tile.store(place, stride, sums)
+            otherwise()
+            tile.store(place, stride, _added(sums, tile.load(place, stride)))
+        if finishes:
+            with k.when(self.is_last):
+                results = [result.starting_at(row, column) for result in self.results]
+                width = k.minimum(self.width - column, tile.columns)
+                self._finish(Matrix(place, torch.float32, stride), results, height, width)
+
+    def _finish_transposed(self) -> None:
+        k, columns = self.k, self.tile.columns
+        sums = Matrix(self.sums, torch.float32, 1, self.sizes.block_columns)
+        with k.loop(0, self.height, columns) as top:
+            count = k.minimum(self.height - top, columns)
+            pack(k, self.slab, sums.starting_at(0, top), self.width, count, columns)
+            results = [result.transposed.starting_at(0, top) for result in self.results]
+            self._finish(Matrix(self.slab, torch.float32, columns), results, self.width, count)
+
+    def _finish(self, sums: Matrix, results: list[Matrix], height: Value, width: Value) -> None:
+        """Write rows of at most a tile's width."""
+        k, tile = self.k, self.tile
+        out, *addends = results
+
+        def finish(row: Value, column: Value | int, lanes: int) -> None:
+            value = sums.load(row, column, lanes)
+            for addend in addends:
+                value += addend.load(row, column, lanes)
+            out.store(row, column, value)
+
+        with k.when(width.equals(tile.columns)) as otherwise:
+            with k.loop(0, height) as row:
+                for column in range(0, tile.columns, tile.lanes):
+                    finish(row, column, tile.lanes)
+            otherwise()
+            with k.loop(0, height) as row:
+                along_row(k, width, functools.partial(finish, row))
+
+
+class _Strip(NamedTuple):
+    rows: list[Value]
+    step: Value | int
+    each_round: Callable[[Value], None] | None = None
+
+
+def _added(left: Sums, right: Sums) -> Sums:
+    return [[a + b for a, b in zip(*rows, strict=True)] for rows in zip(left, right, strict=True)]
