@@ -147,10 +147,8 @@ _distance_loss(
 
 
 def _is_weighting(x: Any, *weights: Any) -> bool:
-    return all(
-        weight is None or (weight.dtype == x.dtype and weight.shape == x.shape[x.ndim - weight.ndim :])
-        for weight in weights
-    )  # fmt: skip
+    given = [weight for weight in weights if weight is not None]
+    return all((w.dtype, w.shape) == (x.dtype, x.shape[x.ndim - w.ndim :]) for w in given)
 
 
 @shape_rule(aten.binary_cross_entropy_with_logits.default)

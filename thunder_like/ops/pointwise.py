@@ -45,7 +45,7 @@ for _name in ("neg", "bitwise_not"):
     elementwise(*overloads(_name))(_by_prim(_name))
 for _name in ("floor", "ceil", "trunc", "round"):
     elementwise(*overloads(_name))(
-        lambda x, prim=_by_prim(_name): prim(x) if x.dtype.is_floating_point else x
+        lambda x, name=_name: getattr(x, name)() if x.dtype.is_floating_point else x
     )
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "bitwise_and", "bitwise_or", "bitwise_xor"):
     elementwise(*overloads(_name, "Tensor", "Scalar"), operands=2)(_by_prim(_name))

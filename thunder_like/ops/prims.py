@@ -90,6 +90,8 @@ minimum = _elementwise("minimum")
 bitwise_and = _elementwise("bitwise_and")
 bitwise_or = _elementwise("bitwise_or")
 bitwise_xor = _elementwise("bitwise_xor")
+# Signed integers only, copying the sign bit. The count is a plain number below the width.
+shift_right = _elementwise("shift_right", torch.bitwise_right_shift)
 eq = _elementwise("eq", dtype=torch.bool)
 ne = _elementwise("ne", dtype=torch.bool)
 lt = _elementwise("lt", dtype=torch.bool)

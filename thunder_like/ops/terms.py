@@ -56,6 +56,7 @@ class Term:
         _operator, (prims.bitwise_and, prims.bitwise_or, prims.bitwise_xor)
     )
     __lt__, __le__, __gt__, __ge__ = map(_operator, (prims.lt, prims.le, prims.gt, prims.ge))
+    __rshift__ = _operator(prims.shift_right)
 
     def __neg__(self) -> Any:
         return self.neg()
