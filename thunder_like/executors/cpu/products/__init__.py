@@ -1,16 +1,20 @@
 """Matrix products and attention, on kernels of our own."""
 
 from thunder_like.executors.cpu.native import current_target
+from thunder_like.executors.cpu.products.attention_planning import implement_attention
 from thunder_like.executors.cpu.products.layouts import planned
 from thunder_like.executors.cpu.products.matrices import ELEMENTS
 from thunder_like.executors.cpu.products.planning import plan_product
 from thunder_like.ir import BoundSymbol, Symbol, Tag
+from thunder_like.ops.attention import attention, attention_backward
 from thunder_like.ops.registry import aten
 
 _PRODUCTS = {getattr(aten, name).default for name in "mm addmm bmm baddbmm mv addmv dot".split()}
 
 
 def implement(line: BoundSymbol) -> Symbol | None:
+    if line.symbol in (attention, attention_backward):
+        return implement_attention(line)
     if line.symbol not in _PRODUCTS or line.kwargs:
         return None
     first = line.inputs[0]

@@ -34,7 +34,7 @@ def dots_kernel(
     groups = (columns + (together - 1)) // together
     tasks = batches * groups
     with k.loop(k.first * tasks // workers, k.last * tasks // workers) as task:
-        out, *extras, left, right = (operand[task // groups] for operand in operands)
+        out, *extras, left, right = (operand.at(task // groups) for operand in operands)
         first = task % groups * together
         chosen = [k.minimum(first + n, columns - 1) for n in range(together)]
         sums = _dots(k, left, rows, [right.starting_at(0, n) for n in chosen], depth)

@@ -97,7 +97,7 @@ class _Writer:
             batch = block // (down * across)
             top = block // across % down * sizes.block_rows
             start = block % across * sizes.block_columns
-            *results, left, right = (operand[batch] for operand in self.operands)
+            *results, left, right = (operand.at(batch) for operand in self.operands)
             self.height = k.minimum(sizes.rows - top, sizes.block_rows)
             self.width = k.minimum(sizes.columns - start, sizes.block_columns)
             self.depth = k.select(batch.equals(sizes.batches - 1), sizes.last_depth, sizes.depth)

@@ -56,19 +56,24 @@ class Batch:
     """Matrices at equal distances."""
 
     first: Matrix
-    stride: Value
+    strides: tuple[Value, ...]
 
     @staticmethod
-    def declare(pointer: Value, dtype: torch.dtype, unit_axis: int | None) -> Batch:
-        """Take the batch, row and column strides as the kernel's next arguments."""
+    def declare(pointer: Value, dtype: torch.dtype, unit_axis: int | None, rank: int = 3) -> Batch:
+        """Take the strides of a tensor of this rank as the kernel's next arguments."""
         k = pointer.function
         assert isinstance(k, Kernel)
-        batch_stride, *strides = (k.integer() for _ in range(3))
-        known = [1 if axis == unit_axis else strides[axis] for axis in (0, 1)]
-        return Batch(Matrix(pointer, dtype, *known), batch_stride)
+        *outer, row, column = (k.integer() for _ in range(rank))
+        matrix = Matrix(
+            pointer, dtype, 1 if unit_axis == 0 else row, 1 if unit_axis == 1 else column
+        )
+        return Batch(matrix, tuple(outer))
 
-    def __getitem__(self, index: Value) -> Matrix:
-        return replace(self.first, pointer=self.first.pointer + index * self.stride)
+    def at(self, *indices: Value) -> Matrix:
+        pointer = self.first.pointer
+        for index, stride in zip(indices, self.strides, strict=True):
+            pointer += index * stride
+        return replace(self.first, pointer=pointer)
 
 
 def is_unit(stride: Value | int) -> bool:

@@ -1,0 +1,111 @@
+"""The attention kernels against torch's own operators."""
+
+import pytest
+import torch
+
+from thunder_like.executors.cpu import products
+from thunder_like.executors.cpu.native import current_target, using_target
+from thunder_like.executors.cpu.products import attention_planning
+from thunder_like.ir import Names, building
+from thunder_like.ir.proxies import map_leaves
+from thunder_like.ir.strides import same_layout
+from thunder_like.ops.attention import attention, attention_backward
+from thunder_like.ops.recording import proxy_like
+
+
+def run_ours(symbol, *args, **kwargs):
+    proxies, options = map_leaves(
+        lambda x: proxy_like(x, "x") if isinstance(x, torch.Tensor) else x, (args, kwargs)
+    )
+    with building(Names()) as built:
+        symbol(*proxies, **options)
+    return products.implement(built.lines[0]).function(*args, **kwargs)
+
+
+def check(query, key, value, is_causal=False, gradient=None, **options):
+    gradient = torch.randn_like(query) if gradient is None else gradient
+    forward = query, key, value, 0.0, is_causal
+    out, logarithms = attention.function(*forward, **options)
+    backward = gradient, query, key, value, out, logarithms, 0.0, is_causal
+    expected = out, logarithms, *attention_backward.function(*backward, **options)
+    actual = (
+        *run_ours(attention, *forward, **options),
+        *run_ours(attention_backward, *backward, **options),
+    )
+    # Eager rounds the weights and their gradient to the operands' dtype, and we do not.
+    tolerance = {} if query.dtype == torch.float32 else {"atol": 0.04, "rtol": 0.02}
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert same_layout(ours.shape, ours.stride(), theirs.stride())
+        torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
+
+
+def heads(batch, count, length, features, dtype=torch.float32):
+    """Laid out as a slice of a projection's result."""
+    return torch.randn(batch, length, count + 1, features, dtype=dtype)[:, :, 1:].transpose(1, 2)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "features"),
+    [(1, 1, 16), (1, 77, 64), (5, 3, 7), (48, 48, 32), (49, 100, 20), (130, 97, 80), (7, 600, 16)],
+)
+def test_sizes(queries, keys, features, is_causal):
+    query = torch.randn(2, 3, queries, features)
+    check(query, heads(2, 3, keys, features), heads(2, 3, keys, features), is_causal)
+
+
+def test_grouped_queries_and_a_scale():
+    check(heads(3, 6, 70, 32), heads(3, 2, 70, 32), heads(3, 2, 70, 32), True, scale=0.1)
+
+
+def test_one_head_is_shared_among_workers():
+    check(*(heads(1, 1, 230, 32) for _ in range(3)), True)
+
+
+def test_a_gradient_that_is_broadcast():
+    operands = [heads(1, 2, 20, 32) for _ in range(3)]
+    check(*operands, gradient=torch.ones(()).expand(1, 2, 20, 32))
+
+
+def hiding(hidden):
+    return torch.randn(hidden.shape).masked_fill(hidden, -torch.inf)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        lambda: torch.ones(60, 75).triu(16).bool(),
+        lambda: torch.ones(60, 75).tril(-3).bool(),
+        lambda: torch.rand(2, 2, 60, 75) < 0.5,
+        lambda: torch.arange(75) >= torch.tensor([9, 75]).view(2, 1, 1, 1),
+        lambda: torch.arange(75) >= torch.randint(0, 75, (1, 2, 60, 1)),
+        lambda: (torch.rand(60, 1) < 0.5).expand(60, 75),
+    ],
+    ids=["causal", "leading", "random", "padding", "ragged", "whole rows"],
+)
+def test_masks(hidden, is_causal):
+    operands = heads(2, 2, 60, 32), heads(2, 2, 75, 32), heads(2, 2, 75, 32)
+    check(*operands, is_causal, attn_mask=hiding(hidden()))
+
+
+@pytest.mark.parametrize("poisoned", range(4))
+def test_nan_shows_through_a_mask(poisoned):
+    query, key, value, gradient = tensors = [heads(1, 2, 60, 32) for _ in range(4)]
+    tensors[poisoned][0, 0, 59, 31] = torch.nan
+    mask = hiding((torch.arange(60) > 20).expand(60, 60))
+    check(query, key, value, gradient=gradient, attn_mask=mask)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_low_precision(dtype, monkeypatch):
+    monkeypatch.setattr(attention_planning, "_prefers_library", lambda *_: False)
+    mask = hiding(torch.rand(30, 30) < 0.3).to(dtype)
+    check(*(heads(1, 2, 30, 24, dtype) for _ in range(3)), attn_mask=mask)
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_every_vector_width(vector_bytes):
+    with using_target(current_target().with_vector_bytes(vector_bytes)):
+        mask = hiding(torch.ones(53, 53).triu(1).bool())
+        check(*(heads(1, 2, 53, 40) for _ in range(3)), attn_mask=mask)
