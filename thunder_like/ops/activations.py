@@ -9,17 +9,18 @@ from thunder_like.ops.registry import aten, shape_rule
 from thunder_like.ops.terms import FLOATS, Term, elementwise, formula, rounded
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_SIXTH = 0.1666666716337204  # eager rounds it to float32, whatever the dtype
 
 pointwise_rule(
     aten.hardswish.default,
     aten.hardswish_backward.default,
     aten.hardsigmoid_backward.default,
     aten.hardtanh_backward.default,
-    aten.leaky_relu_backward.default,
     aten.elu_backward.default,
     aten.softplus_backward.default,
     aten.mish_backward.default,
 )
+pointwise_rule(aten.threshold_backward.default, aten.leaky_relu_backward.default, reverse=True)
 
 elementwise(aten.relu.default)(lambda x: clamp(x, 0))
 elementwise(aten.sigmoid.default, floating=True)(lambda x: x.sigmoid())
@@ -55,7 +56,7 @@ def _hardtanh_backward(grad: Term, x: Term, low: Any, high: Any) -> Any:
 
 @elementwise(aten.hardsigmoid_backward.default, operands=2)
 def _hardsigmoid_backward(grad: Term, x: Term) -> Any:
-    return ((x > -3) & (x < 3)).where(grad * (1 / 6), 0)
+    return ((x > -3) & (x < 3)).where(grad * _SIXTH, 0)
 
 
 @elementwise(aten.hardswish_backward.default, operands=2)

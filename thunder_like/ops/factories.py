@@ -13,26 +13,16 @@ from thunder_like.ir.strides import (
     broadcast_shapes,
     channels_last_strides,
     contiguous_strides,
-    is_dense,
-    iteration_order,
-    strides_in_order,
 )
 from thunder_like.ops import prims, structure
-from thunder_like.ops.inference import CPU
+from thunder_like.ops.inference import CPU, preserved_strides, promoted_dtype
 from thunder_like.ops.pointwise import always_fits
 from thunder_like.ops.registry import aten, decomposition, gradient, shape_rule
-from thunder_like.ops.terms import Term, as_term, call, formula, is_ordinary, promoted_dtype
+from thunder_like.ops.terms import Term, as_term, call, formula, is_ordinary
 
 _FRESH = Tag.CHEAP | Tag.EXACT_LAYOUT
 _CHANNELS_LAST_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 _GIVEN = object()
-
-
-def preserved_strides(x: TensorProxy) -> Shape:
-    """Dense strides with the dimensions in the order that they have in `x`."""
-    if is_dense(x.shape, x.strides):
-        return x.strides
-    return strides_in_order(x.shape, iteration_order(x.shape, [x.strides]))
 
 
 def _formatted_strides(shape: Sequence[Size], memory_format: Any) -> Shape:
@@ -89,6 +79,12 @@ def _new_full(shape: Sequence[Size], value: Any, *, dtype: Any = None, **options
     return new_tensor(shape, dtype=dtype or promoted_dtype([value]), **options)
 
 
+def check_fill(x: TensorProxy, value: Any) -> None:
+    """Raises if the value overflows. Eager is more lenient with a single element."""
+    count = 1 if same(x.numel, 1) else 2
+    torch.empty(count, dtype=x.dtype, device=CPU).fill_(hint(value))
+
+
 def _factory(symbol: Symbol, make: Any, value: Any = _GIVEN) -> None:
     """`make` gives the result's proxy. The value to fill it with is fixed, or the last argument."""
 
@@ -96,7 +92,7 @@ def _factory(symbol: Symbol, make: Any, value: Any = _GIVEN) -> None:
     def infer(*args: Any, **options: Any) -> Any:
         result = make(*args, **options)
         if value is _GIVEN and result is not NotImplemented:
-            torch.empty(2, dtype=result.dtype, device=CPU).fill_(hint(args[-1]))  # may overflow
+            check_fill(result, args[-1])
         return result
 
     @decomposition(symbol)

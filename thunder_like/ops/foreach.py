@@ -6,23 +6,22 @@ from typing import Any
 
 import torch
 
-from thunder_like import torch_internals
 from thunder_like.ops.registry import EXPANSIONS
 
-_NAMES = (
-    "abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log max maximum minimum mul neg "
-    "norm pow reciprocal rsqrt sigmoid sign sqrt sub zero"
-)
-_METHODS = {"maximum": "clamp_min", "minimum": "clamp_max"}
+_IN_PLACE_TOO = "abs add addcdiv addcmul clamp_max clamp_min div exp lerp log maximum minimum mul"
+_IN_PLACE_TOO += " neg pow reciprocal rsqrt sigmoid sign sqrt sub"
+_NAMES = ["copy_", "zero_", "max", "norm"]
+_NAMES += [name + suffix for name in _IN_PLACE_TOO.split() for suffix in ("", "_")]
 
 
-def _function(name: str, suffix: str) -> Callable[..., Any]:
+def _function(name: str) -> Callable[..., Any]:
     if name == "norm":
         return lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype)
-    if name == "pow" and not suffix:
+    if name == "pow":
         return torch.pow  # the base may be a number
-    method: Callable[..., Any] = getattr(torch.Tensor, _METHODS.get(name, name) + suffix)
-    if name in ("addcdiv", "addcmul"):
+    name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
+    method: Callable[..., Any] = getattr(torch.Tensor, name)
+    if name.startswith("addc"):
         return lambda x, y, z, value=1: method(x, y, z, value=value)
     return method
 
@@ -40,13 +39,9 @@ def _one_by_one(function: Callable[..., Any], returns: bool, *args: Any, **kwarg
     return results if returns else None
 
 
-for _name in _NAMES.split():
-    for _suffix in ("", "_"):
-        _packet = getattr(torch.ops.aten, f"_foreach_{_name}{_suffix}", None)
-        if _packet is None or (not hasattr(torch.Tensor, _name + _suffix) and _name not in _METHODS):
-            continue
-        for _operator in (getattr(_packet, overload) for overload in _packet.overloads()):
-            if not any(a.name == "out" for a in torch_internals.schema(_operator).arguments):
-                EXPANSIONS[_operator] = functools.partial(
-                    _one_by_one, _function(_name, _suffix), not _suffix
-                )
+for _name in _NAMES:
+    _packet = getattr(torch.ops.aten, f"_foreach_{_name}")
+    _rule = functools.partial(_one_by_one, _function(_name), not _name.endswith("_"))
+    for _overload in _packet.overloads():
+        if not _overload.endswith("out"):
+            EXPANSIONS[getattr(_packet, _overload)] = _rule

@@ -45,6 +45,27 @@ def common_device(tensors: Sequence[TensorProxy]) -> torch.device:
     return devices.pop() if devices else CPU
 
 
+def promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
+    """Tensors with dimensions outrank those without, which outrank numbers, kind for kind."""
+    ranked: dict[int, torch.dtype] = {}
+    for operand in operands:
+        if hasattr(operand, "dtype"):
+            rank, dtype = int(operand.ndim == 0), operand.dtype
+        else:
+            numbers = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
+            rank, dtype = 2, numbers[type(hint(operand))]
+        ranked[rank] = torch.promote_types(ranked.get(rank, dtype), dtype)
+    dtypes = [ranked[rank] for rank in sorted(ranked)]
+    return max(dtypes, key=lambda dtype: (dtype.is_floating_point, dtype != torch.bool))
+
+
+def preserved_strides(x: TensorProxy) -> Shape:
+    """Dense strides with the dimensions in the order that they have in `x`."""
+    if is_dense(x.shape, x.strides):
+        return x.strides
+    return strides_in_order(x.shape, iteration_order(x.shape, [x.strides]))
+
+
 def pointwise_strides(
     shape: Shape, operands: Sequence[TensorProxy], numbers: bool = False
 ) -> Shape:
@@ -81,14 +102,24 @@ def probe_dtypes(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _remember((operator, key, torch.get_default_dtype(), "dtypes"), run)
 
 
-def infer_pointwise(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def infer_pointwise(operator: Any, /, *args: Any, reverse: bool = False, **kwargs: Any) -> Any:
+    """With `reverse`, the last tensor has the first say in the layout."""
     dtypes = probe_dtypes(operator, args, kwargs)
-    tensors = tensors_in((args, kwargs))
-    shape = broadcast_shapes(*(tensor.shape for tensor in tensors))
+    tensors = tensors_in((args, kwargs))[:: -1 if reverse else 1]
+    shape, device = broadcast_shapes(*(tensor.shape for tensor in tensors)), common_device(tensors)
     numbers = len(args) > 1 and isinstance(args[1], int | float | NumberProxy)
     numbers = numbers and torch_internals.schema(operator).arguments[1].name == "other"
-    strides, device = pointwise_strides(shape, tensors, numbers), common_device(tensors)
+    if len(shape) > 1 and device == CPU and any(x.dtype != dtypes for x in tensors):
+        tensors = _as_promoted(operator, tensors, dtypes)
+    strides = pointwise_strides(shape, tensors, numbers)
     return map_leaves(lambda dtype: TensorProxy(shape, dtype, device, strides), dtypes)
+
+
+def _as_promoted(operator: Any, tensors: list[TensorProxy], dtype: Any) -> list[TensorProxy]:
+    """A CPU kernel first copies the operands that need converting, which makes them dense."""
+    kept = [promoted_dtype(tensors) if dtype == torch.bool else dtype]
+    kept += [torch.bool] if operator is torch.ops.aten.where.self else []
+    return [x if x.dtype in kept else x.fresh(strides=preserved_strides(x)) for x in tensors]
 
 
 def infer_with_meta_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -124,12 +155,12 @@ def _static(operator: Any, arguments: Any) -> Any:
     Made-up integers could be unsafe as indices, and a user's operator could have effects.
     """
     tensors = tensors_in(arguments)
+    integers = [x for x in tensors if not (x.dtype.is_floating_point or x.dtype.is_complex)]
     if (
-        tensors
-        and operator.namespace == "aten"
+        operator.namespace == "aten"
         and torch.Tag.nondeterministic_seeded not in operator.tags
         and _result_device(arguments) == CPU
-        and all(x.dtype.is_floating_point or x.dtype.is_complex for x in tensors)
+        and (len(integers) == len(tensors) or all(x.dtype == torch.bool for x in integers))
         and all(x.device == CPU for x in tensors)
     ):
         try:

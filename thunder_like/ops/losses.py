@@ -105,6 +105,8 @@ def _loss_rule(symbol: Symbol, backward: bool = False) -> None:
         probe_dtypes(symbol.operator, args, {})
         if backward or named["reduction"] != _NONE:
             return x.fresh(x.shape if backward else ())
+        if symbol is aten.huber_loss.default:
+            return new_like(x)
         return x.fresh(strides=pointwise_strides(x.shape, [x, target]))
 
 

@@ -10,7 +10,7 @@ import torch
 from thunder_like.ir import NumberProxy, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import same
 from thunder_like.ops import prims
-from thunder_like.ops.inference import infer_pointwise
+from thunder_like.ops.inference import infer_pointwise, promoted_dtype
 from thunder_like.ops.registry import aten, shape_rule
 from thunder_like.ops.terms import (
     INDICES,
@@ -19,7 +19,6 @@ from thunder_like.ops.terms import (
     call,
     elementwise,
     formula,
-    promoted_dtype,
     rounded,
 )
 
@@ -91,6 +90,9 @@ def _sub(x: Term, y: Any, alpha: Any = 1) -> Any:
     return x - scaled(y, alpha, x)
 
 
+pointwise_rule(aten.rsub.Tensor, reverse=True)
+
+
 @elementwise(aten.rsub.Tensor, aten.rsub.Scalar, operands=2)
 def _rsub(x: Term, y: Any, alpha: Any = 1) -> Any:
     return y - scaled(x, alpha)
@@ -160,6 +162,11 @@ def _pow_by_number(x: Term, exponent: Any) -> Any:
     if exponent in _POWERS:
         return _POWERS[exponent](x)
     return x.pow(rounded(exponent, dtype, x.device)) if dtype.is_floating_point else NotImplemented
+
+
+@shape_rule(aten.pow.Scalar, tags=Tag.POINTWISE)
+def _infer_power_of_number(base: Any, x: TensorProxy) -> Any:
+    return infer_pointwise(aten.pow.Scalar.operator, base, x).fresh()
 
 
 elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, operands=2)(_if_floating(_by_prim("pow")))

@@ -11,11 +11,10 @@ from thunder_like.ir import Size, Symbol, TensorProxy
 from thunder_like.ir.numbers import hint, maximum
 from thunder_like.ir.proxies import map_leaves
 from thunder_like.ops import prims
-from thunder_like.ops.factories import preserved_strides
-from thunder_like.ops.inference import probe_dtypes
+from thunder_like.ops.inference import preserved_strides, probe_dtypes
 from thunder_like.ops.pointwise import overloads
 from thunder_like.ops.registry import aten, bind, shape_rule
-from thunder_like.ops.terms import FLOATS, Term, formula, reduced_shape
+from thunder_like.ops.terms import FLOATS, Term, formula, reduced_shape, wide_dtype
 from thunder_like.ops.views import replaced, wrap_dim
 
 
@@ -70,7 +69,9 @@ def _sum(x: Term, dims: Any = None, keepdim: bool = False, *, dtype: Any = None)
 
 @formula(*_MEANS)
 def _mean(x: Term, dims: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    return _sum(x, dims, keepdim, dtype=dtype) / count_of(x, reduced_dims(x, dims))
+    return _sum(x, dims, keepdim, dtype=wide_dtype(dtype or x.dtype)) / count_of(
+        x, reduced_dims(x, dims)
+    )
 
 
 def _extreme(prim: Symbol, x: Term, dims: Any = None, keepdim: bool = False) -> Any:

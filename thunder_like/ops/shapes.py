@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from thunder_like.ir import Shape, Size, Tag, TensorProxy
-from thunder_like.ir.numbers import hint, same
+from thunder_like.ir.numbers import same
 from thunder_like.ir.strides import channels_last_strides, view_strides
 from thunder_like.ops import prims
 from thunder_like.ops.convolution import looks_channels_last
-from thunder_like.ops.factories import new_like, new_tensor
+from thunder_like.ops.factories import check_fill, new_like, new_tensor
 from thunder_like.ops.norms import suggested_strides
 from thunder_like.ops.pointwise import always_fits
 from thunder_like.ops.reductions import reduced_dims
@@ -101,8 +101,9 @@ def _infer_pad(x: TensorProxy, padding: Sequence[Size], value: Any = 0) -> Any:
     cropped = x.viewed(kept, x.strides)
     if all(width <= 0 for width in padding):
         return new_like(cropped)
-    torch.empty(2, dtype=x.dtype, device="cpu").fill_(hint(value))  # may overflow
-    return x.fresh(shape, strides=suggested_strides(x, tuple(shape)))
+    result = x.fresh(shape, strides=suggested_strides(x, tuple(shape)))
+    check_fill(result, value)
+    return result
 
 
 @formula(aten.constant_pad_nd.default)
@@ -132,8 +133,8 @@ def _flip(x: Term, dims: Sequence[int]) -> Any:
 
 def _rotation(size: Size, shift: Size) -> list[tuple[Size, Size]]:
     """The start and length of the two pieces that trade places."""
-    moved = shift % size
-    return [(size - moved, moved), (0, size - moved)] if moved != 0 else [(0, size)]
+    start = -shift % size
+    return [(start, size - start), (0, start)]
 
 
 @shape_rule(aten.roll.default, tags=Tag.CHEAP, run=torch.roll)

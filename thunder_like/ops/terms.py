@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from thunder_like.ir import NumberProxy, Shape, Symbol, TensorProxy
-from thunder_like.ir.numbers import hint, same
+from thunder_like.ir.numbers import same
 from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
 from thunder_like.ops import prims
+from thunder_like.ops.inference import promoted_dtype
 from thunder_like.ops.registry import Rule, decomposition
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -100,26 +101,16 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def as_term(value: Any, like: Term) -> Any:
-    return value if type(value) is Term else call(prims.full, (), value, like.dtype, like.device)
+    """A number is converted as an operand of `like` would be: integers wrap around."""
+    if type(value) is Term:
+        return value
+    dtype = like.dtype if like.dtype.is_floating_point else promoted_dtype([value])
+    return call(prims.full, (), value, dtype, like.device).to(like.dtype)
 
 
 def positions(like: Term, dim: int) -> Any:
     """Each element's index along a dimension."""
     return call(prims.iota, like.shape[dim], like.device).along(dim, like.ndim)
-
-
-def promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
-    """Tensors with dimensions outrank those without, which outrank numbers, kind for kind."""
-    ranked: dict[int, torch.dtype] = {}
-    for operand in operands:
-        if isinstance(operand, Term | TensorProxy):
-            rank, dtype = int(operand.ndim == 0), operand.dtype
-        else:
-            numbers = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
-            rank, dtype = 2, numbers[type(hint(operand))]
-        ranked[rank] = torch.promote_types(ranked.get(rank, dtype), dtype)
-    dtypes = [ranked[rank] for rank in sorted(ranked)]
-    return max(dtypes, key=lambda dtype: (dtype.is_floating_point, dtype != torch.bool))
 
 
 def rounded(value: Any, dtype: torch.dtype, device: torch.device) -> Any:

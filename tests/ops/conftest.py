@@ -1,0 +1,17 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+
+@pytest.fixture
+def examples():
+    """Settings for a property test. `OPERATOR_TEST_SCALE` multiplies its number of examples."""
+    scale = float(os.environ.get("OPERATOR_TEST_SCALE", 1))
+    return lambda count: settings(
+        max_examples=max(round(count * scale), 1),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
