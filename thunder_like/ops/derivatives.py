@@ -145,7 +145,7 @@ def _run_under_autograd(
 
 def _fitted(gradient: TensorProxy, operand: TensorProxy) -> TensorProxy:
     """What autograd's engine does to the results of a formula."""
-    if gradient.shape != operand.shape:
+    if gradient.ndim != operand.ndim or gradient.shape != operand.shape:
         added = gradient.ndim - operand.ndim
         dims = [*range(added)] + [
             added + dim
