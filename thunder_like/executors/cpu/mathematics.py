@@ -1,0 +1,217 @@
+"""Transcendental functions on scalars and vectors.
+
+For float32 they are inline minimax polynomials, good to about two units in the last place, with
+the C library's answers for NaN, the infinities and both zeros. float64 goes to a library.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from thunder_like.executors.cpu.native.emitter import BITS, Function, Value
+from thunder_like.executors.cpu.native.launch import torch_symbol
+from thunder_like.executors.cpu.native.target import current_target
+
+# Coefficients, from the constant term up, of the function named in each comment.
+# (expm1(r) - r) / r^2 for |r| <= log(2) / 2
+_EXPM1 = (0.49999997, 0.166665435, 0.0416672006, 0.00836658012, 0.00138825097)
+# (2^r - 1) / r for |r| <= 1/2
+_EXP2 = (0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273)
+# (log1p(f) - f) / f^2 for sqrt(1/2) <= 1 + f <= sqrt(2)
+_LOG1P = (-0.499999881, 0.333333254, -0.250015825, 0.200019762, -0.166090772, 0.141817793)
+_LOG1P_TAIL = (-0.132429764, 0.129046902, -0.0762210861)
+# erf(x) / x - 1 in x^2 for |x| <= 1
+_ERF = (0.128379166, -0.37612626, 0.112835854, -0.0268538129, 0.00518832775, -0.000801019371,
+        7.85386073e-05)  # fmt: skip
+# log2(erfc(x)) for 1 <= x <= 4
+_ERFC = (-0.000510308309, -1.62597513, -0.920764983, -0.14865151, 0.0314584263, -0.00424095755,
+         0.000267726806)  # fmt: skip
+# (sin(r) / r - 1) / r^2 and (cos(r) - 1) / r^2 in r^2 for |r| <= pi / 4
+_SIN = (-0.166666538, 0.00833213143, -0.000195108398)
+_COS = (-0.5, 0.0416666158, -0.001388659, 2.4375071e-05)
+
+# Each constant in two parts, the first so short that its multiples are exact.
+_LOG_2 = (0.693359375, math.log(2) - 0.693359375)
+_HALF_PI = (1.5707963267341256, 6.077100506506192e-11)
+# Adding one of these rounds to a whole number, which then stands in the low bits of the sum.
+_ROUNDER, _DOUBLE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
+_LARGEST_REDUCIBLE_ANGLE = 1e6
+
+
+def library(name: str, *operands: Value) -> Value:
+    """A function of the C library, through the vector version in torch if there is one."""
+    first = operands[0]
+    f, single = first.function, first.element == "float"
+    scalar_name = name + "f" * single
+    if first.lanes == 1:
+        return f.call(scalar_name, first.element, *operands)
+    features = current_target().features
+    width = 512 if "avx512f" in features else 256 if "avx2" in features else 128
+    lanes = width // BITS[first.element]
+    vector_name = f"Sleef_{name}{'f' if single else 'd'}{lanes}_u10"
+    if torch_symbol(vector_name):
+        return _in_pieces(f, vector_name, lanes, operands)
+    result = f.variable(first)
+    with f.loop(0, first.lanes) as lane:
+        value = f.call(scalar_name, first.element, *(f.extract(x, lane) for x in operands))
+        result.set(f.insert(result.get(), value, lane))
+    return result.get()
+
+
+def _in_pieces(f: Function, name: str, lanes: int, operands: Sequence[Value]) -> Value:
+    total, pieces = operands[0].lanes, []
+    for start in range(0, total, lanes):
+        picks = [(start + lane) % total for lane in range(lanes)]
+        parts = [f.shuffle(operand, None, picks) for operand in operands]
+        pieces.append(f.call(name, parts[0].element, *parts, lanes=lanes))
+    while len(pieces) > 1:
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        pieces = [f.shuffle(low, high, range(2 * low.lanes)) for low, high in pairs]
+    return f.shuffle(pieces[0], None, range(total))
+
+
+def _single_precision(inline: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    @functools.wraps(inline)
+    def choose(x: Value) -> Value:
+        return inline(x) if x.element == "float" else library(inline.__name__, x)
+
+    return choose
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.function.like(coefficients[-1], x)
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.function.fma(total, x, coefficient)
+    return total
+
+
+def _clamped(x: Value, low: float, high: float) -> Value:
+    """NaN stays NaN."""
+    return x.function.minimum(high, x.function.maximum(low, x))
+
+
+def _split_exponential(x: Value) -> tuple[Value, Value]:
+    """`n` and `q` such that exp(x) = 2^n (1 + q). Only the low bits of `n` count."""
+    f = x.function
+    rounded = f.fma(x, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    r = f.fma(n, -_LOG_2[1], f.fma(n, -_LOG_2[0], x))
+    return f.bitcast(rounded, "i32"), f.fma(r * r, _polynomial(r, _EXPM1), r)
+
+
+def _power_of_two(n: Value) -> Value:
+    return n.function.bitcast((n + 127) << 23, "float")
+
+
+@_single_precision
+def exp(x: Value) -> Value:
+    f = x.function
+    n, q = _split_exponential(_clamped(x, -104.0, 89.0))
+    # Scaling in two steps reaches subnormal results and infinity. Some processors are slow to
+    # underflow, so the zeros that masked attention is full of are made exactly.
+    half = n >> 1
+    scale = _power_of_two(half)
+    return f.fma(q, scale, scale) * f.select(x < -103.972, 0.0, _power_of_two(n - half))
+
+
+@_single_precision
+def expm1(x: Value) -> Value:
+    f = x.function
+    n, q = _split_exponential(_clamped(x, -20.0, 89.0))
+    half = _power_of_two(n - 1)
+    return f.select(f.intrinsic("fabs", x) < 1e-10, x, f.fma(q, half, half - 0.5) * 2.0)
+
+
+@_single_precision
+def tanh(x: Value) -> Value:
+    f = x.function
+    size = f.minimum(10.0, f.intrinsic("fabs", x))
+    n, q = _split_exponential(size + size)
+    scale = _power_of_two(n)
+    grown = f.fma(q, scale, scale - 1.0)
+    return f.intrinsic("copysign", grown / (grown + 2.0), x)
+
+
+def sigmoid(x: Value) -> Value:
+    if x.element != "float":
+        return 1.0 / (exp(-x) + 1.0)
+    f = x.function
+    n, q = _split_exponential(_clamped(-x, -20.0, 89.0))
+    half = _power_of_two(n - 1)
+    return 1.0 / f.fma(f.fma(q, half, half), 2.0, 1.0)
+
+
+@_single_precision
+def erf(x: Value) -> Value:
+    f = x.function
+    size = f.minimum(4.0, f.intrinsic("fabs", x))
+    near = f.fma(size, _polynomial(size * size, _ERF), size)
+    exponent = _polynomial(size, _ERFC)
+    rounded = exponent + _ROUNDER
+    r = exponent - (rounded - _ROUNDER)
+    scale = _power_of_two(f.bitcast(rounded, "i32"))
+    far = f.fma(_polynomial(r, (-1.0, *(-c for c in _EXP2))), scale, 1.0)
+    return f.intrinsic("copysign", f.select(size > 1.0, far, near), x)
+
+
+def _split_logarithm(x: Value) -> tuple[Value, Value]:
+    """A whole number `e` and a small `m` such that log(x) = e log(2) + m, for positive `x`."""
+    f = x.function
+    subnormal = x < 2.0**-126
+    bits = f.bitcast(f.select(subnormal, x * 2.0**24, x), "i32")
+    e = (bits - 0x3F3504F3) >> 23  # the bits of sqrt(1/2)
+    fraction = f.bitcast(bits - (e << 23), "float") - 1.0
+    m = f.fma(fraction * fraction, _polynomial(fraction, _LOG1P + _LOG1P_TAIL), fraction)
+    return f.cast("sitofp", f.select(subnormal, e - 24, e), "float"), m
+
+
+def _within_domain(x: Value, logarithm: Value) -> Value:
+    f = x.function
+    below = f.select(x.equals(0.0), f.like(-math.inf, x), math.nan)
+    return f.select(x > 0.0, f.select(x < math.inf, logarithm, x), below)
+
+
+@_single_precision
+def log(x: Value) -> Value:
+    e, m = _split_logarithm(x)
+    return _within_domain(x, x.function.fma(e, _LOG_2[0], x.function.fma(e, _LOG_2[1], m)))
+
+
+@_single_precision
+def log2(x: Value) -> Value:
+    e, m = _split_logarithm(x)
+    return _within_domain(x, x.function.fma(m, 1 / math.log(2), e))
+
+
+@_single_precision
+def log1p(x: Value) -> Value:
+    f, total = x.function, x + 1.0
+    lost = f.select((total > 0.0) & (total < 2.0**24), (x - (total - 1.0)) / total, 0.0)
+    return f.select(total.equals(1.0), x, log(total) + lost)
+
+
+@_single_precision
+def sin(x: Value) -> Value:
+    return x.function.select(x.equals(0.0), x, _sine(x, 0, "sin"))
+
+
+@_single_precision
+def cos(x: Value) -> Value:
+    return _sine(x, 1, "cos")
+
+
+def _sine(x: Value, quarter_turns: int, name: str) -> Value:
+    f = x.function
+    wide = f.cast("fpext", x, "double")
+    rounded = f.fma(wide, 2 / math.pi, _DOUBLE_ROUNDER)
+    n = rounded - _DOUBLE_ROUNDER
+    r = f.cast("fptrunc", f.fma(n, -_HALF_PI[1], f.fma(n, -_HALF_PI[0], wide)), "float")
+    quadrant = f.cast("trunc", f.bitcast(rounded, "i64"), "i32") + quarter_turns
+    square = r * r
+    sine = f.fma(r * square, _polynomial(square, _SIN), r)
+    size = f.select((quadrant & 1).equals(0), sine, _polynomial(square, (1.0, *_COS)))
+    result = f.variable(f.bitcast(f.bitcast(size, "i32") ^ ((quadrant & 2) << 30), "float"))
+    huge = f.intrinsic("fabs", x) > _LARGEST_REDUCIBLE_ANGLE
+    with f.when(f.any(huge)):
+        result.set(f.select(huge, library(name, x), result.get()))
+    return result.get()
