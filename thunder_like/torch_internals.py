@@ -16,6 +16,7 @@ GlobalStateGuard = _guards.GlobalStateGuard
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 TensorBase = torch._C.TensorBase
+set_conjugate_bit = torch._C._set_conj
 no_torch_function = torch._C._disabled_torch_function_impl
 without_current_modes = _python_dispatch._disable_current_modes
 python_dispatcher = torch._C._EnablePythonDispatcher
@@ -131,7 +132,8 @@ def convolution_memory_format(x: torch.Tensor, weight: torch.Tensor, *settings: 
 
 def replace_metadata(wrapper: torch.Tensor, like: torch.Tensor) -> None:
     """Give a wrapper another one's shape and strides, keeping its place in autograd's graph."""
-    TensorBase.data.__set__(wrapper, like)  # type: ignore[attr-defined]
+    with torch._C._DisableTorchDispatch():
+        TensorBase.data.__set__(wrapper, like)  # type: ignore[attr-defined]
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -161,3 +163,40 @@ is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
 without_autocast = torch._C._DisableAutocast
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 set_grad_enabled = torch._C._set_grad_enabled
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` without the Python layer that serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values are simply what its memory holds."""
+    return (
+        torch._C._has_storage(tensor)
+        and not torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_KEYS
+    )
+
+
+_UNUSUAL_KEYS = sum(
+    torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+    for name in ("Python", "Conjugate", "Negative", "ZeroTensor", "Functionalize")
+)
+
+profiler_state = torch.autograd.profiler
+ProfilerRange = torch._C._profiler._RecordFunctionFast
+
+
+def is_profiling() -> bool:
+    return profiler_state._is_profiler_enabled
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [version(tensor) for tensor in tensors]

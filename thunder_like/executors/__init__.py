@@ -1,0 +1,1 @@
+"""The executors, the chain that lets them claim lines, and the partitioner they share."""

@@ -13,6 +13,9 @@ class Context:
 
     # Under `freeze=True`, the inputs that may be folded or prepacked, with their values.
     frozen: dict[TensorProxy, Any] = field(default_factory=dict)
+    # The autograd node of each cotangent of a joint trace. The nodes' backwards run one by one, so
+    # no line may depend on the cotangents of two of them.
+    cotangents: dict[TensorProxy, int] = field(default_factory=dict)
 
 
 class Executor:

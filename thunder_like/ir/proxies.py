@@ -20,7 +20,8 @@ class TensorProxy:
     Note [Strides are a promise]
     At run time a tensor has the strides of its proxy, apart from those of dimensions of size 1.
     Views and generated kernels rely on that. `offset` counts elements from the start of the
-    input or fresh result that the tensor is a view of. `requires_grad` is set on inputs only.
+    input or fresh result that the tensor is a view of. `requires_grad` is set only on the inputs
+    and outputs of a captured trace.
     """
 
     __slots__ = (

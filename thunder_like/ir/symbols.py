@@ -86,7 +86,7 @@ class BoundSymbol:
     children: tuple[BoundSymbol, ...] = ()  # what a torch call or a fused region consists of
     location: Location | None = None
     tracked: bool = True  # whether gradients flow through it, which they do not under `no_grad`
-    recompute: bool = False  # inside an activation checkpoint: its results must not be saved
+    recompute: int = 0  # the activation checkpoint that it is in, whose results are not saved
     check_layout: bool = False  # results are copied at run time if their strides are not as traced
     executor: str = ""  # the one that claimed it
 
@@ -165,7 +165,7 @@ class Builder:
     lines: list[BoundSymbol] = field(default_factory=list)
     location: Location | None = None
     tracked: bool = True
-    recompute: bool = False
+    recompute: int = 0
 
     def add(self, line: BoundSymbol) -> None:
         for tensor in line.outputs:

@@ -53,9 +53,9 @@ def verify(trace: Trace) -> None:
         use(proxy)
 
 
-def verify_pair(forward: Trace, backward: Trace) -> None:
+def verify_pair(forward: Trace, backward: Trace, node: int = 0) -> None:
     """The backward takes exactly what the forward saves, and constants are not saved."""
-    _, saved = forward.output
+    saved = forward.output[1 + node]
     for group, values in zip(("saved", "numbers"), saved, strict=True):
         if [id(value) for value in values] != [id(value) for value in backward.groups[group]]:
             raise MalformedTraceError(f"`{group}` differs between:\n{forward}\n{backward}")

@@ -11,7 +11,7 @@ from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Unsupported, 
 from thunder_like.ir.numbers import SealedError
 from thunder_like.ir.proxies import leaves, map_leaves
 from thunder_like.ops import structure
-from thunder_like.ops.recording import Recorder, unwrap, wrap
+from thunder_like.ops.recording import Recorder, resolve, wrap
 from thunder_like.ops.registry import aten
 from thunder_like.ops.symbolic import to_torch
 
@@ -92,7 +92,7 @@ def _from_formula(line: BoundSymbol, cotangents: Any, needs: Container[TensorPro
                 slots[result.output_nr] = cotangent
             outgoing = leaves(node(*slots))
         return [
-            (operands[id(edge.variable)], unwrap(gradient))
+            (operands[id(edge.variable)], resolve(gradient))
             for (edge, _), gradient in zip(node.next_functions, outgoing, strict=True)
             if edge is not None and gradient is not None
         ]

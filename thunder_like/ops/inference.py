@@ -22,6 +22,7 @@ from thunder_like.ir.strides import (
 from thunder_like.ops.symbolic import from_torch, to_torch
 
 CPU = torch.device("cpu")
+_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _MOST_REMEMBERED = 20_000
 _remembered: dict[Any, Any] = {}
 
@@ -124,7 +125,7 @@ def _as_promoted(operator: Any, tensors: list[TensorProxy], dtype: Any) -> list[
 
 def infer_with_meta_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Ask torch. Symbolic sizes that its kernel cannot handle become constants."""
-    if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operator.tags):
+    if _DATA_DEPENDENT.intersection(operator.tags) and not _is_told_its_shape(operator, kwargs):
         raise Unsupported(f"the result of {operator} depends on the values in a tensor")
     arguments = (args, kwargs)
     if any(isinstance(proxy, NumberProxy) for proxy in proxies_in(arguments)):
@@ -142,6 +143,10 @@ def infer_with_meta_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     return map_leaves(lambda x: x.viewed(x.shape, x.strides) if x is not None else x, result)
 
 
+def _is_told_its_shape(operator: Any, kwargs: dict[str, Any]) -> bool:
+    return operator is torch.ops.aten._ctc_loss.default or kwargs.get("output_size") is not None
+
+
 def _specialized(leaf: Any) -> Any:
     if type(leaf) is not TensorProxy:
         return specialize(leaf)
@@ -150,24 +155,33 @@ def _specialized(leaf: Any) -> Any:
 
 
 def _static(operator: Any, arguments: Any) -> Any:
-    """The real kernel is tried first: its strides are eager's, and it does not import Dynamo.
-
-    Made-up integers could be unsafe as indices, and a user's operator could have effects.
-    """
+    """The real kernel is tried first: its strides are eager's, and it does not import Dynamo."""
     tensors = tensors_in(arguments)
-    integers = [x for x in tensors if not (x.dtype.is_floating_point or x.dtype.is_complex)]
-    if (
-        operator.namespace == "aten"
-        and torch.Tag.nondeterministic_seeded not in operator.tags
-        and _result_device(arguments) == CPU
-        and (len(integers) == len(tensors) or all(x.dtype == torch.bool for x in integers))
-        and all(x.device == CPU for x in tensors)
-    ):
+    if _result_device(arguments) == CPU and _is_safe_to_try(operator, tensors):
         try:
             return _run_on(operator, arguments, "cpu")
-        except torch.linalg.LinAlgError:  # the made-up values are at fault
-            pass
+        except (RuntimeError, IndexError) as error:
+            if not (isinstance(error, torch.linalg.LinAlgError) or any(map(_is_discrete, tensors))):
+                raise  # otherwise the made-up values may be at fault
     return _run_on(operator, arguments, "meta")
+
+
+def _is_discrete(x: TensorProxy) -> bool:
+    return not (x.dtype.is_floating_point or x.dtype.is_complex)
+
+
+def _is_safe_to_try(operator: Any, tensors: list[TensorProxy]) -> bool:
+    """Whether running on made-up values has no effects, and gives the shapes of any other run."""
+    parameters = {a.name: a for a in torch_internals.schema(operator).arguments}
+    if operator.namespace != "aten" or any(x.device != CPU for x in tensors):
+        return False
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        return "generator" in parameters and parameters["generator"].kwarg_only
+    if not any(map(_is_discrete, tensors)):
+        return True
+    # Integers are made up as 0, which is a valid index unless a tensor is empty, but no pivot.
+    unsafe = any(x.numel == 0 for x in tensors) or any("pivots" in name for name in parameters)
+    return not unsafe and torch_internals.has_kernel(operator, "Meta")
 
 
 def _result_device(arguments: Any) -> torch.device:
@@ -200,6 +214,9 @@ def _run_on(operator: Any, arguments: Any, place: str) -> Any:
 
     device = _result_device(arguments)
     args, kwargs = map_leaves(example, arguments)
-    if any(a.name == "device" and a.kwarg_only for a in torch_internals.schema(operator).arguments):
+    keywords = {a.name for a in torch_internals.schema(operator).arguments if a.kwarg_only}
+    if "device" in keywords:
         kwargs["device"] = torch.device(place)
+    if "generator" in keywords:
+        kwargs["generator"] = torch.Generator() if place == "cpu" else None
     return map_leaves(proxy, operator(*args, **kwargs))

@@ -17,7 +17,7 @@ from thunder_like.ops import prims, structure
 from thunder_like.ops.factories import new_like, new_tensor
 from thunder_like.ops.inference import CPU
 from thunder_like.ops.recording import unwrap, wrap
-from thunder_like.ops.registry import aten, expansion, shape_rule
+from thunder_like.ops.registry import aten, expansion, gradient, shape_rule
 from thunder_like.ops.terms import FLOATS, Term, as_term, call, formula, is_ordinary
 
 _LIMIT = 2**31  # of int32
@@ -107,3 +107,15 @@ def _infer_permutation(length: Any, **options: Any) -> Any:
 )  # fmt: skip
 def _infer_draw_like(x: TensorProxy, *settings: Any, generator: Any = None, **options: Any) -> Any:
     return new_like(x, **options)
+
+
+@gradient(aten.rrelu_with_noise_functional.default)
+def _rrelu_gradient(
+    needs: Any, cotangents: Any, results: Any, x: TensorProxy, noise: TensorProxy,
+    lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None,
+) -> Any:  # fmt: skip
+    """The slopes that were drawn are the second result."""
+    if cotangents[0] is None:
+        return ()
+    backward = aten.rrelu_with_noise_backward.default
+    return (backward(cotangents[0], x, results[1], lower, upper, training, False),)

@@ -27,7 +27,7 @@ def symbol_for(operator: Any) -> Symbol:
         tags = Tag.VIEW | Tag.EXACT_LAYOUT
     elif torch.Tag.nondeterministic_seeded in operator.tags:
         tags |= Tag.RANDOM
-    elif torch.Tag.pointwise in operator.tags and operator.namespace == "aten":
+    elif torch.Tag.pointwise in operator.tags and name.startswith("aten.") and name != "aten.equal":
         tags, infer = Tag.POINTWISE, infer_pointwise
     if not schema.returns:
         tags |= Tag.EFFECT

@@ -7,7 +7,7 @@ import torch
 
 from thunder_like.ir import Shape, Size, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import same
-from thunder_like.ir.strides import contiguous_strides, view_strides
+from thunder_like.ir.strides import contiguous_strides, is_dense, view_strides
 from thunder_like.ops import prims
 from thunder_like.ops.registry import aten
 from thunder_like.ops.views import VIEW
@@ -33,8 +33,11 @@ keep_history = Symbol(
     _KeepHistory.apply,
     _same_place,
     gradient=lambda needs, cotangent, output, value, old: (None, cotangent),
-    tags=VIEW,
+    tags=Tag.EXACT_LAYOUT,
 )
+
+# Keeps a line whose results are unused, because the program may count on its error.
+keep = Symbol("prims.keep", lambda *tensors: None, lambda *tensors: None, tags=Tag.EFFECT)
 
 # `x.data`: writing through it does not advance the version counter of `x`.
 data = Symbol("prims.data", lambda x: x.data, _same_place, tags=VIEW)
@@ -75,6 +78,25 @@ def constant(value: torch.Tensor) -> TensorProxy:
 def with_layout(x: TensorProxy, strides: Shape) -> TensorProxy:
     result: TensorProxy = x if x.has_layout(strides) else prims.relayout(x, strides)
     return result
+
+
+def _run_copy_span(x: torch.Tensor) -> torch.Tensor:
+    last = sum(stride * (size - 1) for size, stride in zip(x.shape, x.stride(), strict=True))
+    span = x.as_strided((last + 1 if x.numel() else 0,), (1,))
+    return span.clone().as_strided(x.shape, x.stride())
+
+
+_copy_span = Symbol(
+    "prims.copy_span", _run_copy_span, lambda x: x.fresh(strides=x.strides), tags=Tag.EXACT_LAYOUT
+)
+
+
+def exact_copy(x: TensorProxy) -> TensorProxy:
+    """A copy with the same strides, even if they leave gaps or overlap."""
+    copy: TensorProxy = (
+        prims.relayout(x, x.strides) if is_dense(x.shape, x.strides) else _copy_span(x)
+    )
+    return copy
 
 
 def reshaped(x: TensorProxy, shape: Sequence[Size]) -> TensorProxy:

@@ -35,12 +35,14 @@ def _as_reshape(*symbols: Symbol) -> None:
         )
 
 
-@shape_rule(aten.alias.default, tags=VIEW)
+@shape_rule(aten.alias.default, aten._conj.default, tags=VIEW)
 @shape_rule(aten.detach.default, tags=VIEW, run=torch.Tensor.detach)
 def _alias(x: TensorProxy) -> TensorProxy:
     return x.viewed(x.shape, x.strides)
 
 
+# Torch gives `_unsafe_view` only temporaries, so its result counts as a new tensor.
+@shape_rule(aten._unsafe_view.default, tags=Tag.EXACT_LAYOUT)
 @shape_rule(aten.view.default, tags=VIEW, run=torch.Tensor.view)
 def _view(x: TensorProxy, sizes: Sequence[Size]) -> TensorProxy:
     shape = tuple(sizes)
@@ -54,6 +56,18 @@ def _view(x: TensorProxy, sizes: Sequence[Size]) -> TensorProxy:
     if strides is None:
         raise RuntimeError(f"{x} cannot be viewed as {shape}")
     return x.viewed(shape, strides)
+
+
+RESHAPES = frozenset(
+    {aten.view.default, aten.unsqueeze.default, aten.alias.default, aten.detach.default}
+    | {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
+)
+# For a view of part of a tensor: the operator that returns the tensor with that part replaced.
+SCATTERS = {
+    aten.slice.Tensor: aten.slice_scatter.default,
+    aten.select.int: aten.select_scatter.default,
+    aten.diagonal.default: aten.diagonal_scatter.default,
+}
 
 
 @shape_rule(aten.permute.default, tags=VIEW, run=torch.permute)
@@ -150,8 +164,7 @@ def _squeeze(x: TensorProxy, dims: Any = None) -> TensorProxy:
     return x.viewed([x.shape[dim] for dim in kept], [x.strides[dim] for dim in kept])
 
 
-_as_reshape(aten.alias.default, aten.detach.default, aten.view.default, aten.unsqueeze.default)
-_as_reshape(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+_as_reshape(*RESHAPES, aten._unsafe_view.default)
 
 
 def slice_extent(size: Size, start: Size | None, end: Size | None, step: Size) -> tuple[Size, Size]:

@@ -18,18 +18,9 @@ import torch
 from thunder_like.ir import Size, Symbol, TensorProxy, Unsupported, builder
 from thunder_like.ir.numbers import same
 from thunder_like.ir.strides import dimension_order
-from thunder_like.ops import structure, views
+from thunder_like.ops import prims, structure, views
 from thunder_like.ops.registry import aten
 
-_RESHAPES = {
-    aten.view.default, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim,
-    aten.squeeze.dims, aten.alias.default, aten.detach.default,
-}  # fmt: skip
-_SCATTERS = {
-    aten.slice.Tensor: aten.slice_scatter.default,
-    aten.select.int: aten.select_scatter.default,
-    aten.diagonal.default: aten.diagonal_scatter.default,
-}
 _MOST_COMPARED_ELEMENTS = 2**24
 
 
@@ -62,6 +53,11 @@ class Alias:
     def root(self) -> Alias:
         return self._root or self
 
+    def is_conjugated(self) -> bool:
+        if self.parent is None or self._view is None:
+            return False
+        return self.parent.is_conjugated() != (self._view[0] is aten._conj.default)
+
     def read(self) -> TensorProxy:
         stale = []
         alias = self
@@ -81,14 +77,17 @@ class Alias:
     def write(self, value: TensorProxy, tracked: bool, keep_history: bool) -> None:
         root, alias = self.root, self
         old = root.read()
-        if not (has_distinct_elements(old) and has_distinct_elements(self.read())):
+        if not has_distinct_elements(old):
             raise Unsupported("a write to a tensor whose elements share memory")
         with tracking(tracked):
             while alias.parent is not None:
+                if not has_distinct_elements(alias.read()):
+                    raise Unsupported("a write to a tensor whose elements share memory")
                 if tracked and not alias._tracked:
                     raise Unsupported("a differentiable write to a detached tensor")
                 value, alias = alias._undo_view(value), alias.parent
-            value = structure.with_layout(value, old.strides)
+            if self is not root or not value.has_layout(old.strides):
+                value = prims.relayout(value, old.strides)  # a root's value is never a view
         if keep_history:
             with tracking(True):
                 value = structure.keep_history(value, old)
@@ -104,9 +103,9 @@ class Alias:
         assert self.parent is not None and self._view is not None
         base = self.parent.read()
         symbol, arguments = self._view
-        if symbol in _SCATTERS:
-            return _SCATTERS[symbol](base, value, *arguments)
-        if symbol in _RESHAPES or (symbol is aten.expand.default and base.numel == value.numel):
+        if symbol in views.SCATTERS:
+            return views.SCATTERS[symbol](base, value, *arguments)
+        if symbol in views.RESHAPES or symbol is aten.expand.default:
             return structure.reshaped(value, base.shape)
         if symbol in (aten.t.default, aten.transpose.int):
             return symbol(value, *arguments)

@@ -15,7 +15,7 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Unsupported, builder
 from thunder_like.ir.proxies import leaves, map_leaves
-from thunder_like.ir.strides import is_dense
+from thunder_like.ir.strides import contiguous_strides, is_dense
 from thunder_like.ops import prims, structure, views
 from thunder_like.ops.recording import aliasing, constants
 from thunder_like.ops.recording.aliasing import Alias, tracking
@@ -25,7 +25,6 @@ from thunder_like.ops.symbolic import from_torch, to_torch
 
 _ops = torch.ops.aten
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-_LAZY_VIEWS = {_ops._conj.default, _ops._neg_view.default}
 
 
 class TracedTensor(torch.Tensor):
@@ -50,6 +49,8 @@ def wrap(like: TensorProxy, alias: Alias | None = None, requires_grad: bool = Fa
         requires_grad=requires_grad,
     )  # fmt: skip
     wrapper.alias = alias or Alias(like)
+    if like.dtype.is_complex and wrapper.alias.is_conjugated():
+        torch_internals.set_conjugate_bit(wrapper, True)
     return wrapper
 
 
@@ -59,6 +60,13 @@ def unwrap(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         raise Unsupported("a library function used a tensor that it was not given")
     return from_torch(leaf)
+
+
+def resolve(leaf: Any) -> Any:
+    """Like `unwrap`, but a lazy conjugation is carried out, so that only views ever see one."""
+    if type(leaf) is TracedTensor and leaf.is_conj():
+        return aten._conj_physical.default(aten._conj.default(leaf.alias.read()))
+    return unwrap(leaf)
 
 
 class Recorder(torch_internals.DispatchMode):
@@ -85,10 +93,9 @@ class Recorder(torch_internals.DispatchMode):
 
     def finish(self, results: Sequence[TracedTensor]) -> list[TensorProxy]:
         """Write the inputs back. Return values for `results` that alias as eager's would."""
-        for root in dict.fromkeys(result.alias.root for result in results):
-            if root.writes and root not in self.inputs:
-                # Its value may now be a view of something else, or another root's value too.
-                root.rebind(prims.relayout(root.read(), root.read().strides))
+        for result in results:
+            if result.requires_grad and result.alias.root not in self.inputs:
+                result.alias.root.read().requires_grad = True
         finals = {root: root.read() for root in self.inputs if root.writes}
         for root, value in finals.items():
             target, wrapper, version = self.inputs[root]
@@ -147,8 +154,8 @@ class Recorder(torch_internals.DispatchMode):
         return wrap(prims.relayout(structure.constant(value), value.stride()))
 
     def _view(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        if operator in _LAZY_VIEWS:
-            raise Unsupported(f"{operator} returns a lazily conjugated tensor")
+        if operator is _ops._neg_view.default:
+            raise Unsupported(f"{operator} returns a lazily negated tensor")
         return self._view_by(symbol_for(operator), args[0], map_leaves(unwrap, args[1:]))
 
     def _view_by(self, symbol: Symbol, source: TracedTensor, rest: Any) -> Any:
@@ -172,12 +179,6 @@ class Recorder(torch_internals.DispatchMode):
 
     def _reshape_alias(self, operator: Any, args: Any, kwargs: Any) -> Any:
         return self._call(_ops.view.default, *args[:2])
-
-    def _unsafe_view(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """Its operand is a temporary, so the result owns the memory."""
-        wrapper = self._compute(_ops.view.default, args, kwargs)
-        wrapper.alias.rebind(wrapper.alias.read())
-        return wrapper
 
     def _as_strided(self, operator: Any, args: Any, kwargs: Any) -> Any:
         source, shape, strides, offset = (value for _, value in bind(operator, args, kwargs))
@@ -209,6 +210,17 @@ class Recorder(torch_internals.DispatchMode):
         if not view.is_view:
             raise Unsupported(f"{operator} changes a tensor's storage")
         return self._become(args[0], self._call(view, *args, **kwargs))
+
+    def _resize(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        wrapper, shape = args[0], args[1].shape if type(args[1]) is TracedTensor else args[1]
+        if wrapper.shape == tuple(shape) and not kwargs:
+            return wrapper
+        if kwargs or wrapper.alias.parent is not None:
+            raise Unsupported(f"{operator} changes a tensor's storage")
+        if wrapper.numel() == 0:
+            return self._become(wrapper, self._call(_ops.new_empty.default, wrapper, shape))
+        strides = map_leaves(to_torch, contiguous_strides(map_leaves(unwrap, shape)))
+        return self._become(wrapper, self._call(_ops.as_strided.default, wrapper, shape, strides))
 
     def _become(self, wrapper: TracedTensor, other: TracedTensor) -> TracedTensor:
         if wrapper.alias in self.inputs:
@@ -262,7 +274,7 @@ class _Computed(torch.autograd.Function):
 
 
 def _record(symbol: Symbol, args: Any, kwargs: Any) -> Any:
-    args, kwargs = map_leaves(unwrap, (args, kwargs))
+    args, kwargs = map_leaves(resolve, (args, kwargs))
     if kwargs.get("layout") not in (None, torch.strided) or kwargs.get("pin_memory"):
         raise Unsupported("a sparse or pinned tensor")
     if torch_internals.schema(symbol.operator).returns:
@@ -292,7 +304,8 @@ _HANDLERS: dict[Any, Handler] = {
     _ops.lift_fresh.default: Recorder._lift,
     _ops.detach.default: Recorder._detach,
     _ops._reshape_alias.default: Recorder._reshape_alias,
-    _ops._unsafe_view.default: Recorder._unsafe_view,
+    _ops.resize_.default: Recorder._resize,
+    _ops.resize_as_.default: Recorder._resize,
     _ops.as_strided.default: Recorder._as_strided,
     _ops.native_batch_norm.default: Recorder._batch_norm,
 }

@@ -1,0 +1,12 @@
+"""The executor that ends every chain: it runs any line with torch's own kernel."""
+
+from thunder_like.executors.base import Executor
+from thunder_like.ir import BoundSymbol, Symbol
+
+
+class TorchExecutor(Executor):
+    def __init__(self) -> None:
+        super().__init__("torch")
+
+    def implement(self, line: BoundSymbol) -> Symbol:
+        return line.symbol

@@ -1,0 +1,204 @@
+"""The partitioner that every fuser shares.
+
+It scans the lines once, with one region open. A line that cannot be fused goes before the region
+if it does not need it, and otherwise waits behind it. The region closes when a fusible line needs
+one that waits, so regions are acyclic by construction. Views and fills cost nothing inside a
+kernel, so they *float*: each region, and the trace around them, gets its own copy of those it uses.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace
+from thunder_like.ir.proxies import tensors_in
+from thunder_like.transforms.rewrite import free_proxies
+
+# What runs ahead of a region stays in memory until the region runs.
+_MOST_HOISTED_BYTES = 64 * 2**20
+_FEWEST_HOISTED_LINES = 4
+
+
+class Region(NamedTuple):
+    lines: list[BoundSymbol]
+    inputs: list[Proxy]
+    outputs: tuple[TensorProxy, ...]
+
+
+def partition(trace: Trace, can_fuse: Callable[[BoundSymbol], bool]) -> list[BoundSymbol | Region]:
+    """The trace's lines in a valid order, with the fusible ones gathered into regions."""
+    fusible = {line for line in trace.lines if can_fuse(line)}
+    if not fusible:
+        return list(trace.lines)
+    floating = {x: line for line in fusible if _floats(line) for x in line.outputs}
+    anchored = [line for line in trace.lines if line not in fusible or not _floats(line)]
+    scan = _Scan(trace, fusible, _dependencies(trace, anchored, floating))
+    for line in anchored:
+        scan.place(line)
+    return _with_floating_lines(trace, scan.finish(), floating)
+
+
+def _floats(line: BoundSymbol) -> bool:
+    fills = line.has(Tag.CHEAP) and not line.inputs and not line.has(Tag.RANDOM)
+    return fills or line.has(Tag.VIEW)
+
+
+def _dependencies(
+    trace: Trace, lines: Sequence[BoundSymbol], floating: dict[TensorProxy, BoundSymbol]
+) -> dict[BoundSymbol, list[BoundSymbol]]:
+    """The lines that each must follow, for their values or for their effects."""
+    origins: dict[Proxy, BoundSymbol] = {}
+    for line in trace.lines:
+        if not line.outputs or line.outputs[0] not in floating:
+            origins.update(dict.fromkeys(line.defines, line))
+        elif line.inputs and line.inputs[0] in origins:
+            origins.update(dict.fromkeys(line.outputs, origins[line.inputs[0]]))
+    found: dict[BoundSymbol, list[BoundSymbol]] = {}
+    readers: dict[TensorProxy, list[BoundSymbol]] = {}
+    fallible: list[BoundSymbol] = []
+    ordered: list[BoundSymbol] = []
+    for line in lines:
+        needs = found[line] = [origins[proxy] for proxy in line.uses if proxy in origins]
+        for part in line.children or (line,):
+            if part.has(Tag.WRITES):
+                needs += readers.pop(trace.storage(part.inputs[0]), []) + fallible
+        if line.has(Tag.RANDOM | Tag.EFFECT):
+            needs += ordered
+            ordered = [line]
+        if line.has(Tag.MAY_RAISE | Tag.EFFECT):
+            fallible.append(line)
+        for x in line.inputs:
+            readers.setdefault(trace.storage(x), []).append(line)
+    return found
+
+
+class _Scan:
+    def __init__(
+        self,
+        trace: Trace,
+        fusible: set[BoundSymbol],
+        dependencies: dict[BoundSymbol, list[BoundSymbol]],
+    ) -> None:
+        self.trace, self.fusible, self.dependencies = trace, fusible, dependencies
+        self.position = {line: index for index, line in enumerate(trace.lines)}
+        self.first_user: dict[BoundSymbol, BoundSymbol] = {}
+        for line, needs in reversed(dependencies.items()):
+            self.first_user.update(dict.fromkeys(needs, line))
+        self.done: list[BoundSymbol | list[BoundSymbol]] = []
+        self.region: dict[BoundSymbol, None] = {}
+        self.waiting: dict[BoundSymbol, None] = {}
+        self.postponed: dict[BoundSymbol, list[BoundSymbol]] = {}
+        self.hoisted: list[int] = []
+        self.region_may_raise = False
+
+    def place(self, line: BoundSymbol) -> None:
+        needs = self.dependencies[line]
+        behind = any(need in self.waiting for need in needs)
+        if line in self.fusible and (behind or (line.has(Tag.WRITES) and self.region_may_raise)):
+            self.close(self.position[line])
+        for need in needs:
+            for member in self.postponed.get(need, ()):
+                del self.postponed[member]
+                self.region[member] = None
+        if line in self.fusible:
+            self.region[line] = None
+            self.region_may_raise |= line.has(Tag.MAY_RAISE)
+        elif behind or any(need in self.region for need in needs):
+            self.waiting[line] = None
+        else:
+            self.hoist(line)
+
+    def hoist(self, line: BoundSymbol) -> None:
+        if len(self.hoisted) >= _FEWEST_HOISTED_LINES and sum(self.hoisted) > _MOST_HOISTED_BYTES:
+            self.close(None)
+        self.done.append(line)
+        size = 0 if line.has(Tag.VIEW) else sum(x.bytes_hint for x in line.outputs)
+        if self.region and size > _MOST_HOISTED_BYTES / 1000:
+            self.hoisted.append(size)
+
+    def close(self, now: int | None) -> None:
+        """Work that only a later fusible line wants is left to join that line's region."""
+        for part in self.connected_parts() if now is not None else ():
+            if self.is_better_later(part):
+                for line in part:
+                    del self.region[line]
+                    self.postponed[line] = part
+        if self.region:
+            self.done.append(sorted(self.region, key=self.position.__getitem__))
+        self.done += self.waiting
+        self.region, self.waiting, self.hoisted, self.region_may_raise = {}, {}, [], False
+
+    def connected_parts(self) -> Iterable[list[BoundSymbol]]:
+        parts = {line: [line] for line in self.region}
+        sharers: dict[TensorProxy, BoundSymbol] = {}
+        for line in self.region:
+            reading = [sharers.setdefault(self.trace.storage(x), line) for x in line.inputs]
+            for other in (*self.dependencies[line], *reading):
+                if other in parts and parts[other] is not parts[line]:
+                    small, large = sorted((parts[other], parts[line]), key=len)
+                    large += small
+                    parts.update(dict.fromkeys(small, large))
+        return {id(part): part for part in parts.values()}.values()
+
+    def is_better_later(self, part: list[BoundSymbol]) -> bool:
+        members = set(part)
+        if any(line.has(Tag.RANDOM | Tag.WRITES | Tag.MAY_RAISE | Tag.EFFECT) for line in part):
+            return False
+        if any(need in members for line in self.waiting for need in self.dependencies[line]):
+            return False
+        ends = [line for line in part if self.first_user.get(line) not in members]
+        users = [(line, self.first_user.get(line)) for line in ends]
+        results = sum(x.bytes_hint for n, user in users if user in self.fusible for x in n.outputs)
+        made = {x for line in part for x in line.outputs}
+        operands = {x for line in part for x in line.inputs if self.trace.storage(x) not in made}
+        return results > 0 and sum(x.bytes_hint for x in operands) <= 3 * results
+
+    def finish(self) -> list[BoundSymbol | list[BoundSymbol]]:
+        self.region.update(dict.fromkeys(self.postponed))
+        self.close(None)
+        return self.done
+
+
+def _with_floating_lines(
+    trace: Trace,
+    steps: list[BoundSymbol | list[BoundSymbol]],
+    floating: dict[TensorProxy, BoundSymbol],
+) -> list[BoundSymbol | Region]:
+    def bring(tensors: Iterable[TensorProxy], present: dict[BoundSymbol, None]) -> list[BoundSymbol]:
+        brought = []
+        for x in tensors:
+            chain = []
+            line = floating.get(x)
+            while line is not None and line not in present:
+                present[line] = None
+                chain.append(line)
+                line = floating.get(line.inputs[0]) if line.inputs else None
+            brought += reversed(chain)
+        return brought
+
+    outside: dict[BoundSymbol, None] = {}
+    placed: list[BoundSymbol | list[BoundSymbol]] = []
+    for step in steps:
+        if isinstance(step, list):
+            inside: dict[BoundSymbol, None] = {}
+            placed.append([n for line in step for n in (*bring(line.inputs, inside), line)])
+        else:
+            placed += [*bring(step.inputs, outside), step]
+    placed += bring(tensors_in(trace.output), outside)
+
+    needed: set[Proxy] = set(tensors_in(trace.output))
+    result: list[BoundSymbol | Region] = []
+    for step in reversed(placed):
+        if isinstance(step, list):
+            outputs = tuple(
+                x
+                for line in step
+                for x in line.outputs
+                if x not in floating and (x in needed or line.has(Tag.WRITES))
+            )
+            region = Region(step, free_proxies(step, outputs), outputs)
+            needed.update(region.inputs)
+            result.append(region)
+        else:
+            needed.update(step.inputs)
+            result.append(step)
+    return result[::-1]

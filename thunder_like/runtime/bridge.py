@@ -1,0 +1,95 @@
+"""Makes a compiled backward a node of torch's autograd graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.ir import BoundSymbol, Symbol, Tag, Trace
+from thunder_like.ir.printing import with_strides
+from thunder_like.runtime.pipeline import Compilation, checked, compiler_lock
+from thunder_like.runtime.profiling import with_named_regions
+from thunder_like.runtime.replay import Held, Replay
+from thunder_like.transforms.grad import Node
+from thunder_like.transforms.split import without_cotangents
+
+_conform = Symbol("with_strides", with_strides, tags=Tag.EXACT_LAYOUT)
+
+
+class Backward:
+    """A node's backward. It is compiled on first use, for each set of absent cotangents."""
+
+    def __init__(self, trace: Trace, node: Node, replay: Replay, compilation: Compilation) -> None:
+        self.trace, self.replay = trace, replay
+        self._node, self._compilation = node, compilation
+        self._variants: dict[tuple[int, ...], list[Trace]] = {}
+        self._latest: tuple[int, ...] = ()
+
+    def stages(self, absent: tuple[int, ...] | None = None) -> list[Trace]:
+        """By default, those of the variant that ran last."""
+        absent = self._latest = self._latest if absent is None else absent
+        if absent not in self._variants:
+            with compiler_lock.held(), torch_internals.compiler_context():
+                stages = [self.trace]
+                if absent:
+                    stages.append(checked(without_cotangents(self.trace, self._node, absent)))
+                stages.append(self._compilation.claim(_accepting_any_layout(stages[-1])))
+                self._variants.setdefault(absent, stages)
+        return self._variants[absent]
+
+    def function(self, absent: tuple[int, ...]) -> Callable[..., Any]:
+        trace = self.stages(absent)[-1]
+        return with_named_regions(trace) if torch_internals.is_profiling() else trace.function
+
+
+def _accepting_any_layout(backward: Trace) -> Trace:
+    used = {*backward.consumers, *backward.output}
+    arriving, lines = [], []
+    for x in backward.groups["cotangents"]:
+        raw: Any = x
+        if x in used:
+            raw = raw.fresh(strides=raw.strides)
+            raw.name = backward.names.like(f"given_{x.name}")
+            lines.append(BoundSymbol(_conform, (raw, raw.strides), {}, x))
+        arriving.append(raw)
+    groups = {**backward.groups, "cotangents": arriving}
+    inputs = [proxy for group in groups.values() for proxy in group]
+    return backward.derive(backward.stage, lines + backward.lines, inputs=inputs, groups=groups)
+
+
+class Compiled(torch.autograd.Function):
+    """The forward has already run, so this only ties its results to the graph."""
+
+    @staticmethod
+    def forward(
+        context: Any, call: tuple[Backward, Any, Sequence[torch.Tensor], Held], *inputs: Any
+    ) -> Any:
+        context.backward_, (saved, context.numbers), outputs, context.held = call
+        context.set_materialize_grads(False)
+        context.save_for_backward(*saved)
+        context.has_saved = bool(saved)
+        # A hook may hand a saved tensor back with other strides.
+        hooked = torch_internals.has_saved_tensor_hooks()
+        context.strides = [x.stride() for x in saved] if hooked else None
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, *given: Any) -> Any:
+        backward: Backward = context.backward_
+        saved = list(context.saved_tensors) if context.has_saved else []
+        present = [x for x in given if x is not None]
+        if torch.is_grad_enabled() or not all(map(torch_internals.has_plain_memory, present)):
+            return None, *backward.replay.gradients(context.held, given)
+        if context.has_saved and not torch_internals.is_graph_retained():
+            context.maybe_clear_saved_tensors()
+            context.held = None
+        if context.strides is not None:
+            saved = list(map(with_strides, saved, context.strides))
+        absent = tuple([position for position, x in enumerate(given) if x is None])
+        function = backward.function(absent)
+        with torch_internals.without_autocast():
+            return None, *function(saved, list(context.numbers), list(given))
+
+
+attach = torch_internals.direct_apply(Compiled)

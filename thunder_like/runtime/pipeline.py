@@ -1,0 +1,195 @@
+"""The passes that take a captured trace to a program that can run."""
+
+import contextlib
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from thunder_like import torch_internals
+from thunder_like.executors.base import Context, Executor
+from thunder_like.executors.chain import claim, is_fused
+from thunder_like.executors.selection import default_chain
+from thunder_like.ir import Location, NumberProxy, TensorProxy, Trace, building
+from thunder_like.ir.proxies import tensors_in
+from thunder_like.ir.verify import is_strict, verify, verify_pair
+from thunder_like.ops import prims
+from thunder_like.transforms.edges import Edge, flatten, own_memory, peel
+from thunder_like.transforms.grad import Node, differentiate
+from thunder_like.transforms.rewrite import live_lines
+from thunder_like.transforms.simplify import settle_numbers, simplify
+from thunder_like.transforms.split import are_separable, read_by_backward, split
+from thunder_like.transforms.writes import add_writes
+
+Transform = Callable[[Trace], Trace]
+
+
+class _CompilerLock:
+    """One compilation runs at a time: they share caches, and Python would interleave them anyway."""
+
+    def __init__(self) -> None:
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            yield
+
+
+compiler_lock = _CompilerLock()
+
+
+@dataclass
+class Compilation:
+    """The settings of one run of the pipeline, and the record of what it did."""
+
+    executors: Sequence[Executor] | None = None
+    transforms: Sequence[Transform] = ()
+    frozen: dict[TensorProxy, Any] = field(default_factory=dict)
+    bucket_bytes: int | None = None
+    stages: list[Trace] = field(default_factory=list)
+    seconds: Counter[str] = field(default_factory=Counter)
+    fallbacks: list[tuple[str, Location | None]] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[stage] += time.perf_counter() - start  # type: ignore[assignment]
+
+    def keep(self, trace: Trace) -> Trace:
+        if not self.stages or trace is not self.stages[-1]:
+            self.stages.append(checked(trace))
+        return trace
+
+    def claim(self, trace: Trace) -> Trace:
+        with self.timing("executors"):
+            chain = self.executors or ()
+            return checked(claim(trace, chain, lambda *fault: self.fallbacks.append(fault)))
+
+
+@dataclass
+class Compiled:
+    forward: Trace  # as it runs; without `nodes` it returns just the owners of `edge`
+    edge: Edge
+    differentiated: Trace  # the core that `nodes` describe
+    nodes: list[Node]
+    backwards: list[Trace]  # not yet claimed, since they may never run
+
+
+def checked(trace: Trace) -> Trace:
+    if is_strict():
+        verify(trace)
+    return trace
+
+
+def run_passes(captured: Trace, compilation: Compilation) -> Compiled:
+    """`captured` returns a tuple of tensors. Its numbers are sealed afterwards."""
+    keep = compilation.keep
+    context = Context(compilation.frozen)
+    with compilation.timing("passes"):
+        core, edge = peel(flatten(keep(settle_numbers(captured))))
+        chain = compilation.executors = compilation.executors or default_chain(core)
+        keep(core)
+        for transform in compilation.transforms:
+            core = keep(_transformed(core, transform))
+        for executor in chain:
+            core = keep(executor.before_grad(core, context))
+        core = _with_distinct_owners(core, edge)
+    with compilation.timing("grad"):
+        joint, nodes = _outside_backward(lambda: _joint(core, edge, compilation.bucket_bytes))
+    with compilation.timing("passes"):
+        safe = _safe_to_save(keep(joint), nodes, edge)
+        joint = plain = keep(simplify(joint))
+        cotangents = {x: index for index, node in enumerate(nodes) for x in node.cotangents}
+        for executor in chain:
+            joint = keep(executor.after_grad(joint, replace(context, cotangents=cotangents)))
+        if joint is not plain:
+            joint = keep(simplify(joint) if are_separable(joint, nodes) else plain)
+        joint = settle_numbers(joint)
+        for number in captured.inputs:
+            if isinstance(number, NumberProxy):
+                number.environment.sealed = True
+    with compilation.timing("split"):
+        forward, backwards = _split(joint, nodes, edge, safe, chain)
+    forward = keep(compilation.claim(keep(forward)))
+    return Compiled(forward, edge, core, nodes, backwards)
+
+
+def _transformed(trace: Trace, transform: Transform) -> Trace:
+    result = transform(trace)
+    name = getattr(transform, "__name__", transform)
+    if not isinstance(result, Trace):
+        raise TypeError(f"the transform {name} returned {type(result).__name__}, not a Trace")
+    verify(result)
+    if len(result.output) != len(trace.output) or len(result.inputs) != len(trace.inputs):
+        raise ValueError(f"the transform {name} changed the trace's inputs or outputs")
+    return result
+
+
+def _with_distinct_owners(core: Trace, edge: Edge) -> Trace:
+    """A rewrite may have merged two results, which still need their own places in the graph."""
+    seen = set(tensors_in(core.inputs))
+    output = list(core.output)
+    with building(core.names) as built:
+        for position, x in enumerate(output[: len(edge.owners)]):
+            output[position] = prims.relayout(x, x.strides) if x in seen else x
+            seen.add(x)
+    return core.derive(core.stage, core.lines + built.lines, output=tuple(output))
+
+
+def _outside_backward(work: Callable[[], Any]) -> Any:
+    """During a backward, derivative formulas skip the gradients that *that* one does not need."""
+    if not torch_internals.is_in_backward():
+        return work()
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
+
+
+def _joint(core: Trace, edge: Edge, bucket_bytes: int | None) -> tuple[Trace, list[Node]]:
+    kept = len(edge.owners) + len(edge.writes)
+    results = [x for x, wanted in zip(core.output, edge.differentiable, strict=False) if wanted]
+    bases = {*results, *core.inputs}
+    views = [x for x in core.output[kept:] if x not in bases and core.storage(x) in bases]
+    values = core.derive(core.stage, core.lines, output=core.output[:kept])
+    with torch_internals.compiler_context(), torch_internals.without_saved_tensor_hooks():
+        return differentiate(values, results, [*results, *views], bucket_bytes)
+
+
+def _safe_to_save(joint: Trace, nodes: list[Node], edge: Edge) -> set[TensorProxy]:
+    """The inputs and owners that eager saves, and that users therefore must not overwrite."""
+    read = read_by_backward(joint, nodes) if nodes else set()
+    values = zip(edge.owners, joint.output[0], strict=False)
+    safe = {owner for owner, value in values if joint.storage(value) in read}
+    return safe.union(x for x in tensors_in(joint.inputs) if x in read) - edge.overwritten
+
+
+def _split(
+    joint: Trace, nodes: list[Node], edge: Edge, safe: set[TensorProxy], chain: Sequence[Executor]
+) -> tuple[Trace, list[Trace]]:
+    values, gradients = joint.output
+    count = len(edge.owners)
+    with building(joint.names) as built:
+        owned: Any = own_memory(joint, values[:count], [x.strides for x in edge.owners])
+    output = ((*owned, *values[count:]), gradients)
+    joint = joint.derive(joint.stage, live_lines(joint.lines + built.lines, output), output=output)
+    fragile = set(tensors_in(joint.inputs)) - safe
+    fragile.update(joint.storage(x) for x, o in zip(owned, edge.owners, strict=True) if o not in safe)
+    forward, backwards = split(joint, nodes, fragile, lambda line: is_fused(chain, line))
+    if is_strict():
+        for index, backward in enumerate(backwards):
+            verify_pair(forward, checked(backward), index)
+    output = (tuple(owned), *forward.output[1:]) if nodes else tuple(owned)
+    forward = forward.derive(forward.stage, forward.lines, output=output)
+    return add_writes(forward, edge.writes, values[count:]), backwards

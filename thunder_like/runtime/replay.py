@@ -1,0 +1,115 @@
+"""The backward for `create_graph=True`, and for cotangents that kernels cannot read.
+
+Saved intermediates have no history, so the node's forward is run again under eager autograd, from
+the same inputs and random state, and autograd differentiates that.
+"""
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace, building
+from thunder_like.ir.proxies import leaves
+from thunder_like.ops import aten
+from thunder_like.transforms.grad import Node
+from thunder_like.transforms.rewrite import cone, free_proxies
+
+RandomState = list[tuple[torch.Generator, torch.Tensor]]
+
+
+class Held(NamedTuple):
+    values: Sequence[Any]  # for `Replay.inputs`
+    versions: list[int]
+    random_state: RandomState
+
+
+class Replay:
+    def __init__(self, trace: Trace, node: Node, available: Collection[Proxy]) -> None:
+        """`available` are the node's inputs that exist as real tensors."""
+        self._trace, self._node = trace, node
+        self._lines = cone(trace.lines, node.outputs, available, always=Tag.RANDOM)
+        self.inputs = free_proxies(self._lines, node.inputs)
+        self._tensor_count = sum(type(proxy) is TensorProxy for proxy in self.inputs)
+
+    def hold(self, values: Sequence[Any], random_state: RandomState) -> Held:
+        return Held(values, torch_internals.versions(values[: self._tensor_count]), random_state)
+
+    def gradients(self, held: Held, cotangents: Sequence[Any]) -> Sequence[Any]:
+        if self.hold(held.values, []).versions != held.versions:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: a differentiable backward needs all of a jitted call's inputs"
+            )
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), torch_internals.without_autocast(), _rewound(held.random_state):
+            outputs, inputs = self._program(*held.values)
+        pairs = [
+            (output, cotangent)
+            for output, cotangent in zip(outputs, cotangents, strict=True)
+            if cotangent is not None and output.requires_grad
+        ]
+        wanted = [x for x in inputs if x.requires_grad]
+        if not pairs:
+            return [None] * len(inputs)
+        outputs, cotangents = zip(*pairs, strict=True)
+        found = iter(
+            torch.autograd.grad(
+                outputs, wanted, cotangents, create_graph=create_graph, allow_unused=True
+            )
+        )
+        return [next(found) if x.requires_grad else None for x in inputs]
+
+    @functools.cached_property
+    def _program(self) -> Trace:
+        """The node reads its inputs through aliases, since one may be computed from another."""
+        members, inputs = set(self._node.lines), set(self._node.inputs)
+        aliases: dict[TensorProxy, TensorProxy] = {}
+        with building(self._trace.names) as built:
+
+            def add_aliases(tensors: Sequence[TensorProxy]) -> None:
+                for x in tensors:
+                    if x in inputs and x not in aliases:
+                        aliases[x] = aten.alias.default(x)
+
+            for line in self._lines:
+                if line in members:
+                    add_aliases(line.inputs)
+                    line = line.substitute(aliases)
+                built.lines.append(replace(line, check_layout=not line.has(Tag.VIEW)))
+            add_aliases(self._node.inputs)
+        output = (tuple(self._node.outputs), tuple(aliases[x] for x in self._node.inputs))
+        changes = {"inputs": self.inputs, "output": output, "differentiable": True}
+        return self._trace.derive("Replayed under autograd", built.lines, **changes)
+
+
+def generators_of(lines: Sequence[BoundSymbol]) -> list[torch.Generator]:
+    found: dict[torch.Generator, None] = {}
+    for line in lines:
+        if line.has(Tag.RANDOM):
+            given = [x for x in leaves((line.args, line.kwargs)) if isinstance(x, torch.Generator)]
+            found.update(dict.fromkeys(given or _default_generators(line.outputs[0].device)))
+    return list(found)
+
+
+def _default_generators(device: torch.device) -> Sequence[torch.Generator]:
+    if device.type == "cpu":
+        return [torch.default_generator]
+    generators = getattr(getattr(torch, device.type, None), "default_generators", ())
+    return generators[device.index or 0 :][:1]
+
+
+@contextlib.contextmanager
+def _rewound(states: RandomState) -> Iterator[None]:
+    present = [(generator, generator.get_state()) for generator, _ in states]
+    for generator, state in states:
+        generator.set_state(state)
+    try:
+        yield
+    finally:
+        for generator, state in present:
+            generator.set_state(state)

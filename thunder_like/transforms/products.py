@@ -1,0 +1,116 @@
+"""Rewrites that leave matrix products less to do. They hold on any device."""
+
+from typing import Any
+
+import torch
+
+from thunder_like.ir import BoundSymbol, TensorProxy, Trace
+from thunder_like.ir.numbers import hint, same
+from thunder_like.ir.proxies import tensors_in
+from thunder_like.ops import aten, views
+from thunder_like.transforms.rewrite import Producers, rewrite
+
+
+def improve_products(trace: Trace) -> Trace:
+    """For a trace whose gradients are already known."""
+    if not any(line.symbol is aten.mm.default for line in trace.lines):
+        return trace
+    trace = rewrite(trace, "Products merged", _Rules(trace).shrink)
+    return rewrite(trace, "Products merged", _Rules(trace).accumulate)
+
+
+class _Rules:
+    def __init__(self, trace: Trace) -> None:
+        returned = set(tensors_in(trace.output))
+        self._only_reader = {
+            x: lines[0]
+            for x, lines in trace.consumers.items()
+            if len(lines) == 1 and lines[0].inputs.count(x) == 1 and x not in returned
+        }
+
+    def _private_product(self, x: Any, producers: Producers) -> BoundSymbol | None:
+        """The `mm` that makes `x`, if nothing else needs that result."""
+        line = producers.get(x) if x in self._only_reader else None
+        return line if line and line.symbol is aten.mm.default else None
+
+    def shrink(self, line: BoundSymbol, producers: Producers) -> Any:
+        if line.symbol is aten.slice.Tensor:
+            return self._only_what_is_read(line, producers)
+        if _is_sum(line):
+            reader = self._only_reader.get(line.output)
+            return None if reader and _is_sum(reader) else self._one_long_sum(line, producers)
+        return None
+
+    def _only_what_is_read(self, line: BoundSymbol, producers: Producers) -> Any:
+        """The gradient of a concatenation is often wanted for one of its parts only."""
+        x, *where = line.args
+        product = self._private_product(x, producers)
+        if product is None or not where or 4 * line.output.bytes_hint > 3 * x.bytes_hint:
+            return None
+        operands, dim = list(product.args), views.wrap_dim(where[0], 2)
+        operands[dim] = aten.slice.Tensor(operands[dim], *where)
+        return aten.mm.default(*operands)
+
+    def _one_long_sum(self, line: BoundSymbol, producers: Producers) -> Any:
+        """A weight that a loop shares gets its gradient from one product over all the steps."""
+        terms, pending = [], list(line.args)
+        while pending:
+            x = pending.pop()
+            inner = producers.get(x) if x in self._only_reader else None
+            if inner and _is_sum(inner):
+                pending += inner.args
+            else:
+                terms.append((x, self._private_product(x, producers)))
+        shallow = {x: product.args for x, product in terms if product and _is_shallow(product)}
+        if len(shallow) < 3:
+            return None
+        lefts, rights = zip(*shallow.values(), strict=True)
+        total = aten.mm.default(_joined(lefts, 1, producers), _joined(rights, 0, producers))
+        for x, _ in terms:
+            total = total if x in shallow else aten.add.Tensor(total, x)
+        return total
+
+    def accumulate(self, line: BoundSymbol, producers: Producers) -> Any:
+        """In lower precision this would skip a rounding that eager does."""
+        if line.symbol is not aten.add.Tensor or line.kwargs or len(line.inputs) != 2:
+            return None
+        if any(x.dtype != torch.float32 or x.device != line.output.device for x in line.inputs):
+            return None
+        for x, other in (line.args[::-1], line.args):
+            product = self._private_product(x, producers)
+            is_by_rows = other.ndim and same(
+                (other.shape[-1], other.strides[-1]), (x.shape[-1:] + (1,))
+            )
+            if product and is_by_rows and x.can_replace(line.output):
+                return aten.addmm.default(other, *product.args)
+        return None
+
+
+def _is_sum(line: BoundSymbol) -> bool:
+    """Whether it adds two matrices of one shape and dtype."""
+    return (
+        line.symbol is aten.add.Tensor
+        and not line.kwargs
+        and line.output.ndim == len(line.inputs) == 2
+        and all(
+            x.dtype == line.output.dtype and same(x.shape, line.output.shape) for x in line.args
+        )
+    )
+
+
+def _is_shallow(product: BoundSymbol) -> bool:
+    """Whether copying the operands is less work than adding the result to another."""
+    return sum(x.bytes_hint for x in product.args) < product.output.bytes_hint
+
+
+def _joined(matrices: tuple[TensorProxy, ...], dim: int, producers: Producers) -> Any:
+    """Concatenate without transposing in memory."""
+    if hint(matrices[0].strides[0]) >= hint(matrices[0].strides[1]):
+        return aten.cat.default(list(matrices), dim)
+    flipped = [
+        line.args[0]
+        if (line := producers.get(x)) and line.symbol is aten.t.default
+        else aten.t.default(x)
+        for x in matrices
+    ]
+    return aten.t.default(aten.cat.default(flipped, 1 - dim))

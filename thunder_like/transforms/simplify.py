@@ -1,0 +1,170 @@
+"""Removes repeated, idle and dead work.
+
+It treats tensors as values, so it runs once gradients are known, and
+`thunder_like.transforms.edges` afterwards gives the outputs memory of their own.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from thunder_like.ir import BoundSymbol, NumberProxy, Size, Symbol, Tag, TensorProxy, Trace
+from thunder_like.ir.numbers import current, same
+from thunder_like.ir.proxies import map_leaves, structure_key, tensors_in
+from thunder_like.ir.strides import view_strides
+from thunder_like.ops import aten, prims, structure, views
+from thunder_like.transforms.rewrite import Producers, Rule, rewrite
+
+_RULES: dict[Symbol, Rule] = {}
+
+
+def _rule(*symbols: Symbol) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(symbols, rule))
+        return rule
+
+    return register
+
+
+def simplify(trace: Trace) -> Trace:
+    def apply_rule(line: BoundSymbol, producers: Producers) -> Any:
+        return _RULES[line.symbol](line, producers) if line.symbol in _RULES else None
+
+    trace = rewrite(settle_numbers(trace), "Simplified", apply_rule)
+    return rewrite(trace, "Simplified", _Repeats().earlier_result)
+
+
+def settle_numbers(trace: Trace) -> Trace:
+    """Apply the equalities that guards have established, so that equal sizes read the same."""
+    numbers = [proxy for proxy in trace.inputs if isinstance(proxy, NumberProxy)]
+    if all(current(number) is number for number in numbers):
+        return trace
+
+    def settle(line: BoundSymbol) -> BoundSymbol:
+        settle_layouts(line.outputs)
+        args, kwargs = map_leaves(current, (line.args, line.kwargs))
+        return replace(line, args=args, kwargs=kwargs, children=tuple(map(settle, line.children)))
+
+    def settle_layouts(tensors: list[TensorProxy]) -> None:
+        for x in tensors:
+            if x.variables:
+                x.set_layout(*map_leaves(current, (x.shape, x.strides, x.offset)))
+
+    settle_layouts(tensors_in(trace.inputs))
+    return trace.derive(trace.stage, [settle(line) for line in trace.lines])
+
+
+class _Repeats:
+    """Finds lines that repeat an earlier one, and views that show what an earlier tensor shows."""
+
+    def __init__(self) -> None:
+        self._results: dict[Any, Any] = {}
+        self._places: dict[TensorProxy, tuple[TensorProxy, Size]] = {}
+
+    def earlier_result(self, line: BoundSymbol, producers: Producers) -> Any:
+        if line.has(Tag.RANDOM | Tag.EFFECT | Tag.WRITES):
+            return None
+        if line.has(Tag.VIEW) and line.symbol.decompose and type(line.output) is TensorProxy:
+            key = self._place_of(line)
+        else:
+            key = line.symbol, structure_key((line.args, line.kwargs), lambda tensor: tensor)
+        try:
+            earlier = self._results.setdefault(key, line.output)
+        except TypeError:  # an argument cannot be hashed
+            return None
+        return None if earlier is line.output else earlier
+
+    def _place_of(self, line: BoundSymbol) -> Any:
+        """Stored offsets go stale when a base is replaced, so the shift is inferred again."""
+        assert line.symbol.infer is not None
+        operand, view = line.inputs[0], line.output
+        base, start = self._places.get(operand, (operand, 0))
+        start += line.symbol.infer(*line.args, **line.kwargs).offset - operand.offset
+        self._places[view] = base, start
+        self._results.setdefault(self._key(base, 0, base), base)
+        return self._key(base, start, view)
+
+    @staticmethod
+    def _key(base: TensorProxy, start: Size, x: TensorProxy) -> Any:
+        strides = [0 if same(n, 1) else s for n, s in zip(x.shape, x.strides, strict=True)]
+        return base, start, x.shape, tuple(strides)
+
+
+@_rule(aten.alias.default, aten.detach.default, structure.keep_history)
+def _identity(line: BoundSymbol, producers: Producers) -> Any:
+    return line.args[0]
+
+
+@_rule(aten.clone.default, aten._to_copy.default, prims.relayout)
+def _idle_copy(line: BoundSymbol, producers: Producers) -> Any:
+    return line.args[0] if line.args[0].can_replace(line.output) else None
+
+
+@_rule(aten.copy.default)
+def _copy_without_destination(line: BoundSymbol, producers: Producers) -> Any:
+    source, result = line.args[1], line.output
+    if type(source) is not TensorProxy or source.device != result.device:
+        return None
+    if source.ndim > result.ndim:
+        return None
+    source = structure.converted(source, result.dtype)
+    if same(source.shape, result.shape):
+        return source
+    return aten.expand.default(source, list(result.shape))
+
+
+@_rule(*(views.RESHAPES - {aten.alias.default, aten.detach.default}), aten._unsafe_view.default)
+def _one_reshape(line: BoundSymbol, producers: Producers) -> Any:
+    x, shape = line.args[0], line.output.shape
+    earlier = producers.get(x)
+    if earlier is not None and earlier.symbol in views.RESHAPES:
+        base = earlier.args[0]
+        if view_strides(base.shape, base.strides, shape) is not None:
+            return structure.reshaped(base, shape)
+    return structure.reshaped(x, shape) if line.symbol is aten._unsafe_view.default else None
+
+
+@_rule(*views.PIECES)
+def _separate_views(line: BoundSymbol, producers: Producers) -> Any:
+    return [view(line.args[0], *rest) for view, rest in views.PIECES[line.symbol](*line.args)]
+
+
+def _same_part(left: Any, right: Any) -> bool:
+    """`==` on symbolic indices would leave a guard."""
+    return repr(left) == repr(right)
+
+
+@_rule(*views.SCATTERS)
+def _read_what_was_written(line: BoundSymbol, producers: Producers) -> Any:
+    earlier = producers.get(line.args[0])
+    if earlier is None or earlier.symbol is not views.SCATTERS[line.symbol]:
+        return None
+    written = earlier.args[1]
+    found = _same_part(earlier.args[2:], line.args[1:]) and written.can_replace(line.output)
+    return written if found else None
+
+
+@_rule(*views.SCATTERS.values())
+def _write_once(line: BoundSymbol, producers: Producers) -> Any:
+    earlier = producers.get(line.args[0])
+    if earlier is None or earlier.symbol is not line.symbol:
+        return None
+    if not _same_part(earlier.args[2:], line.args[2:]):
+        return None
+    return line.symbol(earlier.args[0], *line.args[1:])
+
+
+# For operators that read only a tensor's metadata: the value they give, or where to find it.
+_FILLS: dict[Symbol, Callable[..., Any]] = {
+    **dict.fromkeys([aten.zeros_like.default, aten.new_zeros.default], lambda *args: 0),
+    **dict.fromkeys([aten.empty_like.default, aten.new_empty.default], lambda *args: 0),
+    **dict.fromkeys([aten.new_empty_strided.default, aten.zero.default], lambda *args: 0),
+    **dict.fromkeys([aten.ones_like.default, aten.new_ones.default], lambda *args: 1),
+    **dict.fromkeys([aten.full_like.default, aten.new_full.default], lambda *args: args[-1]),
+    aten.fill.Scalar: lambda *args: args[-1],
+}
+
+
+@_rule(*_FILLS)
+def _fill_without_operand(line: BoundSymbol, producers: Producers) -> Any:
+    return structure.filled_like(line.output, _FILLS[line.symbol](*line.args))
