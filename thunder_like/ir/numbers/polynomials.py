@@ -62,7 +62,7 @@ def divide(dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polyn
 
 
 def normalize(polynomial: Polynomial) -> tuple[Polynomial, int, int]:
-    """Write a non-constant polynomial as `core * scale + shift`, with one core for all multiples."""
+    """Write a non-constant polynomial as `core * scale + shift`. Multiples share a core."""
     terms = {monomial: coefficient for monomial, coefficient in polynomial.items() if monomial}
     scale = math.gcd(*terms.values())
     if terms[max(terms, key=degree_order)] < 0:

@@ -1,0 +1,239 @@
+"""What is known about symbolic numbers, and the guards that it rests on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from thunder_like.ir.numbers import arithmetic, polynomials
+from thunder_like.ir.numbers.polynomials import UNBOUNDED, Bounds, Polynomial
+from thunder_like.ir.numbers.values import (
+    COMPARISONS,
+    FUNCTIONS,
+    OPERATORS,
+    Atom,
+    FloatProxy,
+    IntegerProxy,
+    NumberProxy,
+    Size,
+    hint,
+    is_integer,
+    is_number,
+    source,
+    specialize,
+    terms_of,
+    variables_in,
+)
+
+# Python cannot parse deeper expressions, and shared subexpressions would print exponentially.
+_LONGEST_EXPRESSION = 1000
+_TOTAL = {"+", "-", "*", "neg", "abs", "min", "max", "float", "&", "|", "^"}
+
+
+class SealedError(RuntimeError):
+    """A question about a symbolic number needed a guard after the guards were written."""
+
+
+class Environment:
+    """The symbolic numbers of one compilation, and what has been assumed about them."""
+
+    def __init__(self) -> None:
+        self.atoms: list[Atom] = []
+        self.atom_variables: dict[int, tuple[NumberProxy, ...]] = {}
+        self.guards: dict[str, Any] = {}  # Python conditions, in order, each with its location
+        self.locate: Callable[[], Any] = lambda: None
+        self.sealed = False
+        self._interned: dict[Any, Any] = {}
+        self._known_bounds: dict[IntegerProxy, Bounds] = {}
+        self._answers: dict[Any, bool] = {}
+        self._replacements: dict[NumberProxy, Any] = {}
+
+    def integer(self, name: str, hint: int, lower: float = -math.inf) -> IntegerProxy:
+        """Make a variable. The caller guards the bound."""
+        return self._integer_atom(Atom(name, hint, bounds=(lower, math.inf)))
+
+    def float(self, name: str, hint: Any) -> FloatProxy:
+        return FloatProxy(self, Atom(name, hint))
+
+    def polynomial(self, terms: Polynomial) -> Any:
+        if not any(terms):
+            return terms.get((), 0)
+        key = frozenset(terms.items())
+        if key not in self._interned:
+            self._interned[key] = IntegerProxy(self, terms)
+        return self._interned[key]
+
+    def operation(self, name: str, operands: tuple[Any, ...], known: Bounds | None = None) -> Any:
+        """Return the opaque expression `name(*operands)`. `known` bounds mean it cannot fail."""
+        text = _operation_text(name, operands)
+        if text in self._interned:
+            return self._interned[text]
+        value = FUNCTIONS[name](*map(hint, operands))
+        if len(text) > _LONGEST_EXPRESSION or type(value) not in (int, float):
+            return FUNCTIONS[name](*map(specialize, operands))
+        if known is None and name not in _TOTAL:
+            # Evaluating it among the guards turns a domain error or an overflow into a miss.
+            self._guard(f"type({text}) is {type(value).__name__}")
+        atom = Atom(text, value, name, operands, known or UNBOUNDED)
+        proxy = self._integer_atom(atom) if type(value) is int else FloatProxy(self, atom)
+        self._interned[text] = proxy
+        return proxy
+
+    def arithmetic(self, name: str, left: Any, right: Any) -> Any:
+        return arithmetic.binary(name, left, right)
+
+    def absolute(self, value: Any) -> Any:
+        if isinstance(value, IntegerProxy):
+            return arithmetic.maximum(value, -value)
+        return self.operation("abs", (value,))
+
+    def current(self, value: Any) -> Any:
+        """Rewrite a number with the equalities that guards have established."""
+        if not isinstance(value, NumberProxy) or not any(
+            variable in self._replacements for variable in value.variables
+        ):
+            return value
+        if value.is_variable:
+            return self.current(self._replacements[value])
+        if isinstance(value, FloatProxy):
+            return self._reevaluate(value.atom)
+        return sum(
+            coefficient * math.prod(map(self._current_atom, monomial))
+            for monomial, coefficient in terms_of(value).items()
+        )
+
+    def bounds(self, value: Size) -> Bounds:
+        value = self.current(value)
+        if not isinstance(value, IntegerProxy):
+            return value, value
+        terms, scale, shift = polynomials.normalize(value.terms)
+        known = polynomials.intersect(
+            polynomials.bounds(terms, lambda atom: self.atoms[atom].bounds),
+            self._known_bounds.get(self.polynomial(terms), UNBOUNDED),
+        )
+        low, high = polynomials.multiply_bounds(known, (scale, scale))
+        return low + shift, high + shift
+
+    def settled(self, relation: str, left: Any, right: Any) -> bool | None:
+        """Answer a comparison without a new guard, or return None."""
+        left, right = self.current(left), self.current(right)
+        if not isinstance(left, NumberProxy) and not isinstance(right, NumberProxy):
+            return bool(COMPARISONS[relation](left, right))
+        if not (is_integer(left) and is_integer(right)):
+            return self._answers.get((relation, source(left), source(right)))
+        difference = right - left - (relation == "<")
+        low, high = self.bounds(difference)
+        if relation != "==":
+            return True if low >= 0 else False if high < 0 else None
+        if low == high or low > 0 or high < 0:
+            return low == high == 0
+        _, scale, shift = polynomials.normalize(difference.terms)
+        return False if shift % scale else self._answers.get(difference)
+
+    def compare(self, relation: str, left: Any, right: Any) -> bool:
+        """See Note [Comparing numbers]."""
+        if not (is_number(left) and is_number(right)):
+            raise TypeError(f"cannot compare {left!r} with {right!r}")
+        answer = self.settled(relation, left, right)
+        if answer is not None:
+            return answer
+        left, right = self.current(left), self.current(right)
+        answer = bool(COMPARISONS[relation](hint(left), hint(right)))
+        condition = f"{source(left)} {relation} {source(right)}"
+        self._guard(condition if answer else f"not {condition}")
+        if not (is_integer(left) and is_integer(right)):
+            self._answers[relation, source(left), source(right)] = answer
+        elif relation == "==":
+            self._learn_equality(right - left, answer)
+        else:
+            difference = right - left - (relation == "<")
+            self._narrow(difference, (0, math.inf) if answer else (-math.inf, -1))
+        return answer
+
+    def specialize(self, value: NumberProxy) -> Any:
+        if isinstance(value, IntegerProxy):
+            self.compare("==", value, value.hint)
+        elif isinstance(value := self.current(value), FloatProxy):
+            # `==` would confuse the two zeros and never accept a NaN.
+            self._guard(f"({value.text}).hex() == {value.hint.hex()!r}")
+            if value.is_variable:
+                self._replacements[value] = value.hint
+        return hint(value)
+
+    def _guard(self, condition: str) -> None:
+        if condition not in self.guards:
+            if self.sealed:
+                raise SealedError(f"`{condition}` is not known, and it is too late to guard it")
+            self.guards[condition] = self.locate()
+
+    def _integer_atom(self, atom: Atom) -> IntegerProxy:
+        number = len(self.atoms)
+        self.atoms.append(atom)
+        if atom.operation:
+            self.atom_variables[number] = variables_in(atom.operands)
+        proxy: IntegerProxy = self.polynomial({(number,): 1})
+        self.atom_variables[number] = proxy.variables
+        return proxy
+
+    def _current_atom(self, number: int) -> Any:
+        atom = self.atoms[number]
+        if atom.operation:
+            return self._reevaluate(atom)
+        return self.current(self.atom_variables[number][0])
+
+    def _reevaluate(self, atom: Atom) -> Any:
+        """The rewritten operation has the old one's value, so it needs no guard of its own."""
+        operands = tuple(map(self.current, atom.operands))
+        if not variables_in(operands):
+            return FUNCTIONS[atom.operation](*operands)
+        if all(map(is_integer, operands)):
+            if atom.operation in ("//", "%"):
+                return arithmetic.divide(self, atom.operation, *operands)
+            if atom.operation in ("min", "max"):
+                return arithmetic.extreme(atom.operation, *operands)
+        return self.operation(atom.operation, operands, atom.bounds)
+
+    def _narrow(self, value: Size, limits: Bounds) -> None:
+        if not isinstance(value, IntegerProxy):
+            return
+        terms, scale, shift = polynomials.normalize(value.terms)
+        low, high = (limit - shift for limit in limits)
+        if scale < 0:
+            low, high, scale = -high, -low, -scale
+        limits = -arithmetic.floor_bound(-low, scale), arithmetic.floor_bound(high, scale)
+        core = self.polynomial(terms)
+        self._known_bounds[core] = polynomials.intersect(limits, self.bounds(core))
+        (monomial, *others) = terms
+        if len(monomial) == 1 and not others:
+            self.atoms[monomial[0]].bounds = self._known_bounds[core]
+
+    def _learn_equality(self, difference: IntegerProxy, equal: bool) -> None:
+        if not equal:
+            self._answers[difference] = self._answers[-difference] = False
+            low, high = self.bounds(difference)
+            self._narrow(difference, (low + (low == 0), high - (high == 0)))
+            return
+        terms, scale, shift = polynomials.normalize(difference.terms)
+        zero = self.polynomial(terms) + shift // scale
+        for variable in sorted(zero.variables, key=self._age, reverse=True):
+            sign = isinstance(variable, IntegerProxy) and terms.get(next(iter(variable.terms)))
+            if sign in (1, -1):
+                replacement = variable - sign * zero
+                if not any(other is variable for other in variables_in([replacement])):
+                    self._narrow(replacement, self.bounds(variable))  # type: ignore[arg-type]
+                    self._replacements[variable] = replacement
+                    return
+        self._narrow(difference, (0, 0))
+
+    @staticmethod
+    def _age(variable: NumberProxy) -> tuple[int, ...]:
+        return next(iter(variable.terms)) if isinstance(variable, IntegerProxy) else ()
+
+
+def _operation_text(name: str, operands: tuple[Any, ...]) -> str:
+    texts = [source(operand) for operand in operands]
+    if name not in OPERATORS and name != "neg":
+        return f"{name}({', '.join(texts)})"
+    texts = [text if text.replace(".", "").isalnum() else f"({text})" for text in texts]
+    return f"-{texts[0]}" if name == "neg" else f" {name} ".join(texts)
