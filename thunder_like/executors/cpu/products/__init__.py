@@ -1,13 +1,15 @@
 """Matrix products and attention, on kernels of our own."""
 
+from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.native import current_target
 from thunder_like.executors.cpu.products.attention_planning import implement_attention
 from thunder_like.executors.cpu.products.layouts import planned
 from thunder_like.executors.cpu.products.matrices import ELEMENTS
 from thunder_like.executors.cpu.products.planning import plan_product
-from thunder_like.ir import BoundSymbol, Symbol, Tag
+from thunder_like.ir import BoundSymbol, Symbol, Tag, Trace
 from thunder_like.ops.attention import attention, attention_backward
 from thunder_like.ops.registry import aten
+from thunder_like.transforms.products import improve_products
 
 _PRODUCTS = {getattr(aten, name).default for name in "mm addmm bmm baddbmm mv addmv dot".split()}
 
@@ -21,5 +23,13 @@ def implement(line: BoundSymbol) -> Symbol | None:
     if first.device.type != "cpu" or first.dtype not in ELEMENTS:
         return None
     function = planned(plan_product, (current_target(), first.dtype), line.inputs)
-    name = line.symbol.name.replace("aten", "cpu")
+    name = line.symbol.name.replace("aten.", "cpu_")
     return Symbol(name, function, line.symbol.infer, tags=Tag.EXACT_LAYOUT)
+
+
+def before_grad(trace: Trace, context: Context) -> Trace:
+    return trace
+
+
+def after_grad(trace: Trace, context: Context) -> Trace:
+    return improve_products(trace)

@@ -35,7 +35,7 @@ def implement_attention(line: BoundSymbol) -> Symbol | None:
     def run(*args: Any, attn_mask: torch.Tensor | None = None, scale: Any = None) -> Any:
         return plan(*args[:count]) if attn_mask is None else plan(*args[:count], attn_mask)
 
-    name = "cpu.attention_backward" if is_backward else "cpu.attention"
+    name = "cpu_attention_backward" if is_backward else "cpu_attention"
     return Symbol(name, run, line.symbol.infer, tags=Tag.EXACT_LAYOUT)
 
 
