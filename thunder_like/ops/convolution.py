@@ -71,7 +71,7 @@ def _settings(
     return *each[:3], transposed, each[3], groups
 
 
-def _is_ordinary(x: TensorProxy, weight: TensorProxy) -> bool:
+def is_ordinary(x: TensorProxy, weight: TensorProxy) -> bool:
     return (
         x.ndim == weight.ndim
         and x.ndim in (3, 4, 5)
@@ -84,7 +84,7 @@ def _is_ordinary(x: TensorProxy, weight: TensorProxy) -> bool:
 
 @shape_rule(aten.convolution.default, run=torch.convolution)
 def _convolution(x: TensorProxy, weight: TensorProxy, bias: TensorProxy | None, *rest: Any) -> Any:
-    if not _is_ordinary(x, weight):
+    if not is_ordinary(x, weight):
         return NotImplemented
     settings = _settings(x, *rest)
     stride, padding, dilation, transposed, output_padding, groups = settings
@@ -120,7 +120,7 @@ def _convolution(x: TensorProxy, weight: TensorProxy, bias: TensorProxy | None, 
 def _convolution_backward(
     gradient: TensorProxy, x: TensorProxy, weight: TensorProxy, bias_sizes: Any, *rest: Any
 ) -> Any:
-    if not _is_ordinary(x, weight):
+    if not is_ordinary(x, weight):
         return NotImplemented
     *settings, wanted = rest
     last = _wants_channels_last(x, weight, *_settings(x, *settings))

@@ -1,0 +1,164 @@
+"""The convolution kernels. Operands are small whole numbers, so direct sums are exact."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from thunder_like.executors.cpu.convolution import direct, functions, weight_gradient
+from thunder_like.executors.cpu.convolution.weights import FrozenWeight
+from thunder_like.executors.cpu.native import current_target, using_target
+
+PLAIN = (1, 1), (1, 1), (1, 1), 1
+
+
+def image(shape, layout="last", dtype=torch.float32):
+    """What a kernel must not read is NaN."""
+    values = torch.randint(-2, 3, shape).to(dtype)
+    if layout == "first":
+        return values
+    if layout == "last":
+        return values.contiguous(memory_format=torch.channels_last)
+    images, channels, height, width = shape
+    room = torch.full((images, height + 1, width + 1, channels + 4), math.nan, dtype=dtype)
+    return room[:, 1:, :-1, 2:-2].permute(0, 3, 1, 2).copy_(values)
+
+
+def reference(x, weight, settings, gradient=None):
+    x, weight = (t.double().contiguous().requires_grad_() for t in (x, weight))
+    y = F.conv2d(x, weight, None, *settings)
+    return y.detach() if gradient is None else (y, *torch.autograd.grad(y, (x, weight), gradient))
+
+
+def ours(x, weight, settings, gradient):
+    return (
+        functions.convolve(x, weight, settings),
+        functions.convolve_transposed(gradient, weight, settings, tuple(x.shape[2:])),
+        functions.weight_gradient(gradient, x, settings, tuple(weight.shape), weight.stride()),
+    )
+
+
+def check(x, weight, settings, layout="last"):
+    gradient = image(reference(x, weight, settings).shape, layout, x.dtype)
+    expected = reference(x, weight, settings, gradient.double())
+    for actual, wanted in zip(ours(x, weight, settings, gradient), expected, strict=True):
+        # Only Winograd's transforms round.
+        room = 4e-6 * wanted.abs().max().item() if weight.shape[2:] == (3, 3) else 0
+        rounding = torch.finfo(x.dtype).eps if room and x.dtype != torch.float32 else 0
+        torch.testing.assert_close(actual, wanted.to(x.dtype), rtol=rounding, atol=room)
+
+
+def random_case(seed, dtype=torch.float32):
+    choose = random.Random(seed).choice
+    groups = choose([1, 1, 1, 2, 3, 5, 24, 67])
+    widths = [1, 2, 3, 8, 16, 21, 32, 72] if groups < 5 else [1, 1, 1, 2, 4]
+    summed = choose(widths)
+    results = choose([summed, choose(widths)])
+    taps = choose([(1, 1), (1, 1), (3, 3), (3, 3), (5, 5), (2, 2), (1, 7), (3, 1), (4, 3)])
+    stride = choose([(1, 1), (1, 1), (1, 1), (2, 2), (2, 2), (1, 3), (4, 2)])
+    dilation = choose([(1, 1), (1, 1), (1, 1), (1, 1), (2, 2), (1, 3)])
+    padding = tuple(choose([0, n // 2, n // 2, n]) for n in taps)
+    sizes = [
+        max(gap * (n - 1) + 1 - 2 * pad, 1) + choose([0, 1, 4, 7, 13, 22])
+        for n, gap, pad in zip(taps, dilation, padding, strict=True)
+    ]
+    x = image(
+        (choose([1, 2, 5]), groups * summed, *sizes), choose(["last", "gaps", "first"]), dtype
+    )
+    weight = image((groups * results, summed, *taps), choose(["first", "last"]), dtype)
+    return x, weight, (stride, padding, dilation, groups), choose(["last", "gaps"])
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_convolutions(seed):
+    check(*random_case(seed))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(dtype):
+    for seed in range(25):
+        check(*random_case(seed, dtype))
+    check(image((2, 64, 16, 16), dtype=dtype), image((64, 64, 3, 3), "first", dtype), PLAIN)
+
+
+def test_pairs_of_bfloat16(monkeypatch):
+    """Without the instruction, tiles of pairs split their words, so any processor can run them."""
+    for module in (direct, weight_gradient):
+        monkeypatch.setattr(module, "multiplies_pairs", lambda target: True)
+    for seed in range(200, 225):
+        check(*random_case(seed, torch.bfloat16))
+
+
+LARGE = [
+    ((2, 64, 18, 15), (48, 64, 3, 3), PLAIN),  # Winograd, with the weight transformed ahead
+    ((2, 128, 11, 12), (136, 128, 3, 3), PLAIN),  # and with the input transformed ahead
+    ((1, 32, 60, 200), (40, 32, 3, 3), ((1, 1), (0, 2), (1, 1), 1)),
+    ((2, 1100, 5, 5), (300, 1100, 1, 1), ((1, 1), (0, 0), (1, 1), 1)),
+    ((2, 200, 9, 9), (210, 200, 3, 3), ((2, 2), (1, 1), (1, 1), 1)),
+    ((1, 3, 70, 420), (16, 3, 7, 7), ((2, 2), (3, 3), (1, 1), 1)),
+    ((2, 40, 30, 300), (40, 1, 3, 3), ((1, 1), (1, 1), (1, 1), 40)),
+    ((2, 500, 9, 9), (500, 1, 7, 7), ((1, 1), (3, 3), (1, 1), 500)),
+]
+
+
+@pytest.mark.parametrize(("shape", "weight_shape", "settings"), LARGE)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_work_in_many_blocks(shape, weight_shape, settings, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        check(image(shape), image(weight_shape, "first"), settings)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_other_vector_widths(vector_bytes):
+    with using_target(current_target().with_vector_bytes(vector_bytes)):
+        for seed in range(300, 312):
+            check(*random_case(seed))
+        for shape, weight_shape, settings in LARGE[:2]:
+            check(image(shape), image(weight_shape, "first"), settings)
+
+
+@pytest.mark.parametrize(("shape", "weight_shape", "settings"), [LARGE[n] for n in (0, 1, 4, 7)])
+def test_epilogues(shape, weight_shape, settings):
+    x, weight = image(shape), image(weight_shape, "first")
+    sums = reference(x, weight, settings).float()
+    scale, shift = torch.randn(2, sums.shape[1]) / 16
+    residual = image(sums.shape)
+    affine = sums * scale[:, None, None] + shift[:, None, None]
+    for fields, expected in [
+        ({"residual": residual, "low": 0.0, "high": 6.0}, F.relu6(affine + residual)),
+        ({"curve": "silu"}, F.silu(affine)),
+    ]:
+        frozen = FrozenWeight(weight)
+        for held in (weight, frozen, frozen):
+            actual = functions.convolve(x, held, settings, scale=scale, shift=shift, **fields)
+            torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("special", [math.inf, math.nan])
+@pytest.mark.parametrize("case", [0, 1, 4, 7])
+def test_special_values_spread_no_further_than_in_eager(case, special):
+    shape, weight_shape, settings = LARGE[case]
+    x, weight = image(shape), image(weight_shape, "first")
+    gradient = image(reference(x, weight, settings).shape)
+    x[0, 1, 4, 4] = gradient[1, 2, 3, 3] = special
+    expected = reference(x, weight, settings, gradient.double())
+    for actual, wanted in zip(ours(x, weight, settings, gradient), expected, strict=True):
+        torch.testing.assert_close(actual, wanted.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("case", [0, 1])
+def test_winograd_rounds_about_as_little_as_eager(case):
+    shape, weight_shape, settings = LARGE[case]
+    x, weight = image(shape).normal_().relu(), torch.randn(weight_shape)
+    gradient = image(reference(x, weight, settings).shape).normal_()
+    exact = reference(x, weight, settings, gradient.double())
+    first, second = (ours(x, weight, settings, gradient) for _ in range(2))
+    for actual, again, wanted in zip(first, second, exact, strict=True):
+        assert (actual - wanted).norm() < 10 * torch.finfo(torch.float32).eps * wanted.norm()
+        assert torch.equal(actual, again)

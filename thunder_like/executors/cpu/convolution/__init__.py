@@ -1,0 +1,21 @@
+"""Convolution and pooling in the channels-last layout."""
+
+from thunder_like.executors.base import Context
+from thunder_like.executors.cpu.convolution import symbols
+from thunder_like.executors.cpu.convolution.fusion import fuse_epilogues, with_frozen_weights
+from thunder_like.executors.cpu.convolution.routes import prefers_channels_last, use_our_kernels
+from thunder_like.ir import BoundSymbol, Symbol, Trace
+from thunder_like.transforms.freeze import fold_constants
+from thunder_like.transforms.layout import prefer_channels_last
+
+
+def after_grad(trace: Trace, context: Context) -> Trace:
+    laid_out = prefer_channels_last(trace, prefers_channels_last)
+    if laid_out is trace:
+        return fold_constants(trace, context.frozen)
+    trace = fuse_epilogues(use_our_kernels(laid_out), may_skip_rounding=bool(context.frozen))
+    return with_frozen_weights(fold_constants(trace, context.frozen), context.frozen)
+
+
+def implement(line: BoundSymbol) -> Symbol | None:
+    return line.symbol if line.symbol in symbols.ALL else None

@@ -1,0 +1,314 @@
+"""A sweep as a matrix product whose left rows are read in place, one tap after another.
+
+The columns are result channels, in panels as wide as a tile. The depth is the summed channels of
+every tap, in runs that are contiguous in the source. A block of the packed weight stays in the
+second-level cache while the rows of one window pass by. Depthwise sweeps share all but the tile.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from thunder_like.executors.cpu.convolution.epilogue import Epilogue, Writer
+from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep, flattened
+from thunder_like.executors.cpu.convolution.records import (
+    Number,
+    Table,
+    declare,
+    declare_tensor,
+    even_part,
+    in_vectors,
+    look_up,
+    parts,
+    thread_scratch,
+)
+from thunder_like.executors.cpu.convolution.weights import Packing, Weight, packed
+from thunder_like.executors.cpu.convolution.windows import Staging, Windows, window_size
+from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
+from thunder_like.executors.cpu.native.emitter import Variable
+from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.products.tiles import Sums, Tile, choose_tile, multiplies_pairs
+
+_BLOCK_DEPTH = 512
+_BLOCK_WORDS = 48 << 10
+_WINDOW_PIXELS = 288
+_STAGED_WORDS = 40 << 10
+_TASKS_PER_THREAD = 4
+_SMALLEST_TASK = 1 << 17  # in multiplications
+
+
+class _Blocks(NamedTuple):
+    panel_table: Number  # rows of: offset in a source pixel, first channel, channel count
+    run_table: Number  # rows of: offset from a pixel's first tap, words
+    block_table: Number  # rows of: first run, last run + 1, first word of the depth
+    panels: Number
+    blocks: Number
+    depth: Number
+    task_panels: Number
+    block_panels: Number
+    source_start: Number
+    staged_words: Number  # zero if the source is read in place
+    thread_words: Number
+
+
+@dataclass(frozen=True)
+class Direct:
+    """One sweep, ready to run."""
+
+    launch: Callable[..., None]
+    tasks: int
+    packing: Packing
+    thread_words: int
+    numbers: tuple[int, ...]
+
+    def __call__(
+        self, source: torch.Tensor, weight: Weight, result: torch.Tensor, epilogue: Epilogue
+    ) -> None:
+        panels, scratch = packed(weight, self.packing), thread_scratch(self.thread_words)
+        self.launch(self.tasks, source, panels, scratch, result, *epilogue, *self.numbers)
+
+
+def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Direct:
+    depthwise, pairs = sweep.filter.is_depthwise, _can_pair(sweep, target)
+    tile = choose_tile(target, 1 << 20, 1 << 20, pairs)
+    packing = Packing.of(sweep, tile)
+    sweep = flattened(_in_words(sweep) if pairs else sweep)
+    source = sweep.source
+    in_place = source.dtype == torch.float32 and source.has_adjacent_channels
+    staged = bool(sweep.taps) and (depthwise or sweep.needs_padding or not in_place)
+    panels = _panels(sweep, tile)
+    lines, width, task_panels = _split(sweep, tile, len(panels), staged, threads)
+    staging = Staging.of(sweep, width)
+    windows = Windows.over(sweep, lines, width, staging if staged else None)
+    line, pixel = (staging.staged_line, staging.channels) if staged else source.strides[2:]
+    blocks = _blocks(sweep, line, pixel)
+    depths = [sum(words for _, words in block) for block in blocks]
+    block_panels = even_part(task_panels, _BLOCK_WORDS // (max(*depths, 1) * tile.columns))
+    runs = list(itertools.accumulate(map(len, blocks), initial=0))
+    block_rows = zip(runs, runs[1:], itertools.accumulate(depths, initial=0), strict=False)
+    staged_words = staging.words(lines) if staged else 0
+    partial_tiles = parts(lines * width, tile.rows) * block_panels if len(blocks) > 1 else 0
+    words = 2 * windows.table_words + staged_words + partial_tiles * tile.rows * tile.columns
+    plan = _Blocks(
+        *(Table(itertools.chain(*rows)) for rows in (panels, itertools.chain(*blocks), block_rows)),
+        panels=len(panels),
+        blocks=len(blocks),
+        depth=sum(depths),
+        task_panels=task_panels,
+        block_panels=block_panels,
+        source_start=sweep.down.origin * line + sweep.across.origin * pixel,
+        staged_words=staged_words,
+        thread_words=words,
+    )
+    launch = _kernel(tile, source.dtype, sweep.result.dtype, depthwise, curve)
+    tasks = windows.total * parts(len(panels), task_panels)
+    return Direct(launch, tasks, packing, words, (*windows, *staging, *plan))
+
+
+def _can_pair(sweep: Sweep, target: Target) -> bool:
+    source = sweep.source
+    image, channel, line, pixel = source.strides
+    even = not any(number % 2 for number in (sweep.filter.summed, image, line, pixel))
+    return source.dtype == torch.bfloat16 and multiplies_pairs(target) and channel == 1 and even
+
+
+def _in_words(sweep: Sweep) -> Sweep:
+    """The same sweep, with each pair of bfloat16 channels as one float32: see Note [Words]."""
+    (images, channels, *sizes), (image, _, line, pixel), _ = sweep.source
+    strides = image // 2, 1, line // 2, pixel // 2
+    source = Layout((images, channels // 2, *sizes), strides, torch.float32)
+    summed = sweep.filter.summed // 2
+    return sweep._replace(source=source, filter=sweep.filter._replace(summed=summed))
+
+
+def _panels(sweep: Sweep, tile: Tile) -> list[tuple[int, int, int]]:
+    groups, summed, results = sweep.filter[:3]
+    if sweep.filter.is_depthwise:
+        return [(n, n, min(tile.columns, groups - n)) for n in range(0, groups, tile.columns)]
+    return [
+        (group * summed, group * results + n, min(tile.columns, results - n))
+        for group in range(groups)
+        for n in range(0, results, tile.columns)
+    ]
+
+
+def _split(
+    sweep: Sweep, tile: Tile, panels: int, staged: bool, threads: int
+) -> tuple[int, int, int]:
+    """The lines and the width of a window, and how many panels a task takes."""
+    pixels = sweep.source.shape[0] * sweep.down.count * sweep.across.count
+    depth = max(len(sweep.taps) * sweep.filter.summed, 4)
+    work = pixels * depth * sweep.result.shape[1]
+    wanted = max(min(threads * _TASKS_PER_THREAD, work // _SMALLEST_TASK), 1)
+    weight_stays = depth * panels * tile.columns <= _BLOCK_WORDS
+    most = 4 * _WINDOW_PIXELS if weight_stays else _WINDOW_PIXELS
+    if staged:
+        fitting = _STAGED_WORDS // (sweep.source.shape[1] * sweep.down.step * sweep.across.step)
+        most = min(most, max(fitting, _WINDOW_PIXELS // (6 if weight_stays else 3)))
+    if weight_stays or panels < wanted or sweep.filter.groups > 1:
+        most = min(most, max(parts(pixels, wanted), 2 * tile.rows))
+    lines, width = window_size(sweep, most, tile.rows)
+    windows = Windows.over(sweep, lines, width, None).total
+    return lines, width, parts(panels, min(parts(wanted, windows), panels))
+
+
+def _blocks(sweep: Sweep, line: int, pixel: int) -> list[list[tuple[int, int]]]:
+    """The runs of each block of the depth, as (offset, words)."""
+    summed, merges = sweep.filter.summed, not sweep.filter.is_depthwise
+    runs: list[tuple[int, int]] = []
+    for down, across, _ in sweep.taps:
+        offset = down * line + across * pixel
+        if merges and runs and sum(runs[-1]) == offset:
+            runs[-1] = runs[-1][0], runs[-1][1] + summed
+        else:
+            runs.append((offset, summed))
+    blocks: list[list[tuple[int, int]]] = [[]]
+    for offset, words in runs:
+        piece = even_part(words, _BLOCK_DEPTH, 16)
+        for start in range(0, words, piece):
+            length = min(piece, words - start)
+            if sum(taken for _, taken in blocks[-1]) + length > _BLOCK_DEPTH:
+                blocks.append([])
+            blocks[-1].append((offset + start, length))
+    return blocks
+
+
+@functools.cache
+def _kernel(
+    tile: Tile, source_dtype: torch.dtype, dtype: torch.dtype, depthwise: bool, curve: str
+) -> Callable[..., None]:
+    return compile_kernel(
+        _Builder(tile, source_dtype, dtype, depthwise, curve).build(), dynamic=True
+    )
+
+
+class _Builder:
+    def __init__(
+        self, tile: Tile, source_dtype: torch.dtype, dtype: torch.dtype, depthwise: bool, curve: str
+    ) -> None:
+        self.k = k = Kernel()
+        self.tile, self.depthwise = tile, depthwise
+        self.source = declare_tensor(k, source_dtype)
+        self.packed, scratch = k.pointer("float"), k.pointer("float")
+        self.writer = Writer(k, dtype, curve)
+        self.windows, self.staging = declare(k, Windows), declare(k, Staging)
+        self.plan = declare(k, _Blocks)
+        scratch += k.thread * self.plan.thread_words
+        self.sources = scratch.pointing_to("i64")
+        self.results = (scratch + self.windows.table_words).pointing_to("i64")
+        self.staged = scratch + self.windows.table_words * 2
+        self.partial = self.staged + self.plan.staged_words
+        self.finished = k.stack("float", tile.rows * tile.columns)
+
+    def build(self) -> Kernel:
+        k, plan = self.k, self.plan
+        with k.loop(k.first, k.last) as task:
+            window = self.windows.at(k, task % self.windows.total)
+            pixels = self.windows.tabulate(k, window, self.sources, self.results)
+            base = k.variable(self.source.pointer.pointing_to("float") + plan.source_start)
+            with k.when(plan.staged_words > 0):
+                staged = Matrix(self.staged, torch.float32, 1)
+                base.set(self.staging.copy(k, self.source, window, staged))
+            first = task // self.windows.total * plan.task_panels
+            last = k.minimum(first + plan.task_panels, plan.panels)
+            with k.loop(first, last, plan.block_panels) as start, k.loop(0, plan.blocks) as block:
+                stop = k.minimum(start + plan.block_panels, last)
+                self._multiply_block(base.get(), pixels, start, stop, block)
+        return k
+
+    def _multiply_block(
+        self, base: Value, pixels: Value, start: Value, stop: Value, block: Value
+    ) -> None:
+        k, tile, plan = self.k, self.tile, self.plan
+        partial = k.variable(self.partial)
+        with k.loop(0, pixels, tile.rows) as row, k.loop(start, stop) as panel:
+            offset, channel, count = look_up(plan.panel_table, panel, 3)
+            is_last = (block + 1).equals(plan.blocks)
+            with k.when(is_last):
+                self.writer.prefetch(
+                    self._offsets(self.results, row + tile.rows), channel, tile.columns
+                )
+            sums = self._multiply_panel(base + offset, row, panel, count, block)
+            with k.when(block > 0):
+                earlier = tile.load(partial.get(), tile.columns)
+                for variable, value in zip(sums, itertools.chain(*earlier), strict=True):
+                    variable.set(variable.get() + value)
+            values = [variable.get() for variable in sums]
+            by_row = [values[n : n + tile.vectors] for n in range(0, len(values), tile.vectors)]
+            with k.when(is_last) as otherwise:
+                self._finish(by_row, row, channel, count)
+                otherwise()
+                tile.store(partial.get(), tile.columns, by_row)
+            partial.set(partial.get() + tile.rows * tile.columns)
+
+    def _offsets(self, table: Value, row: Value) -> list[Value]:
+        return [self.k.load(table + row + n) for n in range(self.tile.rows)]
+
+    def _multiply_panel(
+        self, base: Value, row: Value, panel: Value, count: Value, block: Value
+    ) -> list[Variable]:
+        """A narrower tile takes the last panel if that has whole vectors to spare."""
+        k, tile = self.k, self.tile
+        sums = [k.variable(zero) for zero in itertools.chain(*tile.zeros(k))]
+        first, last, depth = look_up(self.plan.block_table, block, 3)
+        weights = k.variable(self.packed + (panel * self.plan.depth + depth) * tile.columns)
+        needed = parts(count, tile.lanes)
+        for vectors in range(tile.vectors, 0, -1):
+            narrow = replace(tile, vectors=vectors)
+            used = [sums[n : n + vectors] for n in range(0, len(sums), tile.vectors)]
+            with k.when(needed.equals(vectors)):
+                rows = [base + offset for offset in self._offsets(self.sources, row)]
+                ahead = base + k.load(self.sources + row + tile.rows + panel % tile.rows)
+                with k.loop(first, last) as run:
+                    offset, words = look_up(self.plan.run_table, run, 2)
+                    before = [[variable.get() for variable in each] for each in used]
+                    left = [pointer + offset for pointer in rows]
+                    if self.depthwise:
+                        after = _multiply_elementwise(narrow, before, left, weights.get())
+                    else:
+                        fetch = functools.partial(_prefetch, ahead + offset)
+                        after = narrow.multiply(
+                            before, left, 1, weights.get(), tile.columns, words, fetch
+                        )
+                    for variable, value in zip(
+                        itertools.chain(*used), itertools.chain(*after), strict=True
+                    ):
+                        variable.set(value)
+                    weights.set(weights.get() + words * tile.columns)
+        return sums
+
+    def _finish(self, sums: Sums, row: Value, channel: Value, count: Value) -> None:
+        k, tile, writer = self.k, self.tile, self.writer
+        pixels = self._offsets(self.results, row)
+
+        def write(at: Value, lanes: int) -> None:
+            starts = range(0, tile.rows * tile.columns, tile.columns)
+            values = [k.load(self.finished + start + at, lanes) for start in starts]
+            writer.write(pixels, channel + at, values)
+
+        with k.when(writer.is_plain & count.equals(tile.columns)) as otherwise:
+            for pixel, values in zip(pixels, sums, strict=True):
+                for vector, value in enumerate(values):
+                    writer.result.store(pixel, channel + vector * tile.lanes, value)
+            otherwise()
+            tile.store(self.finished, tile.columns, sums)
+            in_vectors(k, count, write)
+
+
+def _prefetch(row: Value, step: Value) -> None:
+    row.function.prefetch(row + step)
+
+
+def _multiply_elementwise(tile: Tile, sums: Sums, rows: list[Value], weights: Value) -> Sums:
+    k, starts = weights.function, range(0, tile.columns, tile.lanes)
+    factors = [k.load(weights + start, tile.lanes) for start in starts]
+    return [
+        list(map(k.fma, [k.load(row + start, tile.lanes) for start in starts], factors, totals))
+        for row, totals in zip(rows, sums, strict=True)
+    ]

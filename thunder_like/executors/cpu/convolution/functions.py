@@ -1,0 +1,131 @@
+"""Two-dimensional convolution and its gradients on real tensors: picks an algorithm and runs it.
+
+Results are channels-last. Operands may have any strides, but are read quickest in that layout.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thunder_like.executors.cpu.convolution.direct import plan_direct
+from thunder_like.executors.cpu.convolution.epilogue import Epilogue
+from thunder_like.executors.cpu.convolution.geometry import (
+    Layout,
+    Pair,
+    Settings,
+    Sweep,
+    backward_sweeps,
+    forward_sweep,
+    result_shape,
+)
+from thunder_like.executors.cpu.convolution.records import planner
+from thunder_like.executors.cpu.convolution.weight_gradient import plan_weight_gradient
+from thunder_like.executors.cpu.convolution.weights import Weight
+from thunder_like.executors.cpu.convolution.winograd import plan_winograd, suits_winograd
+from thunder_like.executors.cpu.convolution.winograd_gradient import plan_winograd_gradient
+from thunder_like.executors.cpu.native import Target, current_target, empty_strided
+
+Step = Callable[..., None]
+Described = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and strides
+
+
+def convolve(
+    x: torch.Tensor, weight: Weight, settings: Any, curve: str = "", **epilogue: Any
+) -> torch.Tensor:
+    """`settings` and `epilogue` are the fields of `Settings` and `Epilogue`."""
+    return _sweep(x, weight, settings, None, curve, Epilogue(**epilogue))
+
+
+def convolve_transposed(
+    x: torch.Tensor, weight: Weight, settings: Any, sizes: Pair, curve: str = "", **epilogue: Any
+) -> torch.Tensor:
+    """The gradient of an input whose height and width are `sizes`, from the result's, `x`."""
+    return _sweep(x, weight, settings, sizes, curve, Epilogue(**epilogue))
+
+
+def _sweep(
+    x: torch.Tensor, weight: Weight, settings: Any, sizes: Pair | None, curve: str, finish: Epilogue
+) -> torch.Tensor:
+    operands = (x.shape, x.stride()), (weight.shape, weight.stride()), x.dtype
+    machine = current_target(), torch.get_num_threads()
+    layout, steps = _plan_sweeps(*operands, settings, sizes, curve, *machine)
+    result = empty_strided(*layout)
+    for step in steps:
+        step(x, weight, result, finish)
+    return result
+
+
+def weight_gradient(
+    gradient: torch.Tensor, x: torch.Tensor, settings: Any, *layout: tuple[int, ...]
+) -> torch.Tensor:
+    """`gradient` has adjacent channels. `layout` is the result's shape and its dense strides."""
+    operands = (gradient.shape, gradient.stride()), (x.shape, x.stride()), layout, x.dtype
+    step = _plan_weight_gradient(*operands, settings, current_target(), torch.get_num_threads())
+    result = empty_strided(layout[0], layout[1], x.dtype)
+    step(gradient, x, result)
+    return result
+
+
+@planner
+def _plan_sweeps(
+    source: Described,
+    filters: Described,
+    dtype: torch.dtype,
+    settings: Any,
+    sizes: Pair | None,
+    curve: str,
+    target: Target,
+    threads: int,
+) -> tuple[Layout, list[Step]]:
+    x, weight = (Layout(tuple(shape), strides, dtype) for shape, strides in (source, filters))
+    settings = Settings(*settings)
+    if sizes is None:
+        result = Layout.channels_last(result_shape(x, weight, settings), dtype)
+        sweeps = [forward_sweep(x, weight, result, settings)]
+    else:
+        result = Layout.channels_last(
+            (x.shape[0], weight.shape[1] * settings.groups, *sizes), dtype
+        )
+        sweeps = backward_sweeps(x, weight, result, settings)
+    return result, [_plan_sweep(sweep, curve, target, threads) for sweep in sweeps]
+
+
+def _plan_sweep(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
+    exact = functools.partial(plan_direct, sweep, curve, target, threads)
+    if not suits_winograd(sweep, target):
+        return exact()
+    return _if_finite(plan_winograd(sweep, curve, target, threads), exact)
+
+
+@planner
+def _plan_weight_gradient(
+    first: Described,
+    second: Described,
+    third: Described,
+    dtype: torch.dtype,
+    settings: Any,
+    target: Target,
+    threads: int,
+) -> Step:
+    gradient, x, result = (Layout(tuple(a), b, dtype) for a, b in (first, second, third))
+    sweep = forward_sweep(x, result, gradient, Settings(*settings))
+    exact = functools.partial(plan_weight_gradient, sweep, dtype, target, threads)
+    if not suits_winograd(sweep, target):
+        return exact()
+    return _if_finite(plan_winograd_gradient(sweep, dtype, target), exact)
+
+
+def _if_finite(quick: Step, plan_exact: Callable[[], Step]) -> Step:
+    """Infinities and NaNs must reach just the results that they reach in eager."""
+
+    def step(*operands: Any) -> None:
+        with contextlib.suppress(IndexError):
+            return quick(*operands)
+        return plan_exact()(*operands)
+
+    return step

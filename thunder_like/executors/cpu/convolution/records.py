@@ -1,0 +1,97 @@
+"""Passes sizes to kernels, so that one kernel serves every layer.
+
+Note [Plans]
+A plan is a named tuple of integers, worked out once for each shape. A launch passes its fields as
+arguments, and the kernel's builder sees the same named tuple with a `Value` in each field.
+"""
+
+from __future__ import annotations
+
+import array
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from thunder_like.executors.cpu.elements import IN_MEMORY
+from thunder_like.executors.cpu.native import Kernel, Value
+from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.products.resources import scratch
+from thunder_like.executors.cpu.products.tiles import Sums, Tile
+
+Number: TypeAlias = Any  # an int in a plan, and a `Value` in a kernel
+Plan = TypeVar("Plan", bound=tuple[Any, ...])
+
+# Sizes may vary without end, so only the latest plans are kept.
+planner = functools.lru_cache(maxsize=2048)
+
+
+class Table(int):
+    """The address of some integers, which it keeps alive."""
+
+    entries: array.array[int]
+
+    def __new__(cls, entries: Iterable[int]) -> Table:
+        stored = array.array("q", entries)
+        table = super().__new__(cls, stored.buffer_info()[0])
+        table.entries = stored
+        return table
+
+
+def declare(k: Kernel, plan: type[Plan]) -> Plan:
+    """See Note [Plans]."""
+    return plan(*(k.integer() for _ in plan._fields))  # type: ignore[attr-defined]
+
+
+def declare_tensor(k: Kernel, dtype: torch.dtype) -> Matrix:
+    """A tensor argument, to be addressed by a pixel's offset and a channel."""
+    return Matrix(k.pointer(IN_MEMORY[dtype]), dtype, 1)
+
+
+def look_up(table: Value, row: Value | int, width: int = 1) -> list[Value]:
+    """One row of a `Table` that has `width` entries in each."""
+    k = table.function
+    start = k.cast("inttoptr", table, "ptr").pointing_to("i64") + k.index(row) * width
+    return [k.load(start + entry) for entry in range(width)]
+
+
+def thread_scratch(words: int) -> torch.Tensor | None:
+    """Memory for `words` 32-bit words in each thread."""
+    return scratch(torch.get_num_threads() * words)
+
+
+def in_vectors(k: Kernel, count: Value, body: Callable[[Value, int], None]) -> None:
+    """Cover `range(count)` by `body(start, lanes)`. Masks would be slow on most processors."""
+    done = k.constant(0)
+    widest = k.target.lanes(4)
+    for lanes in dict.fromkeys((widest, min(widest, 8), 1)):
+        stop = count & -lanes
+        with k.loop(done, stop, lanes) as start:
+            body(start, lanes)
+        done = stop
+
+
+def parts(size: Number, part: Number) -> Number:
+    """How many parts of that size it takes to cover `size`."""
+    return (size + part - 1) // part
+
+
+def rounded_up(size: Number, unit: Number) -> Number:
+    return parts(size, unit) * unit
+
+
+def even_part(size: int, most: int, unit: int = 1) -> int:
+    """A multiple of `unit`, at most about `most`, that splits `size` into nearly equal parts."""
+    part: int = rounded_up(parts(size, parts(size, max(most, 1))), unit)
+    return part
+
+
+def accumulate(tile: Tile, place: Value, stride: Value | int, sums: Sums, adds: Value) -> None:
+    """Store a tile, or add it to what is there. Summing in such blocks also rounds less."""
+    with place.function.when(adds) as otherwise:
+        pairs = zip(sums, tile.load(place, stride), strict=True)
+        tile.store(place, stride, [list(map(operator.add, new, old)) for new, old in pairs])
+        otherwise()
+        tile.store(place, stride, sums)

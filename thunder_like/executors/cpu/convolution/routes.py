@@ -1,0 +1,116 @@
+"""Decides which convolutions run on our kernels, and puts those in their place."""
+
+from typing import Any
+
+import torch
+
+from thunder_like.executors.cpu.convolution import symbols
+from thunder_like.executors.cpu.native import current_target
+from thunder_like.executors.cpu.products.matrices import ELEMENTS
+from thunder_like.executors.cpu.products.planning import has_matrix_unit
+from thunder_like.ir import BoundSymbol, TensorProxy, Trace
+from thunder_like.ir.numbers import same
+from thunder_like.ops import aten, structure
+from thunder_like.ops.convolution import is_ordinary, per_dimension
+from thunder_like.transforms.rewrite import Producers, rewrite
+
+_FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
+
+
+def _operands(line: BoundSymbol) -> Any:
+    """The input, the weight and the bias or its shape, and then the settings."""
+    return line.args if line.symbol is _FORWARD else line.args[1:-1]
+
+
+def _is_candidate(line: BoundSymbol) -> bool:
+    if line.symbol not in (_FORWARD, _BACKWARD):
+        return False
+    x, weight, _, stride, _, _, transposed, output_padding, _ = _operands(line)
+    if transposed and max(output_padding) >= min(stride):
+        return False  # then the convolution that is its gradient may have a larger result
+    return x.device.type == "cpu" and x.dtype in ELEMENTS and x.ndim < 5 and is_ordinary(x, weight)
+
+
+def _suits_our_kernels(line: BoundSymbol) -> bool:
+    """A matrix unit beats any vector code, but does nothing for a depthwise convolution."""
+    x, weight, *_, groups = _operands(line)
+    is_depthwise = same((weight.shape[0], weight.shape[1]), (groups, 1))
+    return is_depthwise or not has_matrix_unit(current_target(), x.dtype)
+
+
+def prefers_channels_last(line: BoundSymbol) -> bool:
+    """In one dimension, torch's own kernels make their input contiguous."""
+    return _is_candidate(line) and (line.args[0].ndim == 4 or _suits_our_kernels(line))
+
+
+def use_our_kernels(trace: Trace) -> Trace:
+    def route(line: BoundSymbol, producers: Producers) -> Any:
+        if _is_candidate(line) and _suits_our_kernels(line):
+            return _forward(line) if line.symbol is _FORWARD else _backward(line)
+        return None
+
+    return rewrite(trace, "Convolutions on our kernels", route)
+
+
+def _as_image(x: TensorProxy) -> Any:
+    return x if x.ndim == 4 else aten.unsqueeze.default(x, 2)
+
+
+def _with_rank(image: TensorProxy, rank: int) -> Any:
+    return image if rank == 4 else aten.squeeze.dim(image, 2)
+
+
+def _settings(line: BoundSymbol) -> tuple[tuple[Any, ...], bool]:
+    """The stride, padding, dilation and groups in two dimensions, and whether it is transposed."""
+    x, _, _, *lists, transposed, _, groups = _operands(line)
+    pairs = [
+        (neutral,) * (4 - x.ndim) + per_dimension(values, x.ndim - 2)
+        for values, neutral in zip(lists, (1, 0, 1), strict=True)
+    ]
+    return (*pairs, groups), transposed
+
+
+def _sweep(
+    x: TensorProxy,
+    weight: TensorProxy,
+    settings: Any,
+    backward: bool,
+    like: TensorProxy,
+    **rest: Any,
+) -> Any:
+    operands = _as_image(x), _as_image(weight), settings
+    if backward:
+        result = symbols.transposed_convolution(*operands, (1, *like.shape[2:])[-2:], **rest)
+    else:
+        result = symbols.convolution(*operands, **rest)
+    return _with_rank(result, x.ndim)
+
+
+def as_channel_vector(x: TensorProxy) -> TensorProxy:
+    """In the form that epilogues read."""
+    vector = structure.reshaped(structure.converted(x, torch.float32), (x.numel,))
+    return structure.with_layout(vector, (1,))
+
+
+def _forward(line: BoundSymbol) -> Any:
+    x, weight, bias = line.args[:3]
+    epilogue = {"shift": as_channel_vector(bias)} if bias else {}
+    return _sweep(x, weight, *_settings(line), line.output, **epilogue)
+
+
+def _backward(line: BoundSymbol) -> Any:
+    """The two directions are each other's gradients."""
+    (gradient, x, weight), (settings, transposed) = line.args[:3], _settings(line)
+    for_input, for_weight, for_bias = line.output
+    if for_bias:
+        for_bias = aten.sum.dim_IntList(gradient, [0, *range(2, x.ndim)])
+    if for_weight:
+        operands = (x, gradient) if transposed else (gradient, x)
+        layout = for_weight.shape, for_weight.strides
+        if x.ndim == 3:
+            layout = tuple((*values[:2], 1, values[2]) for values in layout)
+        for_weight = symbols.weight_gradient(*map(_as_image, operands), settings, *layout)
+        for_weight = _with_rank(for_weight, x.ndim)
+    if for_input:
+        for_input = _sweep(gradient, weight, settings, not transposed, x)
+    return for_input, for_weight, for_bias

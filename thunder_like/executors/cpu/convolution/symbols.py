@@ -1,0 +1,40 @@
+"""The kernels of this package as they appear in traces. Images are channels-last."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thunder_like.executors.cpu.convolution import functions
+from thunder_like.executors.cpu.convolution.geometry import Settings, result_shape
+from thunder_like.ir import Shape, Size, Symbol, Tag, TensorProxy
+from thunder_like.ir.strides import channels_last_strides
+
+
+def _kernel(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], Symbol]:
+    return lambda rule: Symbol(f"cpu_{rule.__name__}", function, rule, tags=Tag.EXACT_LAYOUT)
+
+
+def _image(like: TensorProxy, shape: Sequence[Size]) -> TensorProxy:
+    return like.fresh(shape, strides=channels_last_strides(shape))
+
+
+@_kernel(functions.convolve)
+def convolution(x: TensorProxy, weight: Any, settings: Any, **epilogue: Any) -> TensorProxy:
+    return _image(x, result_shape(x, weight, Settings(*settings)))
+
+
+@_kernel(functions.convolve_transposed)
+def transposed_convolution(
+    x: TensorProxy, weight: Any, settings: Any, sizes: Shape, **epilogue: Any
+) -> TensorProxy:
+    return _image(x, (x.shape[0], weight.shape[1] * Settings(*settings).groups, *sizes))
+
+
+@_kernel(functions.weight_gradient)
+def weight_gradient(
+    gradient: TensorProxy, x: TensorProxy, settings: Any, shape: Shape, strides: Shape
+) -> TensorProxy:
+    return x.fresh(shape, strides=strides)
+
+
+WITH_EPILOGUE = frozenset({convolution, transposed_convolution})
+ALL = WITH_EPILOGUE | {weight_gradient}

@@ -1,0 +1,464 @@
+"""The weight's gradient: a matrix product whose depth is the pixels.
+
+Rows are the channels of the result's gradient, and columns are the taps and channels of the input.
+Where there are too few blocks of those for all threads, the pixels are split too, in a way that
+depends only on the shapes and the thread count, and a second launch adds the parts in order.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep, flattened
+from thunder_like.executors.cpu.convolution.records import (
+    Number,
+    Table,
+    accumulate,
+    declare,
+    declare_tensor,
+    even_part,
+    in_vectors,
+    look_up,
+    parts,
+    rounded_up,
+    thread_scratch,
+)
+from thunder_like.executors.cpu.convolution.weights import paired
+from thunder_like.executors.cpu.convolution.windows import Staging, Window, Windows, window_size
+from thunder_like.executors.cpu.native import (
+    Kernel,
+    Target,
+    Value,
+    compile_kernel,
+    current_target,
+    empty,
+)
+from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.products.tiles import Tile, choose_tile, multiplies_pairs
+
+_ROW_PANEL = 48  # a multiple of every tile's rows and every vector's lanes
+_BLOCK_ROWS, _BLOCK_COLUMNS, _WINDOW_PIXELS = 192, 192, 128
+_PACKED_TOGETHER = 4
+_TASKS_PER_THREAD = 4
+_SMALLEST_TASK = 1 << 17  # in multiplications
+_DEPTHWISE_TAPS = 9  # that are summed at once
+_DEPTHWISE_WORDS = 24 << 10
+
+
+class _Places(NamedTuple):
+    """Where the sums go in the weight's gradient."""
+
+    row_table: Number
+    column_table: Number
+    rows: Number  # of all groups
+    columns: Number
+    adjacent: Number  # whether column `n` is simply at offset `n`
+    splits: Number
+
+
+class _Blocks(NamedTuple):
+    row_pieces: Number  # a table of where each piece starts in a pixel
+    column_pieces: Number
+    group_rows: Number
+    group_stride: Number  # in a pixel of the input
+    block_rows: Number
+    block_columns: Number
+    thread_words: Number
+
+
+@dataclass(frozen=True)
+class WeightGradient:
+    """Takes a gradient and an input with adjacent channels, and fills in a weight's gradient."""
+
+    padding: tuple[Layout, int, Staging] | None  # a padded copy of the input is made first
+    launch: Callable[..., None]
+    tasks: int
+    thread_words: int
+    places: _Places
+    numbers: tuple[int, ...]
+    add_parts: Callable[..., None] | None
+
+    def __call__(self, gradient: torch.Tensor, x: torch.Tensor, result: torch.Tensor) -> None:
+        if self.padding:
+            layout, lines, staging = self.padding
+            x, original = empty((lines, staging.staged_line), layout.dtype), x
+            _padding_kernel(layout.dtype, current_target())(lines, original, x, *staging)
+        places, sums = self.places, None
+        if self.add_parts:
+            sums = empty((places.splits, places.rows, places.columns), torch.float32)
+        scratch = thread_scratch(self.thread_words)
+        self.launch(self.tasks, gradient, x, result, sums, scratch, *places, *self.numbers)
+        if self.add_parts:
+            self.add_parts(places.rows, sums, result, *places)
+
+
+def plan_weight_gradient(
+    sweep: Sweep, dtype: torch.dtype, target: Target, threads: int
+) -> WeightGradient:
+    """`sweep` is the forward one, with the two gradients in place of its result and weight."""
+    if sweep.filter.is_depthwise:
+        return _plan_depthwise(sweep, dtype, target, threads)
+    padding = None
+    if sweep.needs_padding or not sweep.source.has_adjacent_channels:
+        sweep, padding = _padded(sweep)
+    sweep, matrix = flattened(sweep), sweep.filter
+    pairs = dtype == torch.bfloat16 and multiplies_pairs(target)
+    tile = choose_tile(target, 1 << 20, 1 << 20, pairs)
+    runs = _runs(sweep)
+    piece = min(tile.lanes, 8) if min(matrix.results, *map(len, runs)) >= 8 else 1
+    column_pieces, columns = _pieces(runs, piece)
+    own_rows = [(row, row * matrix.result_stride) for row in range(matrix.results)]
+    row_pieces, group_rows = _pieces([own_rows], piece)
+    rows = [
+        group * matrix.group_stride + row for group in range(matrix.groups) for row in group_rows
+    ]
+    block_rows = even_part(len(group_rows), _BLOCK_ROWS, _ROW_PANEL)
+    block_columns = even_part(len(columns), _BLOCK_COLUMNS, tile.columns)
+    blocks = matrix.groups * parts(len(group_rows), block_rows) * parts(len(columns), block_columns)
+    windows = Windows.over(sweep, *window_size(sweep, _WINDOW_PIXELS << pairs), None)
+    splits = _splits(windows, len(rows) * len(columns), blocks, threads)
+    depth = _most_steps(windows, pairs)
+    words = 2 * windows.table_words + depth * (block_rows + block_columns)
+    words += block_rows * (block_columns + 16)
+    sizes = len(group_rows), matrix.summed, block_rows, block_columns, words
+    plan = _Blocks(Table(row_pieces), Table(column_pieces), *sizes)
+    launch = _kernel(tile, piece, dtype, matrix.dtype)
+    add_parts = _adding_kernel(matrix.dtype, target) if splits > 1 else None
+    places, numbers = _places(rows, columns, splits), (*windows, *plan, matrix.results)
+    return WeightGradient(padding, launch, blocks * splits, words, places, numbers, add_parts)
+
+
+def _places(rows: list[int], columns: list[int], splits: int) -> _Places:
+    adjacent = columns == list(range(len(columns)))
+    return _Places(Table(rows), Table(columns), len(rows), len(columns), adjacent, splits)
+
+
+def _most_steps(windows: Windows, pairs: bool) -> Number:
+    pixels = windows.window_lines * windows.window_width
+    return rounded_up(parts(pixels, 1 + pairs), _PACKED_TOGETHER)
+
+
+def _splits(windows: Windows, sums: int, blocks: int, threads: int) -> int:
+    work = windows.lines * windows.width * sums
+    wanted = min(threads * _TASKS_PER_THREAD, work // _SMALLEST_TASK) if threads > 1 else 1
+    if blocks >= wanted or blocks % threads == 0:
+        return 1
+    splits: int = min(rounded_up(parts(wanted, blocks), min(threads, 2)), windows.total)
+    return splits
+
+
+def _padded(sweep: Sweep) -> tuple[Sweep, tuple[Layout, int, Staging]]:
+    down, across = sweep.down, sweep.across
+    shape = *sweep.source.shape[:2], down.extent(down.count), across.extent(across.count)
+    layout = Layout.channels_last(shape, sweep.source.dtype)
+    inside = Sweep(layout, *sweep[1:3], down._replace(origin=0), across._replace(origin=0))
+    return inside, (layout, shape[0] * shape[2], Staging.of(sweep, across.count))
+
+
+def _runs(sweep: Sweep) -> list[list[tuple[int, int]]]:
+    """The offsets in the input and in the weight of each column, in runs of adjacent inputs."""
+    (_, _, line, pixel), matrix = sweep.source.strides, sweep.filter
+    runs: list[list[tuple[int, int]]] = []
+    for down, across, in_weight in sweep.taps:
+        start = down * line + across * pixel
+        if not runs or runs[-1][-1][0] + 1 != start:
+            runs.append([])
+        runs[-1] += [
+            (start + n, in_weight + n * matrix.summed_stride) for n in range(matrix.summed)
+        ]
+    return runs
+
+
+def _pieces(runs: list[list[tuple[int, int]]], piece: int) -> tuple[list[int], list[int]]:
+    """Where each piece is read, and where each of its lanes belongs in the weight.
+
+    A run's last piece overlaps the one before, and so a few sums are made and written twice.
+    """
+    starts, places = [], []
+    for run in runs:
+        for position in range(0, len(run), piece):
+            taken = run[min(position, len(run) - piece) :][:piece]
+            starts.append(taken[0][0])
+            places += [place for _, place in taken]
+    return starts, places
+
+
+def _write_row(
+    result: Matrix, places: _Places, row: Value, first: Value, count: Value, sums: Value
+) -> None:
+    k, (origin,) = row.function, look_up(places.row_table, row)
+    with k.when(places.adjacent > 0) as otherwise:
+        in_vectors(k, count, lambda at, n: result.store(origin, first + at, k.load(sums + at, n)))
+        otherwise()
+        with k.loop(0, count) as at:
+            result.store(origin, *look_up(places.column_table, first + at), k.load(sums + at))
+
+
+@functools.cache
+def _adding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
+    k = Kernel()
+    sums, result, places = k.pointer("float"), declare_tensor(k, dtype), declare(k, _Places)
+    with k.loop(k.first, k.last) as row:
+        total = sums + row * places.columns
+        with k.loop(1, places.splits) as split:
+            part = total + split * places.rows * places.columns
+
+            def add(at: Value, lanes: int) -> None:
+                k.store(total + at, k.load(total + at, lanes) + k.load(part + at, lanes))
+
+            in_vectors(k, places.columns, add)
+        _write_row(result, places, row, k.constant(0), places.columns, total)
+    return compile_kernel(k, grain=4)
+
+
+@functools.cache
+def _padding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
+    k = Kernel()
+    source, padded, staging = (
+        declare_tensor(k, dtype),
+        declare_tensor(k, dtype),
+        declare(k, Staging),
+    )
+    with k.loop(k.first, k.last) as line:
+        pixels, row = staging.staged_line // staging.channels, line * staging.staged_line
+        staging.copy_line(k, source, line, staging.left, pixels, padded.starting_at(row, 0))
+    return compile_kernel(k, grain=8)
+
+
+@functools.cache
+def _kernel(
+    tile: Tile, piece: int, dtype: torch.dtype, result_dtype: torch.dtype
+) -> Callable[..., None]:
+    return compile_kernel(_Builder(tile, piece, dtype, result_dtype).build(), dynamic=True)
+
+
+class _Operand(NamedTuple):
+    """A task's share of the rows or of the columns, and where it is packed."""
+
+    tensor: Matrix
+    pixels: Value  # a table of offsets
+    pieces: Value
+    first: Value
+    count: Value
+    panels: Value
+    panel_width: int
+
+
+class _Builder:
+    def __init__(self, tile: Tile, piece: int, dtype: torch.dtype, result: torch.dtype) -> None:
+        self.k = k = Kernel()
+        self.tile, self.piece = tile, piece
+        self.gradient, self.x = declare_tensor(k, dtype), declare_tensor(k, dtype)
+        self.result, self.parts = declare_tensor(k, result), k.pointer("float")
+        scratch, self.places = k.pointer("float"), declare(k, _Places)
+        self.windows, self.plan = declare(k, Windows), declare(k, _Blocks)
+        self.group_channels = k.integer()
+        scratch += k.thread * self.plan.thread_words
+        self.sources = scratch.pointing_to("i64")
+        self.results = (scratch + self.windows.table_words).pointing_to("i64")
+        self.most_steps = _most_steps(self.windows, tile.pairs)
+        self.row_panels = scratch + self.windows.table_words * 2
+        self.column_panels = self.row_panels + self.most_steps * self.plan.block_rows
+        self.sums = self.column_panels + self.most_steps * self.plan.block_columns
+        self.sums_stride = self.plan.block_columns + 16
+
+    def build(self) -> Kernel:
+        k, plan, places, total = self.k, self.plan, self.places, self.windows.total
+        down, across = (
+            parts(plan.group_rows, plan.block_rows),
+            parts(places.columns, plan.block_columns),
+        )
+        blocks = places.rows // plan.group_rows * down * across
+        with k.loop(k.first, k.last) as task:
+            split, block = task // blocks, task % blocks
+            group = block // (down * across)
+            row, column = (
+                block // across % down * plan.block_rows,
+                block % across * plan.block_columns,
+            )
+            rows = _Operand(
+                self.gradient.starting_at(0, group * self.group_channels),
+                *(self.results, plan.row_pieces, row),
+                *(k.minimum(plan.block_rows, plan.group_rows - row), self.row_panels, _ROW_PANEL),
+            )
+            columns = _Operand(
+                self.x.starting_at(0, group * plan.group_stride),
+                *(self.sources, plan.column_pieces, column),
+                k.minimum(plan.block_columns, places.columns - column),
+                *(self.column_panels, self.tile.columns),
+            )
+            first, last = (total * n // places.splits for n in (split, split + 1))
+            with k.loop(first, last) as number:
+                pixels = self._tabulate(number)
+                self._pack(rows, pixels)
+                self._pack(columns, pixels)
+                following = self._tabulate(k.minimum(number + 1, last - 1))
+                self._multiply(rows, columns, pixels, following, number > first)
+            self._write(split, group * plan.group_rows + row, rows.count, column, columns.count)
+        return k
+
+    def _tabulate(self, number: Value) -> Value:
+        window: Window = self.windows.at(self.k, number)
+        return self.windows.tabulate(self.k, window, self.sources, self.results)
+
+    def _pack(self, operand: _Operand, pixels: Value) -> None:
+        """Whole tiles are filled, by repeating the last piece: stray values could be slow ones."""
+        k, piece, width, per_step = self.k, self.piece, operand.panel_width, 1 + self.tile.pairs
+        covered = rounded_up(rounded_up(operand.count, self.tile.rows), self.tile.lanes)
+        covered = k.minimum(covered, rounded_up(operand.count, width))
+        last_piece = (operand.first + operand.count) // piece - 1
+        with k.loop(0, parts(pixels, per_step), _PACKED_TOGETHER) as step:
+            numbers = [step * per_step + n for n in range(_PACKED_TOGETHER * per_step)]
+            offsets = [k.load(operand.pixels + number) for number in numbers]
+            with (
+                k.loop(0, covered, width) as panel,
+                k.loop(0, k.minimum(width, covered - panel), piece) as at,
+            ):
+                number = k.minimum(k.binary("udiv", operand.first + panel + at, piece), last_piece)
+                source = operand.tensor.starting_at(0, *look_up(operand.pieces, number))
+                if self.tile.pairs:
+                    halves = [k.load(source.at(offset, 0), piece) for offset in offsets]
+                    odd = zip(numbers[1::2], halves[1::2], strict=True)
+                    highs = [k.select(number < pixels, half, 0) for number, half in odd]
+                    words = list(map(paired, halves[::2], highs))
+                else:
+                    words = [source.load(offset, 0, piece) for offset in offsets]
+                target = operand.panels + panel * self.most_steps + step * width + at
+                for n, word in enumerate(words):
+                    k.store(target + n * width, word)
+
+    def _multiply(
+        self, rows: _Operand, columns: _Operand, pixels: Value, following: Value, adds: Value
+    ) -> None:
+        k, tile = self.k, self.tile
+        steps = parts(pixels, 1 + tile.pairs)
+        tiles = parts(rows.count, tile.rows) * parts(columns.count, tile.columns)
+        fetched, share = k.variable(0), parts(following, tiles)
+        with (
+            k.loop(0, rows.count, tile.rows) as row,
+            k.loop(0, columns.count, tile.columns) as column,
+        ):
+            stop = k.minimum(fetched.get() + share, following)
+            with k.loop(fetched.get(), stop) as pixel:
+                self._prefetch(rows, pixel)
+                self._prefetch(columns, pixel)
+            fetched.set(stop)
+            inside = row % _ROW_PANEL
+            left = rows.panels + (row - inside) * self.most_steps + inside
+            right = columns.panels + column * self.most_steps
+            place = self.sums + row * self.sums_stride + column
+            needed = k.minimum(parts(columns.count - column, tile.lanes), tile.vectors)
+            for vectors in range(tile.vectors, 0, -1):
+                with k.when(needed.equals(vectors)):
+                    narrow = replace(tile, vectors=vectors)
+                    pointers = [left + n for n in range(tile.rows)]
+                    sums = narrow.multiply(
+                        narrow.zeros(k), pointers, _ROW_PANEL, right, tile.columns, steps
+                    )
+                    accumulate(narrow, place, self.sums_stride, sums, adds)
+
+    def _prefetch(self, operand: _Operand, pixel: Value) -> None:
+        """The next window's pixels arrive while this one's are multiplied."""
+        k = self.k
+        (start,) = look_up(operand.pieces, k.binary("udiv", operand.first, self.piece))
+        first = operand.tensor.at(k.load(operand.pixels + pixel), start)
+        with k.loop(0, operand.count, 64 // operand.tensor.dtype.itemsize) as at:
+            k.prefetch(first + at, level=2)
+
+    def _write(self, split: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
+        k, places = self.k, self.places
+        with k.loop(0, rows) as n:
+            sums = self.sums + n * self.sums_stride
+            with k.when(places.splits.equals(1)) as otherwise:
+                _write_row(self.result, places, row + n, column, columns, sums)
+                otherwise()
+                part = self.parts + (split * places.rows + row + n) * places.columns + column
+                in_vectors(
+                    k, columns, lambda at, lanes: k.store(part + at, k.load(sums + at, lanes))
+                )
+
+
+def _plan_depthwise(
+    sweep: Sweep, dtype: torch.dtype, target: Target, threads: int
+) -> WeightGradient:
+    """Here the rows are the taps, and the columns are the channels."""
+    channels, gradient = sweep.filter.groups, sweep.result
+    spread = channels * sweep.down.step * sweep.across.step
+    lines, width = window_size(sweep, max(_DEPTHWISE_WORDS // spread, 48))
+    staging = Staging.of(sweep, width)
+    windows = Windows.over(sweep, lines, width, staging)
+    plain = [axis._replace(step=1, origin=0, taps=((0, 0),)) for axis in sweep[3:]]
+    gradient_staging = Staging.of(Sweep(gradient, gradient, sweep.filter, *plain), width)
+    windows = windows._replace(
+        result_image=windows.height * width * channels,
+        result_line=width * channels,
+        result_pixel=channels,
+    )
+    offsets = [down * staging.staged_line + across * channels for down, across, _ in sweep.taps]
+    offsets += offsets[-1:] * (-len(offsets) % _DEPTHWISE_TAPS)
+    columns = [channel * sweep.filter.group_stride for channel in range(channels)]
+    splits = _splits(windows, 4 * len(offsets) * channels, 1, threads)
+    places = _places([offset for *_, offset in sweep.taps], columns, splits)
+    sizes = staging.words(lines), gradient_staging.words(lines)
+    words = 2 * windows.table_words + sum(sizes) + len(offsets) * rounded_up(channels, 16)
+    numbers = (*windows, *staging, *gradient_staging, Table(offsets), *sizes, words)
+    launch, add_parts = _depthwise_kernel(dtype, target), _adding_kernel(sweep.filter.dtype, target)
+    return WeightGradient(None, launch, splits, words, places, numbers, add_parts)
+
+
+@functools.cache
+def _depthwise_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
+    k = Kernel()
+    gradient, x, _ = declare_tensor(k, dtype), declare_tensor(k, dtype), k.pointer("i8")
+    split_sums, scratch, places = k.pointer("float"), k.pointer("float"), declare(k, _Places)
+    windows, staging, gradient_staging = (
+        declare(k, Windows),
+        declare(k, Staging),
+        declare(k, Staging),
+    )
+    tap_table, staged_words, gradient_words, thread_words = (k.integer() for _ in range(4))
+    scratch += k.thread * thread_words
+    sources, results = ((scratch + windows.table_words * n).pointing_to("i64") for n in (0, 1))
+    staged = scratch + windows.table_words * 2
+    sums, stride = staged + staged_words + gradient_words, rounded_up(places.columns, 16)
+    lanes = target.lanes(4)
+    zero = k.constant(0, "float", lanes)
+    with k.loop(k.first, k.last) as split:
+        with k.loop(0, rounded_up(places.rows, _DEPTHWISE_TAPS) * stride, lanes) as at:
+            k.store(sums + at, zero)
+        with k.loop(*(windows.total * n // places.splits for n in (split, split + 1))) as number:
+            window = windows.at(k, number)
+            pixels = windows.tabulate(k, window, sources, results)
+            inputs = staging.copy(k, x, window, Matrix(staged, torch.float32, 1))
+            second = Matrix(staged + staged_words, torch.float32, 1)
+            factors = gradient_staging.copy(k, gradient, window, second)
+            with (
+                k.loop(0, places.columns, lanes) as channel,
+                k.loop(0, places.rows, _DEPTHWISE_TAPS) as tap,
+            ):
+                taps = [
+                    inputs + channel + look_up(tap_table, tap + n)[0]
+                    for n in range(_DEPTHWISE_TAPS)
+                ]
+                totals = [k.variable(zero) for _ in taps]
+                with k.loop(0, pixels) as pixel:
+                    factor = k.load(factors + channel + k.load(results + pixel), lanes)
+                    offset = k.load(sources + pixel)
+                    for total, pointer in zip(totals, taps, strict=True):
+                        total.set(k.fma(k.load(pointer + offset, lanes), factor, total.get()))
+                for n, total in enumerate(totals):
+                    place = sums + (tap + n) * stride + channel
+                    k.store(place, k.load(place, lanes) + total.get())
+        with k.loop(0, places.rows) as tap:
+            part, own = (
+                split_sums + (split * places.rows + tap) * places.columns,
+                sums + tap * stride,
+            )
+            in_vectors(k, places.columns, lambda at, n: k.store(part + at, k.load(own + at, n)))
+    return compile_kernel(k, dynamic=True)

@@ -1,0 +1,157 @@
+"""Rearranges weights into the panels that tiles read."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeAlias
+
+import torch
+
+from thunder_like.executors.cpu.convolution.geometry import Filter, Sweep
+from thunder_like.executors.cpu.convolution.records import (
+    Number,
+    Table,
+    declare,
+    declare_tensor,
+    look_up,
+    parts,
+)
+from thunder_like.executors.cpu.elements import widen
+from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel, empty
+from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.products.tiles import Tile
+
+_STREAMS = 8  # more rows than this, a power of two apart, would evict one another
+_TASK_WORDS = 1 << 13
+
+
+class Format(Protocol):
+    def pack(self, weight: torch.Tensor) -> torch.Tensor: ...
+
+
+class FrozenWeight:
+    """A weight that never changes, and so is packed once for each format."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.shape, self.stride = tensor, tensor.shape, tensor.stride
+        self.packed: dict[Format, torch.Tensor] = {}
+
+
+Weight: TypeAlias = torch.Tensor | FrozenWeight
+
+
+def as_tensor(weight: Weight) -> torch.Tensor:
+    return weight.tensor if isinstance(weight, FrozenWeight) else weight
+
+
+def packed(weight: Weight, form: Format) -> torch.Tensor:
+    """A plain tensor is packed on every call: a write through `.data` would go unnoticed."""
+    if not isinstance(weight, FrozenWeight):
+        return form.pack(weight)
+    found = weight.packed.get(form)
+    return weight.packed.setdefault(form, form.pack(weight.tensor)) if found is None else found
+
+
+class _Plan(NamedTuple):
+    tap_table: Number
+    taps: Number
+    summed: Number  # in words
+    summed_stride: Number
+    results: Number
+    result_stride: Number
+    group_stride: Number
+    group_columns: Number  # `results`, rounded up to whole panels
+    task_steps: Number
+    task_columns: Number
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The layout [group][panel][tap][summed word][column]. Equal ones pack alike."""
+
+    filter: Filter
+    tap_offsets: tuple[int, ...]
+    tile: Tile
+    _run: tuple[Callable[..., None], int, int, _Plan] = field(compare=False)
+
+    @staticmethod
+    def of(sweep: Sweep, tile: Tile) -> Packing:
+        matrix, offsets = sweep.filter, tuple(offset for *_, offset in sweep.taps)
+        if matrix.is_depthwise:
+            matrix = matrix._replace(
+                groups=1, results=matrix.groups, result_stride=matrix.group_stride
+            )
+        summed = matrix.summed // (1 + tile.pairs)
+        columns = parts(matrix.results, tile.columns) * tile.columns
+        if matrix.result_stride < matrix.summed_stride:
+            steps = _STREAMS * max(_TASK_WORDS // (_STREAMS * columns * max(len(offsets), 1)), 1)
+            task = steps, columns
+        else:
+            panels = max(_TASK_WORDS // (max(summed * len(offsets), 1) * tile.columns), 1)
+            task = summed, min(panels * tile.columns, columns)
+        sizes = summed, matrix.summed_stride, matrix.results, matrix.result_stride
+        plan = _Plan(Table(offsets), len(offsets), *sizes, matrix.group_stride, columns, *task)
+        tasks = matrix.groups * parts(summed, task[0]) * parts(columns, task[1])
+        words = matrix.groups * columns * len(offsets) * summed
+        return Packing(matrix, offsets, tile, (_kernel(tile, matrix.dtype), tasks, words, plan))
+
+    def pack(self, weight: torch.Tensor) -> torch.Tensor:
+        launch, tasks, words, plan = self._run
+        panels = empty((words,), torch.float32)
+        launch(tasks, weight, panels, *plan)
+        return panels
+
+
+def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:
+    """A vector of single loads, as they are in memory. Gather instructions are no quicker."""
+    k = offset.function
+    vector = k.constant(0, weight.pointer.pointee, len(columns))
+    for lane, column in enumerate(columns):
+        vector = k.insert(vector, k.load(weight.at(column, 0) + offset), lane)
+    return vector
+
+
+@functools.cache
+def _kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
+    k = Kernel()
+    weight, panels, plan = declare_tensor(k, dtype), k.pointer("float"), declare(k, _Plan)
+    lanes = min(tile.lanes, _STREAMS)
+    depth = plan.taps * plan.summed
+    down, across = parts(plan.summed, plan.task_steps), parts(plan.group_columns, plan.task_columns)
+    with k.loop(k.first, k.last) as task:
+        group, first = task // (down * across), task // across % down * plan.task_steps
+        last = k.minimum(first + plan.task_steps, plan.summed)
+        start = task % across * plan.task_columns
+        stop = k.minimum(start + plan.task_columns, parts(plan.results, tile.lanes) * tile.lanes)
+        source = weight.starting_at(group * plan.group_stride, 0)
+        with k.loop(start, stop, lanes) as column:
+            inside = column % tile.columns
+            panel = panels + (group * plan.group_columns + column - inside) * depth + inside
+
+            def copy(read: Callable[[Value], Value]) -> None:
+                with k.loop(0, plan.taps) as tap:
+                    (origin,) = look_up(plan.tap_table, tap)
+                    target = panel + tap * plan.summed * tile.columns
+                    with k.loop(first, last) as step:
+                        at = origin + step * (1 + tile.pairs) * plan.summed_stride
+                        if tile.pairs:
+                            words = paired(read(at), read(at + plan.summed_stride))
+                        else:
+                            words = widen(read(at), dtype)
+                        k.store(target + step * tile.columns, words)
+
+            with k.when(plan.result_stride.equals(1) & (column + lanes <= plan.results)) as other:
+                copy(lambda offset: k.load(source.at(offset, column), lanes))
+                other()
+                picked = [k.minimum(column + lane, plan.results - 1) for lane in range(lanes)]
+                columns = [each * plan.result_stride for each in picked]
+                copy(lambda offset: gather(source, offset, columns))
+    return compile_kernel(k)
+
+
+def paired(low: Value, high: Value) -> Value:
+    """Two vectors of bfloat16 bits as one of words: see Note [Words]."""
+    k = low.function
+    return k.bitcast(k.cast("zext", low, "i32") | k.cast("zext", high, "i32") << 16, "float")

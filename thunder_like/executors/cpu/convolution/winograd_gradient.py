@@ -1,0 +1,187 @@
+"""The gradient of a weight of 3 by 3 taps, as 36 matrix products whose depth is the patches.
+
+It is the transpose of the forward algorithm: see Note [Winograd]. The patches are taken in rounds
+whose transformed operands fit in the shared cache.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from thunder_like.executors.cpu.convolution.geometry import Sweep
+from thunder_like.executors.cpu.convolution.records import (
+    accumulate,
+    declare,
+    even_part,
+    parts,
+    thread_scratch,
+)
+from thunder_like.executors.cpu.convolution.winograd import Taps, plane_tile
+from thunder_like.executors.cpu.convolution.winograd_transforms import (
+    PATCH,
+    PLANES,
+    Patches,
+    Planes,
+    fail_unless_finite,
+    on_both_axes,
+    planes_kernel,
+    to_taps,
+)
+from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel, empty
+from thunder_like.executors.cpu.products.tiles import Tile
+
+_TASK_ROWS = 48  # a multiple of every tile's rows and every vector's lanes
+_BLOCK_PATCHES = 128
+_ROUND_WORDS = 2 << 20
+
+
+@dataclass(frozen=True)
+class WinogradGradient:
+    """Raises IndexError if a result is not finite, and a direct sum must then redo them all."""
+
+    launches: tuple[Callable[..., None], ...]
+    tasks: int
+    round_patches: int
+    patches: Patches
+    operands: tuple[Planes, Planes]
+    taps: Taps
+    thread_words: int
+
+    def __call__(self, gradient: torch.Tensor, x: torch.Tensor, result: torch.Tensor) -> None:
+        *transforms, multiply = self.launches
+        total, (rows, columns) = self.patches.total, self.operands
+        blocks = parts(self.round_patches, rows.block_patches)
+        planes = [empty((blocks * each.block_words,), torch.float32) for each in self.operands]
+        sums = (
+            result
+            if result.dtype == torch.float32
+            else torch.empty_like(result, dtype=torch.float32)
+        )
+        scratch = thread_scratch(self.thread_words)
+        for first in range(0, total, self.round_patches):
+            count = min(self.round_patches, total - first)
+            for transform, source, target, layout in zip(
+                transforms, (gradient, x), planes, self.operands, strict=True
+            ):
+                transform(count, source, target, first, *self.patches, *layout)
+            sizes = first, count, self.thread_words
+            multiply(self.tasks, *planes, sums, scratch, *sizes, *rows, *columns, *self.taps)
+        if sums is not result:
+            result.copy_(sums)
+
+
+def plan_winograd_gradient(sweep: Sweep, dtype: torch.dtype, target: Target) -> WinogradGradient:
+    """`sweep` is the forward one, with the two gradients in place of its result and weight."""
+    tile, matrix, patches = plane_tile(target), sweep.filter, Patches.of(sweep.result)
+    most = max(_ROUND_WORDS // (PLANES * (matrix.summed + matrix.results)), _BLOCK_PATCHES)
+    round_patches = even_part(patches.total, most)
+    block = even_part(round_patches, _BLOCK_PATCHES)
+    rows = Planes.of(sweep.result, 0, 0, block, _TASK_ROWS)
+    columns = Planes.of(sweep.source, sweep.down.origin, sweep.across.origin, block, tile.columns)
+    launches = planes_kernel(dtype, PATCH, target), planes_kernel(dtype, 6, target), _kernel(tile)
+    tasks = parts(matrix.results, _TASK_ROWS) * parts(matrix.summed, tile.columns)
+    taps, words = Taps.of(sweep, 0, 0), PLANES * _sums_plane(tile)
+    return WinogradGradient(launches, tasks, round_patches, patches, (rows, columns), taps, words)
+
+
+def _sums_plane(tile: Tile) -> int:
+    return _TASK_ROWS * tile.columns + 16
+
+
+@functools.cache
+def _kernel(tile: Tile) -> Callable[..., None]:
+    k = Kernel()
+    gradients, inputs, result, scratch = (k.pointer("float") for _ in range(4))
+    done, count, thread_words = k.integer(), k.integer(), k.integer()
+    rows, columns, taps = declare(k, Planes), declare(k, Planes), declare(k, Taps)
+    sums, panels = scratch + k.thread * thread_words, parts(taps.summed, tile.columns)
+    with k.loop(k.first, k.last) as task:
+        chunk, panel = task // panels, task % panels
+        filled = parts(taps.results - chunk * _TASK_ROWS, tile.lanes) * tile.lanes
+        height = k.minimum(filled, _TASK_ROWS)
+        with k.loop(0, parts(count, rows.block_patches)) as block:
+            left = gradients + block * rows.block_words + chunk * rows.chunk_words
+            right = inputs + block * columns.block_words + panel * columns.chunk_words
+            depth = k.minimum(rows.block_patches, count - block * rows.block_patches)
+            with k.loop(0, PLANES) as plane, k.loop(0, height, tile.rows) as row:
+                first = left + plane * rows.plane_words + row
+                pointers = [first + n for n in range(tile.rows)]
+                vectors = right + plane * columns.plane_words
+                turn = row // tile.rows
+                ahead = left + (plane + 1) * rows.plane_words + turn % 8 * 24
+                beyond = vectors + columns.plane_words + turn % 4 * tile.columns
+
+                def fetch(step: Value) -> None:
+                    k.prefetch(ahead + step * _TASK_ROWS, level=2)
+                    k.prefetch(ahead + step * _TASK_ROWS + 16, level=2)
+                    k.prefetch(beyond + step * tile.columns, level=2)
+
+                tiled = tile.multiply(
+                    tile.zeros(k), pointers, _TASK_ROWS, vectors, tile.columns, depth, fetch
+                )
+                place = sums + plane * _sums_plane(tile) + row * tile.columns
+                accumulate(tile, place, tile.columns, tiled, block > 0)
+        with k.loop(0, height) as row:
+            _write_row(
+                k,
+                tile,
+                taps,
+                result,
+                sums + row * tile.columns,
+                chunk * _TASK_ROWS + row,
+                panel,
+                done > 0,
+            )
+    return compile_kernel(k, dynamic=True)
+
+
+def _write_row(
+    k: Kernel,
+    tile: Tile,
+    taps: Taps,
+    result: Value,
+    sums: Value,
+    row: Value,
+    panel: Value,
+    adds: Value,
+) -> None:
+    lanes = tile.lanes
+    # The last vector of rows was moved back, and its first lanes repeat the vector before.
+    overlap = k.maximum((row & -lanes) + lanes - taps.results, 0)
+    probe, square = k.variable(k.constant(0, "float", lanes)), k.stack("float", 9 * lanes)
+    width = k.minimum(tile.columns, taps.summed - panel * tile.columns)
+    with k.loop(0, k.select((row & lanes - 1) < overlap, 0, width), lanes) as at:
+
+        def read(column: Value, down: int) -> Value:
+            return k.load(sums + at + (column + down * 6) * _sums_plane(tile), lanes)
+
+        def write(down: Value, values: list[Value]) -> None:
+            probe.set(k.fma(values[0] + values[1] + values[2], 0.0, probe.get()))
+            for across, value in enumerate(values):
+                k.store(square + (down * 3 + across) * lanes, value)
+
+        on_both_axes(k, to_taps, 6, read, write)
+        first = (
+            result
+            + (row - overlap) * taps.result_stride
+            + (panel * tile.columns + at) * taps.summed_stride
+        )
+        offsets = [
+            taps.down_stride * down + taps.across_stride * across
+            for down in range(3)
+            for across in range(3)
+        ]
+        with k.loop(0, lanes) as lane:
+            values = [k.load(square + lane + n * lanes) for n in range(9)]
+            places = [first + lane * taps.summed_stride + offset for offset in offsets]
+            with k.when(adds) as otherwise:
+                for place, value in zip(places, values, strict=True):
+                    k.store(place, k.load(place) + value)
+                otherwise()
+                for place, value in zip(places, values, strict=True):
+                    k.store(place, value)
+    fail_unless_finite(k, probe.get())

@@ -1,0 +1,64 @@
+"""Computes once what depends only on weights that `freeze=True` promises will not change."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from thunder_like.ir import BoundSymbol, NumberProxy, Tag, TensorProxy, Trace
+from thunder_like.ir.proxies import map_leaves, tensors_in
+from thunder_like.ops import structure
+from thunder_like.transforms.rewrite import Producers, cone, rewrite
+
+# Broadcasting may make a result far larger than its operands, and quicker to compute than to read.
+_MOST_GROWTH, _SMALL_BYTES = 4, 1 << 20
+
+
+def frozen_value(
+    trace: Trace, frozen: Mapping[TensorProxy, Any], x: TensorProxy
+) -> torch.Tensor | None:
+    """The tensor that `x` is on every call, if it is a frozen input or a constant."""
+    line = trace.producers.get(x)
+    value: torch.Tensor | None = frozen.get(x)
+    return line.symbol.function() if line and line.has(Tag.CONSTANT) and not line.args else value
+
+
+def fold_constants(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
+    """For a trace whose gradients are already known. Frozen inputs themselves stay as they are."""
+    if not frozen:
+        return trace
+    fixed, needed, foldable = set(frozen), set(tensors_in(trace.output)), []
+    for line in trace.lines:
+        if fixed.issuperset(line.inputs) and _can_fold(line, trace):
+            foldable.append(line)
+            fixed.update(line.outputs)
+        else:
+            needed.update(line.inputs)
+    ends = [line for line in foldable if line.inputs and not needed.isdisjoint(line.outputs)]
+    results = tuple(x for line in ends for x in line.outputs)
+    lines = [replace(line, check_layout=True) for line in cone(foldable, results)]
+    try:
+        values = Trace("fold", [*frozen], lines, results, trace.names, frees=True)(*frozen.values())
+    except (RuntimeError, IndexError):
+        return trace  # and each call raises it, in its proper place
+    constants = dict(zip(results, values, strict=True))
+
+    def as_constant(line: BoundSymbol, producers: Producers) -> Any:
+        if not line.outputs or line.outputs[0] not in constants:
+            return None
+        return map_leaves(lambda x: x and structure.constant(constants[x]), line.output)
+
+    return rewrite(trace, "Constants folded", as_constant) if constants else trace
+
+
+def _can_fold(line: BoundSymbol, trace: Trace) -> bool:
+    """An operator from another library is not trusted to be pure."""
+    if line.has(Tag.RANDOM | Tag.EFFECT | Tag.WRITES):
+        return False
+    if any(isinstance(proxy, NumberProxy) for proxy in (*line.uses, *line.defines)):
+        return False
+    read = sum(trace.storage(x).bytes_hint for x in line.inputs)
+    made = 0 if line.has(Tag.VIEW | Tag.CONSTANT) else sum(x.bytes_hint for x in line.outputs)
+    is_ours = getattr(line.symbol.operator, "namespace", "aten") == "aten"
+    return is_ours and made <= max(_MOST_GROWTH * read, _SMALL_BYTES)

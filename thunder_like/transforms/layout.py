@@ -1,0 +1,208 @@
+"""Keeps the activations around convolutions in the channels-last layout.
+
+A backward sweep finds the order of dimensions that each tensor's readers wish for. A forward sweep
+grants those wishes wherever a line does not care how its result lies, and lets other results follow
+their operands. A line that does care gets its operands back with the strides that were traced.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from thunder_like.ir import BoundSymbol, Shape, Tag, TensorProxy, Trace, builder, building
+from thunder_like.ir.numbers import hint, same
+from thunder_like.ir.strides import (
+    channels_last_strides,
+    dimension_order,
+    strides_in_order,
+    view_strides,
+)
+from thunder_like.ir.symbols import substitute
+from thunder_like.ops import aten, prims, structure, views
+from thunder_like.transforms.grad import dense_strides
+from thunder_like.transforms.rewrite import live_lines
+
+Order = Sequence[int]  # of dimensions, outermost first
+
+# Torch has channels-last kernels for these, and some assume that all their images lie alike.
+_IMAGE_OPERATORS = frozenset(
+    getattr(aten, name + suffix).default
+    for suffix in ("", "_backward")
+    for name in (
+        "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "adaptive_max_pool2d",
+        "upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d",
+        "reflection_pad2d", "replication_pad2d", "native_group_norm",
+    )
+)  # fmt: skip
+_PRODUCTS = frozenset({aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default})
+_COPIES = frozenset({aten.clone.default, prims.relayout})
+
+
+def prefer_channels_last(trace: Trace, is_chosen: Callable[[BoundSymbol], bool]) -> Trace:
+    """Lay out for the convolutions, and their backwards, that `is_chosen`. Outputs may move too."""
+    chosen = {line for line in trace.lines if is_chosen(line)}
+    if not chosen:
+        return trace
+    mover = _Mover(trace, _wishes(trace, chosen))
+    with building(trace.names) as built:
+        for line in trace.lines:
+            built.follow(line)
+            (mover.place_convolution if line in chosen else mover.place)(line)
+    output = substitute(trace.output, mover.moved)
+    return trace.derive("Channels-last", live_lines(built.lines, output), output=output)
+
+
+def _channels_last(x: TensorProxy) -> Order:
+    return 0, *range(2, x.ndim), 1
+
+
+def _activations(convolution: BoundSymbol) -> Sequence[TensorProxy]:
+    return convolution.args[: 1 if convolution.symbol is aten.convolution.default else 2]
+
+
+def _is_indifferent(line: BoundSymbol) -> bool:
+    """Whether any strides will do. Results are copied at run time if a kernel picks others."""
+    if line.symbol in _COPIES:
+        return True
+    is_known = line.has(Tag.POINTWISE) or line.symbol.decompose is not None
+    return is_known and not line.has(Tag.EXACT_LAYOUT | Tag.RANDOM | Tag.WRITES | Tag.EFFECT)
+
+
+def _is_plain_view(line: BoundSymbol) -> bool:
+    """Unlike `as_strided`, it shows the same elements whatever its operand's strides are."""
+    return line.has(Tag.VIEW) and line.symbol.decompose is not None and len(line.outputs) == 1
+
+
+def _wishes(trace: Trace, chosen: set[BoundSymbol]) -> dict[TensorProxy, Order]:
+    wishes: dict[TensorProxy, Order] = {}
+    for line in reversed(trace.lines):
+        if line in chosen:
+            wishes.update({x: _channels_last(x) for x in _activations(line)})
+            continue
+        result = next((x for x in line.outputs if x in wishes), None)
+        if result is None:
+            continue
+        if _is_plain_view(line):
+            if order := _order_of_base(line, wishes[result]):
+                wishes.setdefault(line.inputs[0], order)
+        elif _is_indifferent(line) or line.symbol in _IMAGE_OPERATORS:
+            for x in line.inputs:
+                if x.ndim == result.ndim:
+                    wishes.setdefault(x, wishes[result])
+    return wishes
+
+
+def _order_of_base(view: BoundSymbol, order: Order) -> Order | None:
+    base, result = view.inputs[0], view.output
+    if dims := views.permutation_of(view):
+        return [dims[dim] for dim in order]
+    if view.symbol in views.RESHAPES:
+        strides = view_strides(result.shape, strides_in_order(result.shape, order), base.shape)
+        return strides and dimension_order(strides)
+    return order if base.ndim == result.ndim else None
+
+
+def _stored_elements(x: TensorProxy) -> int:
+    return 1 + sum((hint(n) - 1) * hint(step) for n, step in zip(x.shape, x.strides, strict=True))
+
+
+class _Mover:
+    def __init__(self, trace: Trace, wishes: dict[TensorProxy, Order]) -> None:
+        self._trace, self._wishes = trace, wishes
+        self.moved: dict[TensorProxy, TensorProxy] = {}
+        self._restored: set[TensorProxy] = set()
+
+    def place_convolution(self, line: BoundSymbol) -> None:
+        operands = {x: self._now(x) for x in line.inputs}
+        for x in _activations(line):
+            if not same(operands[x].strides[1], 1):
+                operands[x] = structure.with_layout(operands[x], channels_last_strides(x.shape))
+        first, *others = line.output if isinstance(line.output, tuple) else [line.output]
+        layouts = {first: channels_last_strides(first.shape)} if first else {}
+        if others and others[0]:
+            layouts[others[0]] = dense_strides(line.args[2])
+        self._add(line.substitute(operands), layouts)
+
+    def place(self, line: BoundSymbol) -> None:
+        is_touched = any(x in self.moved for x in line.inputs)
+        if not is_touched and not any(x in self._wishes for x in line.outputs):
+            builder().lines.append(line)
+        elif line.symbol in _IMAGE_OPERATORS and line.args[0].ndim == 4:
+            self._place_image_operator(line)
+        elif line.symbol not in _IMAGE_OPERATORS and _is_indifferent(line):
+            layouts = {x: strides for x in line.outputs if (strides := self._layout_for(x, line))}
+            if line.symbol in _COPIES and layouts:
+                line = replace(line, symbol=prims.relayout, kwargs={})
+                line = replace(line, args=(line.args[0], layouts[line.output]))
+            self._add(line.substitute(self.moved), layouts)
+        elif is_touched and _is_plain_view(line) and self._can_view(line):
+            moved = line.substitute(self.moved)
+            self.moved[line.output] = line.symbol(*moved.args, **moved.kwargs)
+        elif line.symbol in _PRODUCTS and all(1 in self._hints(x)[-2:] for x in line.inputs):
+            builder().lines.append(line.substitute(self.moved))
+        else:
+            self._place_as_traced(line)
+
+    def _now(self, x: TensorProxy) -> TensorProxy:
+        return self.moved.get(x, x)
+
+    def _hints(self, x: TensorProxy) -> list[int]:
+        return [hint(stride) for stride in self._now(x).strides]
+
+    def _can_view(self, line: BoundSymbol) -> bool:
+        base = self._now(line.inputs[0])
+        is_reshape = line.symbol in views.RESHAPES
+        return (
+            not is_reshape or view_strides(base.shape, base.strides, line.output.shape) is not None
+        )
+
+    def _layout_for(self, result: TensorProxy, line: BoundSymbol) -> Shape | None:
+        """What its readers wish for, or else the order of the largest operand if that has moved."""
+        if result in self._wishes:
+            return strides_in_order(result.shape, self._wishes[result])
+        peers = [x for x in line.inputs if x.ndim == result.ndim]
+        model = max(peers, key=lambda x: (_stored_elements(x), x in self.moved), default=None)
+        if model not in self.moved or 0 in self._hints(model):
+            return None
+        return strides_in_order(result.shape, dimension_order(self.moved[model].strides))
+
+    def _place_image_operator(self, line: BoundSymbol) -> None:
+        images = [x for x in line.inputs if x.ndim == 4]
+        is_wished = any(tuple(self._wishes.get(x, ())) == (0, 2, 3, 1) for x in line.outputs)
+        if not is_wished and not any(x in self.moved and self._hints(x)[1] == 1 for x in images):
+            return self._place_as_traced(line)
+        operands = {
+            x: structure.with_layout(self._now(x), channels_last_strides(x.shape))
+            if x in images
+            else self._restore(x)
+            for x in line.inputs
+        }
+        layouts = {x: channels_last_strides(x.shape) for x in line.outputs if x.ndim == 4}
+        self._add(line.substitute(operands), layouts)
+
+    def _place_as_traced(self, line: BoundSymbol) -> None:
+        for x in line.inputs:
+            self._restore(x)
+        builder().lines.append(line)
+
+    def _restore(self, x: TensorProxy) -> TensorProxy:
+        """Bind a traced tensor again. A view is made from its restored base, since it may overlap."""
+        views_to_make, base = [], x
+        while base in self.moved and base not in self._restored:
+            self._restored.add(base)
+            producer = self._trace.producers[base]
+            if not producer.has(Tag.VIEW):
+                builder().add(
+                    BoundSymbol(prims.relayout, (self.moved[base], base.strides), {}, base)
+                )
+                break
+            views_to_make.append(producer)
+            base = producer.inputs[0]
+        builder().lines += reversed(views_to_make)
+        return x
+
+    def _add(self, line: BoundSymbol, layouts: dict[Any, Shape]) -> None:
+        for x, strides in layouts.items():
+            if not x.has_layout(strides):
+                self.moved[x] = x.fresh(strides=strides)
+        builder().add(replace(line, output=substitute(line.output, self.moved)))
