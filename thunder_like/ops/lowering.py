@@ -1,6 +1,6 @@
 """Rewrites operators as prims, for the fusers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from thunder_like.ir import BoundSymbol, Names, Tag, TensorProxy, Trace, builder, building
@@ -8,6 +8,8 @@ from thunder_like.ir.numbers import SealedError, same
 from thunder_like.ir.proxies import leaves, structure_key
 from thunder_like.ir.symbols import substitute
 from thunder_like.ops import prims
+
+_MOST_ANSWERS = 8192
 
 
 class _NoDecomposition(Exception):
@@ -25,9 +27,27 @@ def prims_of(line: BoundSymbol) -> list[BoundSymbol] | None:
 
 
 def line_key(line: BoundSymbol) -> Any:
-    """Equal for lines that decompose alike, so that a fuser's checker can remember its answers."""
+    """Equal for lines that decompose alike."""
     arguments = (line.args, line.kwargs)
     return line.symbol, structure_key(arguments, lambda tensor: tensor.signature)
+
+
+def remembering_checker(accepts: Callable[[BoundSymbol], bool]) -> Callable[[BoundSymbol], bool]:
+    """A fuser's checker, which takes the lines that consist of prims that it `accepts`."""
+    answers: dict[Any, bool] = {}
+
+    def check(line: BoundSymbol) -> bool:
+        if line.symbol.decompose is None and not line.has(Tag.PRIM):
+            return False
+        key = line_key(line)
+        if key not in answers:
+            if len(answers) == _MOST_ANSWERS:
+                answers.clear()
+            parts = prims_of(line)
+            answers[key] = parts is not None and all(map(accepts, parts))
+        return answers[key]
+
+    return check
 
 
 def lower_to_prims(region: Trace) -> Trace:

@@ -30,7 +30,9 @@ class _Elementwise(Symbol):
         shape = broadcast_shapes(*(x.shape for x in operands if isinstance(x, TensorProxy)))
         return super().__call__(
             *(
-                broadcast(x, shape) if isinstance(x, TensorProxy) and not same(x.shape, shape) else x
+                broadcast(x, shape)
+                if isinstance(x, TensorProxy) and not same(x.shape, shape)
+                else x
                 for x in operands
             )
         )
@@ -200,12 +202,6 @@ def var_mean(x: TensorProxy, dims: Sequence[int]) -> tuple[TensorProxy, TensorPr
 # The prims below also appear at the top level of traces, where their layouts do count.
 
 
-@_prim(torch.Tensor.size)
-def size(x: TensorProxy, dim: int) -> Size:
-    """Binds a size variable."""
-    return x.shape[dim]
-
-
 def _run_relayout(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
@@ -220,5 +216,3 @@ def relayout(x: TensorProxy, strides: Shape) -> TensorProxy:
 def write(destination: TensorProxy, value: TensorProxy) -> TensorProxy:
     """Overwrite a tensor with one of the same shape and dtype, and advance its version counter."""
     return destination.viewed(destination.shape, destination.strides)
-
-

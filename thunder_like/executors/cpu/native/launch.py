@@ -9,7 +9,6 @@ import functools
 import os
 import struct
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -71,10 +70,20 @@ def compile_kernel(kernel: Kernel, grain: int = 1, dynamic: bool = False) -> Cal
     Each thread gets one run of at least `grain` tasks, so fewer than twice as many are done on the
     spot. If `dynamic`, the threads instead keep taking `grain` tasks until none is left.
     """
-    code = str(kernel)
+    return launcher(load_kernel(kernel), grain, dynamic)
+
+
+def load_kernel(kernel: Kernel) -> int:
+    """The address of its machine code."""
     imports = {name: torch_symbol(name) for name in kernel.declarations if name.startswith("Sleef")}
-    (address,) = compiler.load(code, [kernel.name], kernel.target, imports)
-    return _builtin(struct.pack("3q", address, grain, dynamic))
+    return compiler.load(str(kernel), [kernel.name], kernel.target, imports)[0]
+
+
+def launcher(address: int, grain: int = 1, dynamic: bool = False) -> Callable[..., None]:
+    """`compile_kernel`, for a kernel that is loaded."""
+    settings = struct.pack("3q", address, grain, dynamic)
+    launch: Callable[..., None] = _new_builtin(ctypes.addressof(_launcher()), settings, None)
+    return launch
 
 
 @functools.cache
@@ -96,10 +105,6 @@ class _MethodDefinition(ctypes.Structure):
 _new_builtin = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )(("PyCFunction_NewEx", ctypes.pythonapi))
-
-
-def _builtin(settings: bytes) -> Any:
-    return _new_builtin(ctypes.addressof(_launcher()), settings, None)
 
 
 @functools.cache

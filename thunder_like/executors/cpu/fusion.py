@@ -1,0 +1,124 @@
+"""Compiles a region to kernels, and to the Python function that allocates for and launches them."""
+
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.executors.cpu.expressions import Buffer, interning
+from thunder_like.executors.cpu.generation import generate
+from thunder_like.executors.cpu.listing import print_loops
+from thunder_like.executors.cpu.loops import arrange
+from thunder_like.executors.cpu.merging import merge_stages
+from thunder_like.executors.cpu.native import Target, current_target, pool
+from thunder_like.executors.cpu.native.launch import launcher, load_kernel
+from thunder_like.executors.cpu.stages import Stage, Staging
+from thunder_like.ir import FloatProxy, TensorProxy, Trace
+from thunder_like.ir.printing import Listing
+
+
+class _Code(NamedTuple):
+    text: str
+    address: int
+
+
+_compiled: dict[tuple[str, Target], _Code] = {}
+
+
+class _Launch(NamedTuple):
+    loops: str
+    code: _Code
+    grain: int
+    arguments: list[Any]  # the number of tasks comes first
+
+
+def compile_region(region: Trace) -> Callable[..., Any]:
+    """The function has the attributes `loop_ir` and `code`, the second in LLVM IR."""
+    with interning():
+        staging = Staging(region)
+        stages = merge_stages(staging.stages)
+        launches = [_launch(stage) for stage in stages]
+    overwritten = [b for b in staging.inputs.values() if b in staging.outputs]
+    listing = _Caller(region, staging).listing(launches, overwritten)
+    function: Any = listing.function
+    kernels = [n.loops.replace("kernel", f"kernel{i}", 1) for i, n in enumerate(launches)]
+    function.loop_ir = "\n\n".join([listing.text, *kernels])
+    function.code = "\n\n".join(dict.fromkeys(launch.code.text for launch in launches))
+    return function  # type: ignore[no-any-return]
+
+
+def _launch(stage: Stage) -> _Launch:
+    target = current_target()
+    nest = arrange(stage, target.lanes())
+    loops, arguments = print_loops(nest.body)
+    if (loops, target) not in _compiled:
+        kernel = generate(nest.body, arguments)
+        _compiled[loops, target] = _Code(str(kernel), load_kernel(kernel))
+    values = [nest.tasks, *(argument.value for argument in arguments)]
+    return _Launch(loops, _compiled[loops, target], nest.grain, values)
+
+
+class _Caller:
+    def __init__(self, region: Trace, staging: Staging) -> None:
+        self.region, self.staging = region, staging
+        self.numbers = {x.name for x in region.inputs if not isinstance(x, TensorProxy)}
+        self.namespace: dict[str, Any] = {"math": math, "torch": torch}
+
+    def listing(self, launches: Sequence[_Launch], overwritten: Sequence[Buffer]) -> Listing:
+        inputs, outputs = self.staging.inputs, self.staging.outputs
+        present = set(inputs.values())
+        last_uses = {x: n for n in range(len(launches)) for x in _buffers(launches[n].arguments)}
+        lines = []
+        for position, launch in enumerate(launches):
+            buffers = _buffers(launch.arguments)
+            lines += [self.allocation(buffer) for buffer in buffers if buffer not in present]
+            present.update(buffers)
+            kernel = self.function(f"kernel{position}", launcher(launch.code.address, launch.grain))
+            lines.append(f"{kernel}({', '.join(map(self.value, launch.arguments))})")
+            dying = [x for x in buffers if x.is_temporary and last_uses[x] == position]
+            if dying and position + 1 < len(launches):
+                lines.append(f"del {', '.join(map(self.value, dying))}")
+        lines += [self.allocation(buffer) for buffer in outputs if buffer not in present]
+        if overwritten:
+            increment = self.function("increment_versions", torch_internals.increment_versions)
+            lines.append(f"{increment}({self.value(overwritten)})")
+        lines.append(f"return {self.value(outputs)}")
+        parameters = ", ".join(
+            self.value(inputs[x]) if isinstance(x, TensorProxy) else x.name
+            for x in self.region.inputs
+        )
+        body = textwrap.indent("\n".join(lines), "    ")
+        return Listing("cpu_fusion", f"def cpu_fusion({parameters}):\n{body}", self.namespace)
+
+    def allocation(self, buffer: Buffer) -> str:
+        is_static = all(isinstance(size, int) for size in buffer.shape)
+        if is_static and buffer.elements_hint * buffer.dtype.itemsize < pool.SMALLEST_POOLED_BYTES:
+            allocate = self.function("empty_strided", torch_internals.empty_strided_cpu)
+        else:
+            allocate = self.function("pooled", pool.empty_strided)
+        layout = f"{self.value(buffer.shape)}, {self.value(buffer.strides)}, {buffer.dtype}"
+        return f"{self.value(buffer)} = {allocate}({layout})"
+
+    def function(self, wish: str, function: Any) -> str:
+        self.namespace[self.name(wish)] = function
+        return self.name(wish)
+
+    def name(self, wish: str) -> str:
+        """The region's numbers keep their names, which may be the user's."""
+        while wish in self.numbers:
+            wish += "_"
+        return wish
+
+    def value(self, value: Any) -> str:
+        if isinstance(value, Buffer):
+            return self.name(value.name)
+        if isinstance(value, list | tuple):
+            return f"({', '.join(map(self.value, value))}{',' * (len(value) == 1)})"
+        return f"float({value})" if isinstance(value, FloatProxy) else str(value)
+
+
+def _buffers(arguments: Sequence[Any]) -> list[Buffer]:
+    return [argument for argument in arguments if isinstance(argument, Buffer)]

@@ -1,0 +1,293 @@
+"""Translates loops to LLVM IR. See Note [Kernels are keyed by their text]."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from thunder_like.executors.cpu import elements
+from thunder_like.executors.cpu.elements import IN_MEMORY, IN_REGISTERS
+from thunder_like.executors.cpu.expressions import Buffer, Index, Node
+from thunder_like.executors.cpu.listing import Argument, Arguments
+from thunder_like.executors.cpu.loops import (
+    SCRATCH_ELEMENTS,
+    Accumulate,
+    Carry,
+    Loop,
+    Reduction,
+    Reload,
+    Statement,
+    identity,
+)
+from thunder_like.executors.cpu.native import Kernel, Value
+from thunder_like.executors.cpu.native.emitter import Variable
+from thunder_like.executors.cpu.stages import Store
+from thunder_like.ir import FloatProxy, Size
+
+
+def generate(body: Sequence[Statement], arguments: Arguments) -> Kernel:
+    generator = _Generator(arguments)
+    generator.block(body)
+    return generator.f
+
+
+class _Generator:
+    def __init__(self, arguments: Arguments) -> None:
+        self.f = Kernel()
+        self.arguments = arguments
+        self.given = {argument: self._declare(argument.value) for argument in arguments}
+        self.scratch: dict[Buffer, Value] = {}
+        # Of nodes, and of the part of each index that is the same in every lane. An axis that is
+        # spread over the lanes has its first lane's value. Only what varies by lane is a vector.
+        self.values: dict[Node | Index, Value] = {}
+        self.lane: Node | None = None
+        self.lanes = 1
+        self.redone: Value | None = None  # how many of the lanes the step before has done
+        self.accumulators: dict[Node, Variable] = {}
+        self.carried: dict[Node, Variable] = {}
+
+    def _declare(self, value: Any) -> Value:
+        if isinstance(value, Buffer):
+            return self.f.pointer(IN_MEMORY[value.dtype])
+        return self.f.real() if isinstance(value, FloatProxy) else self.f.integer()
+
+    def _integer(self, value: Argument | int) -> Value:
+        return self.given[value] if isinstance(value, Argument) else self.f.constant(value)
+
+    def size(self, size: Size) -> Value:
+        return self._integer(self.arguments.size(size))
+
+    def block(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            match statement:
+                case Node():
+                    self.values[statement] = self.compute(statement)
+                case Loop():
+                    self.loop(statement)
+                case Reduction():
+                    self.reduction(statement)
+                case Accumulate(result):
+                    self.accumulate(result)
+                case Carry(result):
+                    self.carry(result)
+                case Reload(store):
+                    self.values[store.value] = self.load(store.buffer, store.index)
+                case Store():
+                    self.store(statement)
+
+    # Loops
+
+    def loop(self, loop: Loop) -> None:
+        f = self.f
+        extents = [self.size(member.extent) for member in loop.axes]
+        total = functools.reduce(lambda a, b: a * b, extents) if extents else f.constant(1)
+        start, stop = f.constant(0), total
+        if loop.is_parallel:
+            start, stop = f.first, f.last
+        elif loop.part is not None and loop.block is not None:
+            start = self.values[loop.part] * self.size(loop.block)
+            stop = f.minimum(start + self.size(loop.block), total)
+        elif loop.part is not None:
+            share, shares = self.values[loop.part], self.size(loop.part.extent)
+            start, stop = total * share // shares, total * (share + 1) // shares
+        if loop.lanes > 1:
+            self.vector_loop(loop, start, stop, total)
+        elif not loop.axes and loop.part is None:
+            self.scoped(loop.body, {})
+        else:
+            with self.points(extents, start, stop) as point:
+                self.scoped(loop.body, dict(zip(loop.axes, point, strict=False)))
+
+    def scoped(self, body: Sequence[Statement], axes: dict[Node | Index, Value]) -> None:
+        outside, self.values = self.values, self.values | axes
+        self.block(body)
+        self.values = outside
+
+    @contextlib.contextmanager
+    def points(self, extents: list[Value], start: Value, stop: Value) -> Iterator[list[Value]]:
+        """Loop over a range of a grid's points, dividing only where the last axis starts again."""
+        f = self.f
+        if len(extents) < 2:
+            with f.loop(start, stop) as index:
+                yield [index]
+            return
+        *outer, length = extents
+        with f.when(start < stop), f.loop(start // length, (stop - 1) // length + 1) as row:
+            point, rest = [], row
+            for extent in reversed(outer[1:]):
+                point.append(rest % extent)
+                rest = rest // extent
+            passed = row * length
+            with f.loop(f.maximum(start - passed, 0), f.minimum(stop - passed, length)) as index:
+                yield [rest, *reversed(point), index]
+
+    def vector_loop(self, loop: Loop, start: Value, stop: Value, extent: Value) -> None:
+        """See Note [Ragged ends]."""
+        f, (lane,), lanes = self.f, loop.axes, loop.lanes
+        middle = stop
+        if loop.ends_in_scalars:
+            middle = f.select(extent < lanes, start, stop) if loop.steps_back else stop & -lanes
+        last = extent - lanes
+        with f.loop(start, middle, lanes) as step:
+            first = f.minimum(step, last) if loop.steps_back else step
+            self.lane, self.lanes = lane, lanes
+            self.redone = step - first if loop.steps_back else None
+            self.scoped(loop.body, {lane: first})
+            self.lane, self.lanes, self.redone = None, 1, None
+        if loop.ends_in_scalars:
+            with f.loop(middle, stop) as index:
+                self.scoped(loop.body, {lane: index})
+
+    # Reductions
+
+    def neutral(self, result: Node, lanes: int) -> Value:
+        return self.f.constant(
+            identity(result.data, result.dtype), IN_REGISTERS[result.dtype], lanes
+        )
+
+    def reduction(self, reduction: Reduction) -> None:
+        f, lanes = self.f, max(reduction.lanes, self.lanes)
+        for result in reduction.results:
+            self.accumulators[result] = f.variable(self.neutral(result, lanes))
+            if reduction.is_long and result.data == "add" and result.dtype.is_floating_point:
+                self.carried[result] = f.variable(f.constant(0, "double", lanes))
+        # Lanes that are rows of their own are not redone within a row.
+        redone, self.redone = self.redone, None
+        self.block(reduction.body)
+        self.redone = redone
+        for result in reduction.results:
+            value, dtype = self.accumulators.pop(result).get(), result.dtype
+            if result in self.carried:
+                value, dtype = self.carried.pop(result).get(), torch.float64
+            if reduction.lanes > 1:
+                value = f.reduce(value, functools.partial(elements.apply, result.data, dtype))
+            self.values[result] = (
+                elements.convert(value, dtype, result.dtype) if dtype != result.dtype else value
+            )
+
+    def accumulate(self, result: Node) -> None:
+        f, accumulator = self.f, self.accumulators[result]
+        total, value = accumulator.get(), self.values[result.operands[0]]
+        neutral = self.neutral(result, total.lanes)
+        if self.lanes < total.lanes:
+            value = f.insert(neutral, value, 0)
+        elif self.redone is not None:
+            value = f.select(f.first_lanes(self.redone, self.lanes), neutral, value)
+        accumulator.set(elements.apply(result.data, result.dtype, f.like(value, total), total))
+
+    def carry(self, result: Node) -> None:
+        part = self.accumulators[result].get()
+        wide = elements.convert(part, result.dtype, torch.float64)
+        self.carried[result].set(self.carried[result].get() + wide)
+        self.accumulators[result].set(0)
+
+    # Values
+
+    def compute(self, member: Node) -> Value:
+        f = self.f
+        match member.operation:
+            case "load":
+                return self.load(member.data, member.index)
+            case "index":
+                return self.index(member.index, member.dtype)
+            case "number":
+                return self.number(self.arguments.number(member), member.dtype)
+            case "quotient" if member.index is not None:
+                dividend = self.index(member.index)
+                divisor = self._integer(self.arguments.constant(member.data))
+                return f.select(dividend < 0, dividend - divisor + 1, dividend) // divisor
+            case "checked":
+                index = self.values[member.operands[0]]
+                f.fail_if(f.any(f.compare("uge", index, self.size(member.data))))
+                return index
+        operands = [self.values[operand] for operand in member.operands]
+        source = member.operands[-1].dtype
+        if member.operation == "convert":
+            return elements.convert(operands[0], source, member.dtype)
+        return elements.apply(member.operation, source, *operands)
+
+    def number(self, value: Any, dtype: torch.dtype) -> Value:
+        if isinstance(value, Argument):
+            given = self.given[value]
+            source = torch.float64 if given.is_float else torch.int64
+            return given if source == dtype else elements.convert(given, source, dtype)
+        if dtype in elements.HALVES:
+            value = torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype).item()
+        elif not dtype.is_floating_point and dtype != torch.bool and not math.isfinite(value):
+            value = 0
+        return self.f.constant(value, IN_REGISTERS[dtype])
+
+    def uniform_part(self, index: Index) -> Value:
+        if index not in self.values:
+            total = self.size(index.constant)
+            # Outer axes come first, so that their sum can leave the inner loops.
+            for atom, value in list(self.values.items()):
+                if atom in index.terms and value.lanes == 1:
+                    term = value * self.size(index.terms[atom])
+                    total = term if total.text == "0" else total + term
+            self.values[index] = total
+        return self.values[index]
+
+    def scattered_atoms(self, index: Index) -> list[Node]:
+        return [atom for atom in index.terms if self.values[atom].lanes > 1]
+
+    def index(self, index: Index, dtype: torch.dtype = torch.int64) -> Value:
+        def narrowed(value: Value) -> Value:
+            return value if dtype == torch.int64 else elements.convert(value, torch.int64, dtype)
+
+        total = narrowed(self.uniform_part(index))
+        if self.lane is not None and self.lane in index.terms:
+            counts = self.f.constant(range(self.lanes), total.element)
+            total = total + counts * narrowed(self.size(index.terms[self.lane]))
+        for atom in self.scattered_atoms(index):
+            total = total + narrowed(self.values[atom] * self.size(index.terms[atom]))
+        return total
+
+    # Memory
+
+    def pointer(self, buffer: Buffer) -> Value:
+        if not buffer.is_scratch:
+            return self.given[self.arguments.buffer(buffer)]
+        if buffer not in self.scratch:
+            self.scratch[buffer] = self.f.stack(IN_MEMORY[buffer.dtype], SCRATCH_ELEMENTS)
+        return self.scratch[buffer]
+
+    def lane_step(self, index: Index) -> Value:
+        return self.size(0 if self.lane is None else index.terms.get(self.lane, 0))
+
+    def load(self, buffer: Buffer, index: Index) -> Value:
+        f, lanes, step = self.f, self.lanes, self.lane_step(index)
+        if self.scattered_atoms(index):
+            return elements.widen(f.load(self.pointer(buffer) + self.index(index)), buffer.dtype)
+        first = self.pointer(buffer) + self.uniform_part(index)
+        if step.text in ("0", "1"):
+            value = f.load(first, lanes if step.text == "1" else 1)
+        elif step.text == "-1":
+            value = f.shuffle(f.load(first + (1 - lanes), lanes), None, range(lanes)[::-1])
+        elif step.text == "2":  # the halves overlap, so as not to read past the last element
+            halves = f.load(first, lanes), f.load(first + (lanes - 1), lanes)
+            value = f.shuffle(*halves, [2 * n + (2 * n >= lanes) for n in range(lanes)])
+        else:
+            value = f.constant(0, first.pointee, lanes)
+            for lane in range(lanes):
+                value = f.insert(value, f.load(first), lane)
+                first = first + step
+        return elements.widen(value, buffer.dtype)
+
+    def store(self, store: Store) -> None:
+        f, dtype, step = self.f, store.buffer.dtype, self.lane_step(store.index)
+        value = self.values[store.value]
+        if store.combine:
+            old = self.load(store.buffer, store.index)
+            value = elements.apply(store.combine, dtype, f.like(value, old), old)
+        value = f.splat(elements.narrow(value, dtype, is_rounded=True), self.lanes)
+        first = self.pointer(store.buffer) + self.uniform_part(store.index)
+        if self.lanes == 1 or step.text == "1":
+            f.store(first, value)
+            return
+        for lane in range(self.lanes):
+            f.store(first, f.extract(value, lane))
+            first = first + step

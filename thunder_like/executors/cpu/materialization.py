@@ -1,0 +1,101 @@
+"""Chooses which tensors of a region get loops of their own. The rest are computed where used.
+
+Choosing one too many seldom costs anything: if all its readers end up in its kernel, they take its
+value from a register and it never reaches memory.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from thunder_like.executors.cpu.evaluation import REDUCTIONS, VIEWS, operation_name
+from thunder_like.ir import BoundSymbol, TensorProxy
+from thunder_like.ir.numbers import hint, same
+from thunder_like.ops import prims
+
+# Costs are roughly in vector instructions.
+MEMORY_COST = 4
+_COSTS = {"div": 4, "sqrt": 6, "rsqrt": 10, "exp": 15, "expm1": 15, "tanh": 18, "sigmoid": 18}
+_COSTS |= {"erf": 26, "log": 24, "log2": 24, "log1p": 34, "sin": 30, "cos": 30, "pow": 100}
+_MOST_RECOMPUTED = 45
+_MOST_INLINED = 400
+_DEEPEST = 60  # evaluation recurses
+_MOST_INLINED_PARTS = 4
+_TINY = 1024  # recomputing this many elements is quicker than launching a kernel
+
+_FREE = {*VIEWS, prims.relayout, prims.write, prims.full, prims.iota, prims.cat, prims.pad}
+_MOVING = {*VIEWS, prims.cat, prims.pad, prims.gather}
+
+
+def cost(operation: str) -> int:
+    return _COSTS.get(operation, 1)
+
+
+def choose(lines: Sequence[BoundSymbol], required: set[TensorProxy]) -> set[TensorProxy]:
+    """The tensors to materialise, among them the required ones and the results of reductions."""
+    chosen = required | {x for line in lines if line.symbol in REDUCTIONS for x in line.outputs}
+    shared, repeats = _uses(lines, chosen)
+    work: dict[TensorProxy, dict[Any, int]] = {}  # by part, so that shared parts count once
+    arithmetic: set[TensorProxy] = set()
+    depths: dict[TensorProxy, int] = {}
+    for line in lines:
+        x = line.outputs[0]
+        if x in chosen:
+            continue
+        parts: dict[Any, int] = {}
+        for operand in line.inputs:
+            parts |= work.get(operand) or {operand: MEMORY_COST}
+        if line.symbol in _MOVING:
+            parts = {line: sum(parts.values())}
+        if line.symbol not in _FREE:
+            parts[x] = cost(operation_name(line.symbol))
+        total = sum(parts.values())
+        depth = 1 + max([depths.get(operand, 0) for operand in line.inputs], default=0)
+        computes = line.symbol not in _FREE or not arithmetic.isdisjoint(line.inputs)
+        if (
+            (x in shared and total > _MOST_RECOMPUTED and line.symbol is not prims.broadcast)
+            or (x in repeats and computes and total > MEMORY_COST + 1)
+            or (line.symbol is prims.cat and len(line.inputs) > _MOST_INLINED_PARTS)
+            or total > _MOST_INLINED
+            or depth > _DEEPEST
+        ):
+            chosen.add(x)
+            continue
+        work[x], depths[x] = parts or {x: 0}, depth
+        if computes:
+            arithmetic.add(x)
+    return chosen
+
+
+def _uses(
+    lines: Sequence[BoundSymbol], chosen: set[TensorProxy]
+) -> tuple[set[TensorProxy], set[TensorProxy]]:
+    """The tensors that are evaluated in several places, and those that a loop would keep redoing."""
+    places: dict[TensorProxy, Any] = {}
+    shared: set[TensorProxy] = set()
+    repeats: set[TensorProxy] = set()
+    for line in reversed(lines):
+        x = line.outputs[0]
+        starts_anew = x in chosen or line.symbol in _MOVING
+        place = line if starts_anew else places.get(x)
+        for operand in line.inputs:
+            if places.setdefault(operand, place) is not place or (x in shared and x not in chosen):
+                shared.add(operand)
+        if _repeats_operand(line):
+            repeats.add(line.inputs[0])
+    return shared, repeats
+
+
+def _repeats_operand(line: BoundSymbol) -> bool:
+    if line.symbol not in (prims.broadcast, prims.gather):
+        return False
+    source, result = line.inputs[0], line.outputs[0]
+    elements, results = (math.prod(map(hint, x.shape)) for x in (source, result))
+    if results < 2 * elements or results <= _TINY:
+        return False
+    if line.symbol is prims.gather:
+        return True
+    # What is repeated only along the last dimensions moves out of the inner loop by itself.
+    sizes = (1,) * (result.ndim - source.ndim) + source.shape
+    kept = [not same(a, 1) for a, b in zip(sizes, result.shape, strict=True) if not same(b, 1)]
+    return kept != sorted(kept, reverse=True)

@@ -1,0 +1,249 @@
+"""Merges stages into kernels, so that what one stores or loads the next finds in a register."""
+
+import graphlib
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from thunder_like.executors.cpu import expressions
+from thunder_like.executors.cpu.expressions import (
+    Buffer,
+    Index,
+    Node,
+    Rewriter,
+    along,
+    combine,
+    count,
+    exact_quotient,
+)
+from thunder_like.executors.cpu.stages import Stage
+from thunder_like.ir import Size
+from thunder_like.ir.numbers import hint, same
+
+_MOST_NODES = 800
+_MOST_BUFFERS = 32
+_MOST_CANDIDATES = 6
+_TINY = 4096  # elements, for which saving a launch is reason enough to merge
+
+
+def merge_stages(stages: Sequence[Stage]) -> list[Stage]:
+    """Fewer stages with the same effect, in a valid order and with as few axes as possible."""
+    graph = _Graph()
+    for stage in stages:
+        graph.add(stage)
+    kept: list[Stage] = []
+    loaded: set[Buffer] = set()
+    for stage in reversed(graph.in_order()):
+        stores = [s for s in stage.stores if s.buffer in loaded or not s.buffer.is_temporary]
+        if stores:
+            kept.append(_coalesced(replace(stage, stores=stores)))
+            loaded.update(kept[-1].loads)
+    return kept[::-1]
+
+
+class _Graph:
+    """Kernels, each under the number of its first stage, and what each must follow."""
+
+    def __init__(self) -> None:
+        self.kernels: dict[int, Stage] = {}
+        self.needs: dict[int, set[int]] = {}
+        self.users: dict[Buffer, list[int]] = {}
+        self.merged_into: list[int] = []
+
+    def add(self, stage: Stage) -> None:
+        number = len(self.merged_into)
+        self.merged_into.append(number)
+        self.kernels[number], self.needs[number] = stage, set()
+        gains: dict[int, int] = {}
+        for buffer in stage.buffers:
+            users = self.users.setdefault(buffer, [])
+            users[:] = dict.fromkeys(map(self._find, users))
+            for other in users:
+                kernel = self.kernels[other]
+                # Stages that overwrite come last, and every load is of an input's old values.
+                is_made = buffer in kernel.stored and buffer not in kernel.overwrites
+                if (is_made and buffer in stage.loads) or buffer in stage.overwrites:
+                    self.needs[number].add(other)
+                gains[other] = gains.get(other, 0) + buffer.elements_hint * (1 + is_made)
+            users.append(number)
+        for other in sorted(gains, key=lambda other: (-gains[other], -other))[:_MOST_CANDIDATES]:
+            number = self._try_to_merge(other, number)
+
+    def _find(self, number: int) -> int:
+        while self.merged_into[number] != number:
+            number = self.merged_into[number]
+        return number
+
+    def _direct_needs(self, number: int) -> set[int]:
+        return set(map(self._find, self.needs[number])) - {number}
+
+    def _is_separated(self, early: int, late: int) -> bool:
+        """Whether a third kernel must run between the two."""
+        pending = list(self._direct_needs(late) - {early})
+        seen = set(pending)
+        while pending:
+            found = self._direct_needs(pending.pop()) - seen
+            if early in found:
+                return True
+            seen |= found
+            pending += found
+        return False
+
+    def _try_to_merge(self, other: int, number: int) -> int:
+        early, late = (number, other) if number in self._direct_needs(other) else (other, number)
+        if self._is_separated(early, late) or self._is_separated(late, early):
+            return number
+        merged = _merged(self.kernels[early], self.kernels[late])
+        if merged is None:
+            return number
+        kept, gone = sorted((other, number))
+        self.kernels[kept], self.merged_into[gone] = merged, kept
+        self.needs[kept] |= self.needs.pop(gone)
+        del self.kernels[gone]
+        return kept
+
+    def in_order(self) -> list[Stage]:
+        order = graphlib.TopologicalSorter({n: sorted(self._direct_needs(n)) for n in self.kernels})
+        return [self.kernels[number] for number in order.static_order()]
+
+
+def _merged(early: Stage, late: Stage) -> Stage | None:
+    if len(early.nodes) + len(late.nodes) > _MOST_NODES:
+        return None
+    if len({*early.buffers, *late.buffers}) > _MOST_BUFFERS:
+        return None
+    splits = _common_axes(early, late)
+    if splits is None:
+        return None
+    early = _with_axes(early, splits[0])
+    known = {(s.buffer, s.index): s.value for s in early.stores if not s.combine}
+    known = {place: value for place, value in known.items() if place[0] not in early.overwrites}
+    late = _with_axes(late, splits[1])
+    if not _have_compatible_roles(early, late):
+        return None
+    is_related = False
+    for buffer, indices in late.loads.items():
+        if buffer in early.stored and buffer not in early.overwrites:
+            if any((buffer, index) not in known for index in indices):
+                return None
+            is_related = True
+        is_related = is_related or not indices.isdisjoint(early.loads.get(buffer, ()))
+    axes = max(early.axes, late.axes, key=len)
+    if not is_related and hint(count(axes)) > _TINY:
+        return None
+    if not early.stored.keys().isdisjoint(late.loads):
+        late = late.rewritten(Rewriter({}, known))
+    merged = Stage(
+        axes,
+        early.stores + late.stores,
+        early.reduced | late.reduced,
+        early.shared | late.shared,
+        early.share or late.share,
+        early.overwrites | late.overwrites,
+    )
+    return merged if _overwrites_safely(merged) else None
+
+
+def _overwrites_safely(stage: Stage) -> bool:
+    """Whether each element that it overwrites is read only at the point that does so."""
+    return all(len(stage.stored[b].union(stage.loads.get(b, ()))) == 1 for b in stage.overwrites)
+
+
+def _have_compatible_roles(first: Stage, second: Stage) -> bool:
+    """See Note [Two kinds of reduction]."""
+    if first.reduced and second.reduced:
+        kinds = [(stage.reduced, stage.reduced == stage.shared) for stage in (first, second)]
+        if kinds[0] != kinds[1]:
+            return False
+    if first.share and second.share:
+        return first.share is second.share and first.shared == second.shared
+    sharing, other = (first, second) if first.share else (second, first)
+    if not sharing.share or not other.reduced or sharing.reduced:
+        return True
+    return sharing.axes[-1] in other.reduced and sharing.shared.isdisjoint(other.reduced)
+
+
+Splits = dict[Node, list[Node]]  # the axes, outermost first, that each old one becomes
+
+
+def _common_axes(first: Stage, second: Stage) -> tuple[Splits, Splits] | None:
+    """Lay one's domain over the other's, or over just the rows of the other's reduction."""
+    if same(count(first.axes), count(second.axes)):
+        return _refine(first.axes, second.axes)
+    for large, small in ((first, second), (second, first)):
+        rows = [member for member in large.axes if member not in large.reduced]
+        has_rows = large.reduced and large.reduced != large.shared
+        if (
+            has_rows
+            and not (small.reduced or small.shared)
+            and same(count(rows), count(small.axes))
+        ):
+            splits = _refine(rows, small.axes)
+            return splits if splits is None or large is first else (splits[1], splits[0])
+    return None
+
+
+def _refine(first: list[Node], second: list[Node]) -> tuple[Splits, Splits] | None:
+    """Split two lists of axes until they agree, reusing those of the first where possible."""
+    splits: tuple[Splits, Splits] = ({a: [] for a in first}, {a: [] for a in second})
+    pending = [[(member, member.extent) for member in axes] for axes in (first, second)]
+    while all(pending):
+        heads = [axes.pop() for axes in pending]
+        extent: Size = min((left for _, left in heads), key=hint)
+        old = heads[0][0]
+        is_whole = same(extent, old.extent) and not splits[0][old]
+        new = old if is_whole else expressions.axis((old, "part", len(splits[0][old])), extent)
+        for (member, left), axes, split in zip(heads, pending, splits, strict=True):
+            rest = exact_quotient(left, extent)
+            if rest is None:
+                return None
+            split[member].insert(0, new)
+            if not same(rest, 1):
+                axes.append((member, rest))
+    return None if any(pending) else splits
+
+
+def _with_axes(stage: Stage, splits: Splits) -> Stage:
+    changed = {old: new for old, new in splits.items() if new != [old]}
+    if not changed:
+        return stage
+
+    def renamed(axes: Iterable[Node]) -> list[Node]:
+        return [new for old in axes for new in changed.get(old, [old])]
+
+    return replace(
+        stage.rewritten(Rewriter({old: _flattened(new) for old, new in changed.items()})),
+        axes=renamed(stage.axes),
+        reduced=frozenset(renamed(stage.reduced)),
+        shared=frozenset(renamed(stage.shared)),
+    )
+
+
+def _flattened(axes: Sequence[Node]) -> Index:
+    return combine([(along(a), count(axes[place + 1 :])) for place, a in enumerate(axes)])
+
+
+def _coalesced(stage: Stage) -> Stage:
+    """Make one axis of neighbours that every index steps through as one."""
+    indices = {member.index for member in stage.nodes if member.index is not None}
+    indices.update(store.index for store in stage.stores)
+
+    def continues(outer: Node, inner: Node) -> bool:
+        return all(
+            (outer in role) == (inner in role) for role in (stage.reduced, stage.shared)
+        ) and all(
+            same(index.terms.get(outer, 0), index.terms.get(inner, 0) * inner.extent)
+            for index in indices
+        )
+
+    runs: list[list[Node]] = []
+    for member in stage.axes:
+        if runs and continues(runs[-1][-1], member):
+            runs[-1].append(member)
+        else:
+            runs.append([member])
+    splits: Splits = {}
+    for *outer, inner in runs:
+        if outer:
+            splits |= {member: [] for member in outer}
+            splits[inner] = [expressions.axis((inner, "run"), count([*outer, inner]))]
+    return _with_axes(stage, splits)
