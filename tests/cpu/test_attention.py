@@ -5,11 +5,11 @@ import torch
 
 from thunder_like.executors.cpu import products
 from thunder_like.executors.cpu.native import current_target, using_target
-from thunder_like.executors.cpu.products import attention_planning
+from thunder_like.executors.cpu.products.attention import planning
 from thunder_like.ir import Names, building
 from thunder_like.ir.proxies import map_leaves
 from thunder_like.ir.strides import same_layout
-from thunder_like.ops.attention import attention, attention_backward
+from thunder_like.ops.attention import flash, flash_backward
 from thunder_like.ops.recording import proxy_like
 
 
@@ -25,12 +25,12 @@ def run_ours(symbol, *args, **kwargs):
 def check(query, key, value, is_causal=False, gradient=None, **options):
     gradient = torch.randn_like(query) if gradient is None else gradient
     forward = query, key, value, 0.0, is_causal
-    out, logarithms = attention.function(*forward, **options)
+    out, logarithms = flash.function(*forward, **options)
     backward = gradient, query, key, value, out, logarithms, 0.0, is_causal
-    expected = out, logarithms, *attention_backward.function(*backward, **options)
+    expected = out, logarithms, *flash_backward.function(*backward, **options)
     actual = (
-        *run_ours(attention, *forward, **options),
-        *run_ours(attention_backward, *backward, **options),
+        *run_ours(flash, *forward, **options),
+        *run_ours(flash_backward, *backward, **options),
     )
     # Eager rounds the weights and their gradient to the operands' dtype, and we do not.
     tolerance = {} if query.dtype == torch.float32 else {"atol": 0.04, "rtol": 0.02}
@@ -99,7 +99,7 @@ def test_nan_shows_through_a_mask(poisoned):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_low_precision(dtype, monkeypatch):
-    monkeypatch.setattr(attention_planning, "_prefers_library", lambda *_: False)
+    monkeypatch.setattr(planning, "_prefers_library", lambda *_: False)
     mask = hiding(torch.rand(30, 30) < 0.3).to(dtype)
     check(*(heads(1, 2, 30, 24, dtype) for _ in range(3)), attn_mask=mask)
 

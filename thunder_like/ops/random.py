@@ -21,7 +21,7 @@ from thunder_like.ops.registry import aten, expansion, gradient, shape_rule
 from thunder_like.ops.terms import FLOATS, Term, as_term, call, formula, is_ordinary
 
 _LIMIT = 2**31  # of int32
-_UNIFORM_BITS = 24
+UNIFORM_BITS = 24
 _DRAWS = Tag.RANDOM | Tag.MAY_RAISE
 
 
@@ -29,17 +29,17 @@ def _mixed(bits: Any, shift: int, multiplier: int) -> Any:
     return (bits ^ ((bits >> shift) & (2 ** (32 - shift) - 1))) * multiplier
 
 
-def _uniform(counter: Any, first_key: Any, second_key: Any) -> Any:
+def uniform(counter: Any, first_key: Any, second_key: Any) -> Any:
     """Integers in `[0, 2**24)`, from int32 terms or tensors. Products wrap around."""
     bits = _mixed(counter + first_key, 17, 0xED5AD4BB - 2**32)
     bits = _mixed(bits ^ second_key, 11, 0xAC4C1B51 - 2**32)
     bits = _mixed(bits, 15, 0x31848BAB)
-    return (bits >> (32 - _UNIFORM_BITS)) & (2**_UNIFORM_BITS - 1)
+    return (bits >> (32 - UNIFORM_BITS)) & (2**UNIFORM_BITS - 1)
 
 
 def _run_mask(seed: torch.Tensor, shape: Any, strides: Any, chance: float) -> torch.Tensor:
     counter = torch.arange(math.prod(shape), dtype=torch.int32, device=seed.device)
-    mask = _uniform(counter, *seed).float() < chance * 2**_UNIFORM_BITS
+    mask = uniform(counter, *seed).float() < chance * 2**UNIFORM_BITS
     return mask.as_strided(shape, strides)  # type: ignore[no-any-return]
 
 
@@ -58,7 +58,7 @@ def _mask(seed: Term, shape: Shape, strides: Shape, chance: Any) -> Any:
         steps = call(prims.iota, shape[dim], seed.device).to(torch.int32) * strides[dim]
         counter = counter + steps.along(dim, len(shape))
     keys = (seed.slice(0, position, 1, 1).shaped(()) for position in range(2))
-    return _uniform(counter, *keys).to(torch.float32) < chance * 2**_UNIFORM_BITS
+    return uniform(counter, *keys).to(torch.float32) < chance * 2**UNIFORM_BITS
 
 
 @expansion(aten.bernoulli.p)

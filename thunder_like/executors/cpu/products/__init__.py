@@ -2,12 +2,12 @@
 
 from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.native import current_target
-from thunder_like.executors.cpu.products.attention_planning import implement_attention
+from thunder_like.executors.cpu.products.attention.planning import implement_flash, implement_general
 from thunder_like.executors.cpu.products.layouts import planned
-from thunder_like.executors.cpu.products.matrices import ELEMENTS
+from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import plan_product
 from thunder_like.ir import BoundSymbol, Symbol, Tag, Trace
-from thunder_like.ops.attention import attention, attention_backward
+from thunder_like.ops import attention
 from thunder_like.ops.registry import aten
 from thunder_like.transforms.products import improve_products
 
@@ -15,12 +15,14 @@ _PRODUCTS = {getattr(aten, name).default for name in "mm addmm bmm baddbmm mv ad
 
 
 def implement(line: BoundSymbol) -> Symbol | None:
-    if line.symbol in (attention, attention_backward):
-        return implement_attention(line)
+    if line.symbol in (attention.flash, attention.flash_backward):
+        return implement_flash(line)
+    if line.symbol in (attention.general, attention.general_backward):
+        return implement_general(line)
     if line.symbol not in _PRODUCTS or line.kwargs:
         return None
     first = line.inputs[0]
-    if first.device.type != "cpu" or first.dtype not in ELEMENTS:
+    if first.device.type != "cpu" or first.dtype not in FLOATS:
         return None
     function = planned(plan_product, (current_target(), first.dtype), line.inputs)
     name = line.symbol.name.replace("aten.", "cpu_")

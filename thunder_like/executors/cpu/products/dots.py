@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
-from thunder_like.executors.cpu.products.matrices import ELEMENTS, Batch, Matrix
+from thunder_like.executors.cpu.products.matrices import Arguments, Matrix
 
 MOST_ROWS = 4
 
@@ -19,17 +19,16 @@ MOST_ROWS = 4
 def dots_kernel(
     target: Target, dtype: torch.dtype, rows: int, addends: int, transposed: bool
 ) -> Callable[..., None]:
-    """`launch(workers, out, *addends, left, right, workers, batches, columns, depth, *strides)`.
+    """`launch(workers, numbers, out, *addends, left, right)`.
 
+    `numbers` holds the workers, batches, columns and depth, and then the strides.
     `transposed` means that the kernel's `left` is the last tensor, not the one before.
     """
     k = Kernel()
-    pointers = [k.pointer(ELEMENTS[dtype]) for _ in range(3 + addends)]
-    if transposed:
-        pointers[-2:] = pointers[-1], pointers[-2]
-    workers, batches, columns, depth = (k.integer() for _ in range(4))
-    unit_axes = [None] * (1 + addends) + [1, 0]
-    operands = [Batch.declare(p, dtype, axis) for p, axis in zip(pointers, unit_axes, strict=True)]
+    arguments, order = Arguments(k), -1 if transposed else 1
+    workers, batches, columns, depth = (arguments.number() for _ in range(4))
+    operands = [arguments.batch(dtype, None) for _ in range(1 + addends)]
+    operands += [arguments.batch(dtype, axis) for axis in (1, 0)[::order]][::order]
     together = 4 if rows <= 2 or target.registers > 16 else 2
     groups = (columns + (together - 1)) // together
     tasks = batches * groups

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
-from thunder_like.executors.cpu.products.matrices import ELEMENTS, Batch, Matrix, along_row, is_unit
+from thunder_like.executors.cpu.products.matrices import Arguments, Matrix, along_row, is_unit
 from thunder_like.executors.cpu.products.packing import pack
-from thunder_like.executors.cpu.products.tiles import LINE_WORDS, UNROLL, Sums, Tile
+from thunder_like.executors.cpu.products.tiles import LINE_WORDS, UNROLL, Tile
 
 STRIPS_PACKED_TOGETHER = 16
 
@@ -59,9 +59,9 @@ class Sizes(NamedTuple):
 
 @functools.cache
 def gemm_kernel(variant: Variant) -> Callable[..., None]:
-    """`launch(workers, scratch, out, *addends, left, right, *sizes, *strides)`.
+    """`launch(workers, numbers, scratch, out, *addends, left, right)`.
 
-    Each tensor has a batch, a row and a column stride.
+    `numbers` holds the sizes, and then each tensor's batch, row and column stride.
     """
     return compile_kernel(write_gemm(variant))
 
@@ -75,15 +75,16 @@ class _Writer:
         self.variant, self.tile = variant, variant.tile
         k = self.k = Kernel()
         k.target = variant.tile.target
+        arguments = Arguments(k)
         scratch = k.pointer("float")
-        dtypes = [variant.out_dtype] * (1 + variant.addends) + [variant.dtype] * 2
-        pointers = [k.pointer(ELEMENTS[dtype]) for dtype in dtypes]
-        if variant.transposed:
-            pointers[-2:] = pointers[-1], pointers[-2]
-        self.sizes = Sizes(*(k.integer() for _ in Sizes._fields))
-        unit_axes: list[int | None] = [0 if variant.transposed else 1] * (1 + variant.addends)
-        unit_axes += [variant.left_unit_axis, variant.right_unit_axis]
-        self.operands = list(map(Batch.declare, pointers, dtypes, unit_axes))
+        self.sizes = Sizes(*(arguments.number() for _ in Sizes._fields))
+        results = [
+            arguments.batch(variant.out_dtype, int(not variant.transposed))
+            for _ in range(1 + variant.addends)
+        ]
+        order = -1 if variant.transposed else 1
+        unit_axes = (variant.left_unit_axis, variant.right_unit_axis)[::order]
+        self.operands = results + [arguments.batch(variant.dtype, n) for n in unit_axes][::order]
         self.slab = scratch + k.first * self.sizes.scratch_words
         self.strips = self.slab + self.sizes.strips_offset
         self.sums = self.slab + self.sizes.sums_offset
@@ -218,7 +219,7 @@ class _Writer:
         with k.when(self.is_first) as otherwise:
             tile.store(place, stride, sums)
             otherwise()
-            tile.store(place, stride, _added(sums, tile.load(place, stride)))
+            tile.add_to(place, stride, sums)
         if finishes:
             with k.when(self.is_last):
                 results = [result.starting_at(row, column) for result in self.results]
@@ -258,7 +259,3 @@ class _Strip(NamedTuple):
     rows: list[Value]
     step: Value | int
     each_round: Callable[[Value], None] | None = None
-
-
-def _added(left: Sums, right: Sums) -> Sums:
-    return [[a + b for a, b in zip(*rows, strict=True)] for rows in zip(left, right, strict=True)]

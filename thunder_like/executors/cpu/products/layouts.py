@@ -30,13 +30,14 @@ class Layout(NamedTuple):
 def planned(
     planner: Callable[..., Callable[..., Any]], settings: tuple[Any, ...], inputs: list[TensorProxy]
 ) -> Callable[..., Any]:
-    """The function of the inputs that `planner(*settings, *layouts)` gives."""
+    """The function of the inputs, and perhaps of more, that `planner(*settings, *layouts)` gives."""
     hints = [(tuple(map(hint, x.shape)), tuple(map(hint, x.strides))) for x in inputs]
     settings = (planner, torch.get_num_threads(), settings)
     expected = _plan(settings, *hints)
     if not any(tensor.variables for tensor in inputs):
         return expected
-    return lambda *tensors: _plan(settings, *[(x.shape, x.stride()) for x in tensors])(*tensors)
+    count = len(inputs)
+    return lambda *args: _plan(settings, *[(x.shape, x.stride()) for x in args[:count]])(*args)
 
 
 @functools.lru_cache(_KEPT_PLANS)

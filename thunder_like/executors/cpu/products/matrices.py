@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from thunder_like.executors.cpu import elements
 from thunder_like.executors.cpu.native import Kernel, Value
 
-ELEMENTS = {torch.float32: "float", torch.bfloat16: "i16", torch.float16: "half"}
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # those that are summed as float32
 
 
 @dataclass(frozen=True)
@@ -34,21 +35,11 @@ class Matrix:
 
     def load(self, row: Value | int, column: Value | int, lanes: int = 1) -> Value:
         """Neighbours in memory, as float32."""
-        f = self.pointer.function
-        value = f.load(self.at(row, column), lanes)
-        if self.dtype == torch.bfloat16:
-            return f.bitcast(f.cast("zext", value, "i32") << 16, "float")
-        return value if self.dtype == torch.float32 else f.cast("fpext", value, "float")
+        value = elements.widen(self.pointer.function.load(self.at(row, column), lanes), self.dtype)
+        return elements.convert(value, self.dtype, torch.float32)
 
     def store(self, row: Value | int, column: Value | int, value: Value) -> None:
-        f = self.pointer.function
-        if self.dtype == torch.bfloat16:
-            bits = f.bitcast(value, "i32")
-            rounded = (bits + 0x7FFF + (bits.shifted_right(16) & 1)).shifted_right(16)
-            value = f.cast("trunc", f.select(value.differs(value), 0x7FC0, rounded), "i16")
-        elif self.dtype == torch.float16:
-            value = f.cast("fptrunc", value, "half")
-        f.store(self.at(row, column), value)
+        self.pointer.function.store(self.at(row, column), elements.narrow(value, self.dtype))
 
 
 @dataclass(frozen=True)
@@ -58,17 +49,6 @@ class Batch:
     first: Matrix
     strides: tuple[Value, ...]
 
-    @staticmethod
-    def declare(pointer: Value, dtype: torch.dtype, unit_axis: int | None, rank: int = 3) -> Batch:
-        """Take the strides of a tensor of this rank as the kernel's next arguments."""
-        k = pointer.function
-        assert isinstance(k, Kernel)
-        *outer, row, column = (k.integer() for _ in range(rank))
-        matrix = Matrix(
-            pointer, dtype, 1 if unit_axis == 0 else row, 1 if unit_axis == 1 else column
-        )
-        return Batch(matrix, tuple(outer))
-
     def at(self, *indices: Value) -> Matrix:
         pointer = self.first.pointer
         for index, stride in zip(indices, self.strides, strict=True):
@@ -76,14 +56,56 @@ class Batch:
         return replace(self.first, pointer=pointer)
 
 
+class Arguments:
+    """Declares a `Table` of sizes and strides as a kernel's next argument, and reads it in order."""
+
+    def __init__(self, k: Kernel) -> None:
+        self._k, self._table, self._count = k, k.pointer("i64"), 0
+
+    def number(self) -> Value:
+        self._count += 1
+        with self._k.at_entry():
+            return self._k.load(self._table + (self._count - 1))
+
+    def batch(self, dtype: torch.dtype, unit_axis: int | None, rank: int = 3) -> Batch:
+        """The next argument is a tensor, and the next numbers are its strides."""
+        pointer = self._k.pointer(elements.IN_MEMORY[dtype])
+        *outer, row, column = (self.number() for _ in range(rank))
+        strides = 1 if unit_axis == 0 else row, 1 if unit_axis == 1 else column
+        return Batch(Matrix(pointer, dtype, *strides), tuple(outer))
+
+
 def is_unit(stride: Value | int) -> bool:
     return isinstance(stride, int) and stride == 1
 
 
-def along_row(k: Kernel, length: Value, body: Callable[[Value, int], None]) -> None:
+def along_row(k: Kernel, length: Value | int, body: Callable[[Value, int], None]) -> None:
     """Emit `body(start, lanes)` over a row, in vectors and then in scalars."""
     lanes = k.target.lanes(4)
-    with k.loop(0, length & -lanes, lanes) as start:
-        body(start, lanes)
-    with k.loop(length & -lanes, length) as start:
-        body(start, 1)
+    whole = length & -lanes
+    for first, last, step in ((0, whole, lanes), (whole, length, 1)):
+        if isinstance(length, Value) or first != last:
+            with k.loop(first, last, step) as start:
+                body(start, step)
+
+
+def transposing(
+    k: Kernel,
+    source: Matrix,
+    height: Value | int,
+    width: Value | int,
+    take: Callable[[Value, Value, Value], None],
+) -> None:
+    """Emit `take(column, row, values)` over a matrix, with values that run down from `row`."""
+    lanes = k.target.lanes(4)
+    whole_height, whole_width = k.index(height & -lanes), k.index(width & -lanes)
+    if not any(isinstance(size, int) and size < lanes for size in (height, width)):
+        with k.loop(0, whole_height, lanes) as row, k.loop(0, whole_width, lanes) as column:
+            square = [source.load(row + n, column, lanes) for n in range(lanes)]
+            for n, values in enumerate(k.transpose(square)):
+                take(column + n, row, values)
+    with (
+        k.loop(k.select(whole_width < width, 0, whole_height), height) as row,
+        k.loop(k.select(row < whole_height, whole_width, 0), width) as column,
+    ):
+        take(column, row, source.load(row, column))

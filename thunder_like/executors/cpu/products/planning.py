@@ -13,6 +13,7 @@ from thunder_like.executors.cpu.native import Target, empty, empty_strided, usin
 from thunder_like.executors.cpu.products import dots, gemm
 from thunder_like.executors.cpu.products.layouts import Layout
 from thunder_like.executors.cpu.products.resources import (
+    Table,
     cache_bytes,
     parts,
     round_up,
@@ -66,7 +67,9 @@ class Problem(NamedTuple):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return tuple(itertools.chain(*self.results, self.left, self.right))
+        """In the order of the caller's tensors."""
+        operands = (self.right, self.left) if self.is_transposed else (self.left, self.right)
+        return tuple(itertools.chain(*self.results, *operands))
 
     @property
     def workers(self) -> int:
@@ -146,12 +149,12 @@ def _plan_library(result: Layout, dtype: torch.dtype, addends: int) -> Plan:
 def _plan_dots(problem: Problem, result: Layout, dtype: torch.dtype, target: Target) -> Plan:
     addends, workers = len(problem.results) - 1, problem.workers
     launch = dots.dots_kernel(target, dtype, problem.rows, addends, problem.is_transposed)
-    numbers = (workers, problem.batches, problem.columns, problem.depth, *problem.strides)
+    numbers = Table((workers, problem.batches, problem.columns, problem.depth, *problem.strides))
     shape, strides = result
 
     def run(*tensors: torch.Tensor) -> torch.Tensor:
         out = empty_strided(shape, strides, dtype)
-        launch(workers, out, *tensors, *numbers)
+        launch(workers, numbers, out, *tensors)
         return out
 
     return run
@@ -204,13 +207,13 @@ def _plan_tiles(
     pairs = dtype == torch.bfloat16 and multiplies_pairs(target) and last_depth % 2 == 0
     variant = _variant(problem, dtype, out_dtype, target, pairs)
     sizes = _sizes(problem, variant, last_depth)
-    launch, numbers = gemm.gemm_kernel(variant), (*sizes, *problem.strides)
+    launch, numbers = gemm.gemm_kernel(variant), Table((*sizes, *problem.strides))
     workers, words = sizes.workers, sizes.workers * sizes.scratch_words
     shape, strides = result
 
     def run(*tensors: torch.Tensor) -> torch.Tensor:
         out = empty_strided(shape, strides, out_dtype)
-        launch(workers, scratch(words), out, *tensors, *numbers)
+        launch(workers, numbers, scratch(words), out, *tensors)
         return out
 
     return run

@@ -1,7 +1,11 @@
 """What a kernel may count on: threads, caches and scratch memory."""
 
+from __future__ import annotations
+
+import array
 import functools
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -41,6 +45,18 @@ def scratch(words: int) -> torch.Tensor | None:
             return empty((words,), torch.float32)
         _kept.tensor, _kept.words = empty((words,), torch.float32), words
     return _kept.tensor
+
+
+class Table(int):
+    """The address of some integers, which it keeps alive. One argument is quicker than thirty."""
+
+    entries: array.array[int]
+
+    def __new__(cls, entries: Iterable[int]) -> Table:
+        stored = array.array("q", entries)
+        table = super().__new__(cls, stored.buffer_info()[0])
+        table.entries = stored
+        return table
 
 
 def parts(total: int, size: int) -> int:

@@ -5,6 +5,7 @@ Tiles read 32-bit words, through pointers to "float". A word is one float32, or,
 `pairs`, two bfloat16 values that are neighbours along the summed dimension. Sums are float32.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -56,7 +57,7 @@ class Tile:
         row_step: Value | int,
         panel: Value,
         panel_step: Value | int,
-        depth: Value,
+        depth: Value | int,
         each_round: Callable[[Value], None] | None = None,
     ) -> Sums:
         """Add `rows[i][n * row_step] * panel[n * panel_step + j]` to sum (i, j), for n < depth.
@@ -85,8 +86,9 @@ class Tile:
             if each_round:
                 each_round(step)
             take_steps(step, UNROLL)
-        with f.loop(unrolled, depth) as step:
-            take_steps(step, 1)
+        if isinstance(depth, Value) or depth % UNROLL:
+            with f.loop(unrolled, depth) as step:
+                take_steps(step, 1)
         return [[variable.get() for variable in row] for row in running]
 
     def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
@@ -113,6 +115,10 @@ class Tile:
             for vector, value in enumerate(row):
                 pointer.function.store(pointer + vector * self.lanes, value)
             pointer += stride
+
+    def add_to(self, pointer: Value, stride: Value | int, sums: Sums) -> None:
+        pairs = zip(sums, self.load(pointer, stride), strict=True)
+        self.store(pointer, stride, [list(map(operator.add, new, old)) for new, old in pairs])
 
 
 def multiplies_pairs(target: Target) -> bool:

@@ -1,0 +1,1 @@
+"""Attention and its gradient, without ever storing a whole matrix of scores."""

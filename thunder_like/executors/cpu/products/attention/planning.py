@@ -1,0 +1,177 @@
+"""Decides which attention lines run on our kernels, and plans them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_like.executors.cpu.native import (
+    Target,
+    compile_kernel,
+    current_target,
+    empty_strided,
+    using_target,
+)
+from thunder_like.executors.cpu.products.attention.backward import Backward
+from thunder_like.executors.cpu.products.attention.decoding import Decoding
+from thunder_like.executors.cpu.products.attention.forward import Forward
+from thunder_like.executors.cpu.products.attention.writer import Sizes, Variant
+from thunder_like.executors.cpu.products.layouts import Layout, planned
+from thunder_like.executors.cpu.products.matrices import FLOATS
+from thunder_like.executors.cpu.products.planning import has_matrix_unit
+from thunder_like.executors.cpu.products.resources import Table, parts, scratch, workers_for
+from thunder_like.executors.cpu.products.tiles import multiplies_pairs
+from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy
+from thunder_like.ir.numbers import bounds, same
+from thunder_like.ir.strides import dimension_order, strides_in_order
+from thunder_like.ops import attention
+from thunder_like.ops.registry import named_arguments
+
+_MOST_FEATURES = 512
+
+
+class _Settings(NamedTuple):
+    variant: Variant
+    is_causal: bool
+    is_safe: bool
+    results: tuple[tuple[torch.dtype, tuple[int, ...]], ...]  # with the order of their dimensions
+
+
+def suits_our_kernels(query: TensorProxy, key: TensorProxy) -> bool:
+    features = query.shape[-1]
+    return (
+        query.device.type == "cpu"
+        and query.dtype in FLOATS
+        and not _prefers_library(query.dtype, current_target())
+        and type(features) is int
+        and features <= _MOST_FEATURES
+        and all(bounds(size)[0] > 0 for size in (*query.shape, *key.shape))
+    )
+
+
+def _prefers_library(dtype: torch.dtype, target: Target) -> bool:
+    """Our kernels widen everything to float32."""
+    return has_matrix_unit(target, dtype) or (dtype == torch.bfloat16 and multiplies_pairs(target))
+
+
+def implement_flash(line: BoundSymbol) -> Symbol | None:
+    """Torch's own fused operator, or its backward."""
+    arguments = named_arguments(line)
+    query, key, mask = arguments["query"], arguments["key"], arguments["attn_mask"]
+    if not suits_our_kernels(query, key) or (mask and not same(mask.shape[-1], key.shape[2])):
+        return None
+    count, usual = 6 if line.symbol is attention.flash_backward else 3, query.shape[3] ** -0.5
+    plan = _planned(line, line.args[:count], mask, False, 1, bool(arguments["is_causal"]), True)
+
+    def run(*args: Any, attn_mask: torch.Tensor | None = None, scale: Any = None) -> Any:
+        return plan(*args[:count], attn_mask, None, usual if scale is None else float(scale), 0.0, 1.0)
+
+    return _symbol(line, run)
+
+
+def implement_general(line: BoundSymbol) -> Symbol | None:
+    *tensors, mask, seed = line.args
+    query, key = tensors[line.symbol is attention.general_backward :][:2]
+    if not suits_our_kernels(query, key):
+        return None
+    plan = _planned(line, tensors, mask, seed is not None, 2, False, line.kwargs["is_safe"])
+
+    def run(*args: Any, scale: float, fill: float, chance: float, **fixed: Any) -> Any:
+        return plan(*args, scale, fill, chance)
+
+    return _symbol(line, run)
+
+
+def _symbol(line: BoundSymbol, run: Callable[..., Any]) -> Symbol:
+    name = "cpu_attention" if len(line.outputs) == 2 else "cpu_attention_backward"
+    return Symbol(name, run, line.symbol.infer, tags=Tag.EXACT_LAYOUT)
+
+
+def _planned(
+    line: BoundSymbol,
+    tensors: Any,
+    mask: TensorProxy | None,
+    drops: bool,
+    statistics: int,
+    is_causal: bool,
+    is_safe: bool,
+) -> Callable[..., Any]:
+    """A function of the tensors, the mask, the seed, the scale, the fill and the chance."""
+    first = tensors[0]
+    variant = Variant(
+        current_target(), first.dtype, first.shape[3], mask and mask.dtype, drops, statistics
+    )
+    results = tuple((x.dtype, dimension_order(x.strides)) for x in line.outputs)
+    settings = _Settings(variant, is_causal, is_safe, results)
+    return planned(_plan, (settings,), [*tensors, mask] if mask else tensors)
+
+
+def _plan(settings: _Settings, *layouts: Layout) -> Callable[..., Any]:
+    for position, (shape, strides) in enumerate(layouts):
+        if len(shape) != 3 and shape[-1] > 1 and strides[-1] != 1:
+            return _plan_with_copy(settings, layouts, position)
+    variant, is_backward = settings.variant, len(settings.results) > 2
+    query, key = (x.shape for x in layouts[is_backward:][:2])
+    shapes = [query, key, key, query[:3] + key[2:3]]
+    if not is_backward:
+        shapes = [query, query[:3] + (2,) * (variant.statistics - 1)]
+    outputs = [
+        (shape, strides_in_order(shape, order), dtype)
+        for shape, (dtype, order) in zip(shapes, settings.results, strict=False)
+    ]
+    writer, sizes = _writer_and_sizes(settings, query, key)
+    absent = [Layout((), ())]
+    tensors = [Layout(*x[:2]) for x in outputs] + absent * (len(outputs) == 3) + [*layouts, *absent]
+    numbers = Table([*sizes, *itertools.chain(*map(_four_strides, tensors))])
+    launch, nulls = _kernel(writer, variant), (None,) * (len(outputs) == 3)
+    workers, words = sizes.workers, sizes.workers * sizes.scratch_words
+
+    def run(*operands: Any) -> tuple[torch.Tensor, ...]:
+        made = tuple([empty_strided(*output) for output in outputs])
+        launch(workers, numbers, scratch(words), *operands[-3:], *made, *nulls, *operands[:-3])
+        return made
+
+    return run
+
+
+def _plan_with_copy(settings: _Settings, layouts: Any, position: int) -> Callable[..., Any]:
+    """Kernels read along rows."""
+    shape = layouts[position].shape
+    dense = Layout(shape, strides_in_order(shape, range(len(shape))))
+    plan = _plan(settings, *layouts[:position], dense, *layouts[position + 1 :])
+    return lambda *xs: plan(*xs[:position], xs[position].contiguous(), *xs[position + 1 :])
+
+
+def _four_strides(layout: Layout) -> tuple[int, ...]:
+    """Torch's statistics lack the last dimension, and a mask may lack the first two."""
+    if len(layout.shape) == 3:
+        return (*layout.strides, 1)
+    return layout.expanded(range(4))
+
+
+def _writer_and_sizes(
+    settings: _Settings, query: tuple[int, ...], key: tuple[int, ...]
+) -> tuple[Any, Sizes]:
+    (batches, heads, queries, features), (_, shared_heads, keys, _) = query, key
+    variant, width = settings.variant, settings.variant.tile.columns
+    writer: Any
+    if len(settings.results) > 2:
+        writer, tasks = Backward, batches * shared_heads
+    elif 4 * queries <= width and not variant.drops:
+        writer, tasks = Decoding, batches * heads
+    else:
+        writer, tasks = Forward, batches * heads * parts(queries, width)
+    workers = min(tasks, workers_for(2 * batches * heads * max(queries, 8) * keys * features))
+    return writer, Sizes(
+        workers, batches, heads, heads // shared_heads, queries, keys, settings.is_causal,
+        settings.is_safe, writer.scratch_words(variant, queries, keys),
+    )  # fmt: skip
+
+
+@functools.cache
+def _kernel(writer: Any, variant: Variant) -> Callable[..., None]:
+    with using_target(variant.target):
+        return compile_kernel(writer(variant).write())
