@@ -62,10 +62,12 @@ def thread_scratch(words: int) -> torch.Tensor | None:
     return scratch(torch.get_num_threads() * words)
 
 
-def in_vectors(k: Kernel, count: Value, body: Callable[[Value, int], None]) -> None:
+def in_vectors(
+    k: Kernel, count: Value, body: Callable[[Value, int], None], widest: int = 0
+) -> None:
     """Cover `range(count)` by `body(start, lanes)`. Masks would be slow on most processors."""
     done = k.constant(0)
-    widest = k.target.lanes(4)
+    widest = widest or k.target.lanes(4)
     for lanes in dict.fromkeys((widest, min(widest, 8), 1)):
         stop = count & -lanes
         with k.loop(done, stop, lanes) as start:

@@ -1,4 +1,4 @@
-"""Decides which convolutions run on our kernels, and puts those in their place."""
+"""Decides which convolutions and poolings run on our kernels, and puts those in their place."""
 
 from typing import Any
 
@@ -6,15 +6,28 @@ import torch
 
 from thunder_like.executors.cpu.convolution import symbols
 from thunder_like.executors.cpu.native import current_target
-from thunder_like.executors.cpu.products.matrices import ELEMENTS
+from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import has_matrix_unit
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace
 from thunder_like.ir.numbers import same
+from thunder_like.ir.proxies import tensors_in
+from thunder_like.ir.strides import channels_last_strides
 from thunder_like.ops import aten, structure
 from thunder_like.ops.convolution import is_ordinary, per_dimension
+from thunder_like.ops.registry import named_arguments
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
+_MAXIMA = {
+    getattr(aten, name + suffix).default
+    for name in ("max_pool2d_with_indices", "adaptive_max_pool2d")
+    for suffix in ("", "_backward")
+}
+_POOLINGS = _MAXIMA | {
+    getattr(aten, name + suffix).default
+    for name in ("avg_pool2d", "_adaptive_avg_pool2d")
+    for suffix in ("", "_backward")
+}
 
 
 def _operands(line: BoundSymbol) -> Any:
@@ -28,7 +41,7 @@ def _is_candidate(line: BoundSymbol) -> bool:
     x, weight, _, stride, _, _, transposed, output_padding, _ = _operands(line)
     if transposed and max(output_padding) >= min(stride):
         return False  # then the convolution that is its gradient may have a larger result
-    return x.device.type == "cpu" and x.dtype in ELEMENTS and x.ndim < 5 and is_ordinary(x, weight)
+    return x.device.type == "cpu" and x.dtype in FLOATS and x.ndim < 5 and is_ordinary(x, weight)
 
 
 def _suits_our_kernels(line: BoundSymbol) -> bool:
@@ -44,7 +57,11 @@ def prefers_channels_last(line: BoundSymbol) -> bool:
 
 
 def use_our_kernels(trace: Trace) -> Trace:
+    used = {*trace.consumers, *tensors_in(trace.output)}
+
     def route(line: BoundSymbol, producers: Producers) -> Any:
+        if line.symbol in _POOLINGS:
+            return _pool(line, producers, used)
         if _is_candidate(line) and _suits_our_kernels(line):
             return _forward(line) if line.symbol is _FORWARD else _backward(line)
         return None
@@ -114,3 +131,36 @@ def _backward(line: BoundSymbol) -> Any:
     if for_input:
         for_input = _sweep(gradient, weight, settings, not transposed, x)
     return for_input, for_weight, for_bias
+
+
+def _is_image(x: TensorProxy) -> bool:
+    if x.ndim != 4 or x.device.type != "cpu" or not x.has_layout(channels_last_strides(x.shape)):
+        return False
+    return bool(x.numel > 0 and x.shape[2] * x.shape[3] < 2**31)
+
+
+def _pool(line: BoundSymbol, producers: Producers, used: set[TensorProxy]) -> Any:
+    given, source, result = named_arguments(line), line.args[0], line.outputs[0]
+    if source.dtype not in FLOATS or not all(map(_is_image, (source, *line.outputs))):
+        return None
+    windows, sizes = None, result.shape[2:]
+    if "kernel_size" in given:
+        lists = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"]
+        windows = tuple(per_dimension(values, 2) for values in lists)
+    if per_dimension(given.get("dilation", 1), 2) != (1, 1):
+        return None
+    if line.symbol not in _MAXIMA:
+        counted = "padded" if given.get("count_include_pad") else "inside"
+        direction = {"backward": True} if "grad_output" in given else {}
+        divisor = given.get("divisor_override") or counted
+        return symbols.average_pool(source, windows, sizes, divisor, **direction)
+    if "indices" not in given:
+        maxima, positions = symbols.max_pool(source, windows, sizes, line.output[1] in used)
+        unread = None if positions else structure.filled_like(line.output[1], 0)
+        return maxima, unread or structure.converted(positions, torch.int64)
+    widening = producers.get(given["indices"])
+    is_widened = widening and widening.symbol is aten._to_copy.default
+    origin = producers.get(widening.args[0]) if widening and is_widened else None
+    if origin is None or origin.symbol is not symbols.max_pool or origin.args[1] != windows:
+        return None
+    return symbols.max_pool_backward(source, origin.output[1], windows, sizes)

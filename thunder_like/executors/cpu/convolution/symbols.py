@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thunder_like.executors.cpu.convolution import functions
+import torch
+
+from thunder_like.executors.cpu.convolution import functions, pooling
 from thunder_like.executors.cpu.convolution.geometry import Settings, result_shape
 from thunder_like.ir import Shape, Size, Symbol, Tag, TensorProxy
 from thunder_like.ir.strides import channels_last_strides
@@ -36,5 +38,25 @@ def weight_gradient(
     return x.fresh(shape, strides=strides)
 
 
+@_kernel(pooling.max_pool)
+def max_pool(x: TensorProxy, windows: Any, sizes: Shape, with_positions: bool) -> Any:
+    result = _image(x, (*x.shape[:2], *sizes))
+    return result, result.fresh(
+        dtype=torch.int32, strides=result.strides
+    ) if with_positions else None
+
+
+@_kernel(pooling.max_pool_backward)
+def max_pool_backward(gradient: TensorProxy, positions: Any, windows: Any, sizes: Shape) -> Any:
+    return _image(gradient, (*gradient.shape[:2], *sizes))
+
+
+@_kernel(pooling.average_pool)
+def average_pool(
+    x: TensorProxy, windows: Any, sizes: Shape, divisor: Any, **direction: bool
+) -> Any:
+    return _image(x, (*x.shape[:2], *sizes))
+
+
 WITH_EPILOGUE = frozenset({convolution, transposed_convolution})
-ALL = WITH_EPILOGUE | {weight_gradient}
+ALL = WITH_EPILOGUE | {weight_gradient, max_pool, max_pool_backward, average_pool}
