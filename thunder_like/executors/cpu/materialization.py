@@ -70,7 +70,7 @@ def choose(lines: Sequence[BoundSymbol], required: set[TensorProxy]) -> set[Tens
 def _uses(
     lines: Sequence[BoundSymbol], chosen: set[TensorProxy]
 ) -> tuple[set[TensorProxy], set[TensorProxy]]:
-    """The tensors that are evaluated in several places, and those that a loop would keep redoing."""
+    """The tensors that are evaluated in several places, and those that a loop would redo."""
     places: dict[TensorProxy, Any] = {}
     shared: set[TensorProxy] = set()
     repeats: set[TensorProxy] = set()

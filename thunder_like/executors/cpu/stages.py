@@ -32,6 +32,7 @@ from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.strides import contiguous_strides, iteration_order, strides_in_order
 from thunder_like.ops import prims
 from thunder_like.ops.lowering import lower_to_prims
+from thunder_like.ops.views import replaced
 
 _MOST_PIECES = 64
 _SMALL_REDUCTION = 1 << 14  # elements
@@ -165,7 +166,9 @@ class Staging:
 
     def _materialize(self, x: TensorProxy) -> None:
         if x not in self._buffers:
-            pieces = self._pieces(x, is_being_made=True)
+            line = self._evaluator.producers[x]
+            is_joined = line.symbol in (prims.cat, prims.pad)
+            pieces = list(self._pieces_by_part(line)) if is_joined else self._pieces(x)
             self._buffers[x] = self._buffer_for(x, pieces, range(x.ndim))
             self._fill(self._buffers[x], pieces)
 
@@ -194,13 +197,9 @@ class Staging:
             axes = _in_memory_order(piece, store.index)
             self.stages.append(Stage(axes, [store], overwrites=frozenset(overwrites)))
 
-    def _pieces(
-        self, x: TensorProxy, uncut: Sequence[int] = (), is_being_made: bool = False
-    ) -> list[Piece]:
+    def _pieces(self, x: TensorProxy, uncut: Sequence[int] = ()) -> list[Piece]:
         """Boxes that cover `x`, none of which spans two parts of a concatenation."""
-        axes = [expressions.axis(dim, size) for dim, size in enumerate(x.shape)]
-        pending = [([a for a in axes if not same(a.extent, 1)], tuple(map(along, axes)))]
-        pieces: list[Piece] = []
+        pending, pieces = [_box(x.shape)], []
         while pending:
             axes, position = pending.pop()
             if any(same(member.extent, 0) for member in axes):
@@ -210,17 +209,30 @@ class Staging:
             except Split as split:
                 pending.append(_split(axes, position, split))
             except Cut as cut:
-                is_own = is_being_made and cut.tensor is x
                 is_barred = any(cut.axis in position[dim].terms for dim in uncut)
-                is_too_many = len(pieces) + len(pending) > _MOST_PIECES and not is_own
-                if cut.axis is not None and not is_barred and not is_too_many:
-                    pending += reversed(list(_halves(axes, position, cut.axis, cut.point)))
-                elif is_own:
-                    raise NotImplementedError(f"the parts of {x} cannot be told apart") from None
-                else:
+                if cut.axis is None or is_barred or len(pieces) + len(pending) > _MOST_PIECES:
                     self._materialize(cut.tensor)
-                    return self._pieces(x, uncut, is_being_made)
+                    return self._pieces(x, uncut)
+                pending += reversed(list(_halves(axes, position, cut.axis, cut.point)))
         return pieces
+
+    def _pieces_by_part(self, line: BoundSymbol) -> Iterator[Piece]:
+        """Those of a `cat` or a `pad`, even if too little is known of its sizes to cut it."""
+        whole, dim = line.output, line.args[1]
+        parts = (
+            line.args[0] if line.symbol is prims.cat else [line.args[2], line.args[0], line.args[3]]
+        )
+        start: Size = 0
+        for part in parts:
+            if isinstance(part, TensorProxy):
+                length, pieces = part.shape[dim], self._pieces(part)
+            else:
+                length, box = part, _box(replaced(whole.shape, dim, part))
+                pieces = [] if same(length, 0) else [Piece(*box, number(line.args[4], whole.dtype))]
+            for axes, position, value in pieces:
+                shifted = combine([(position[dim], 1)], start)
+                yield Piece(axes, replaced(position, dim, shifted), value)
+            start += length
 
     # Reductions
 
@@ -285,6 +297,11 @@ def _live(lines: list[BoundSymbol], needed: set[TensorProxy]) -> list[BoundSymbo
             needed.update(line.inputs)
             live.append(line)
     return live[::-1]
+
+
+def _box(shape: Sequence[Size]) -> tuple[list[Node], Position]:
+    axes = [expressions.axis(dim, size) for dim, size in enumerate(shape)]
+    return [member for member in axes if not same(member.extent, 1)], tuple(map(along, axes))
 
 
 def _substituted(
