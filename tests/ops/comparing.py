@@ -30,6 +30,8 @@ def assert_same_metadata(actual, expected):
 
 def assert_same_values(actual, expected, operands=()):
     """Floats may differ by roundings of the least precise type that took part."""
+    if expected.is_complex():
+        actual, expected = (torch.view_as_real(x.resolve_conj()) for x in (actual, expected))
     if not expected.is_floating_point():
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
         return
@@ -39,3 +41,76 @@ def assert_same_values(actual, expected, operands=()):
     torch.testing.assert_close(
         actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True
     )
+
+
+def copied(value):
+    """New leaves with the same strides and offsets. Tensors that share memory still do."""
+    storages, copies = {}, {}
+
+    def copy(x):
+        if x.layout != torch.strided:
+            return x.detach().clone().requires_grad_(x.requires_grad)
+        if id(x) not in copies:
+            memory = x.untyped_storage()
+            memory = storages.setdefault(memory.data_ptr() or id(x), memory.clone())
+            new = x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
+            new = new.conj() if x.is_conj() else new
+            copies[id(x)] = new.detach().requires_grad_(x.requires_grad)
+        return copies[id(x)]
+
+    return map_tensors(copy, value)
+
+
+def _sharing(results, operands):
+    """Which of the tensors are in the same memory."""
+    places = [
+        x.untyped_storage().data_ptr() if x.layout == torch.strided and x.numel() else None
+        for x in (*operands, *results)
+    ]
+    return [place and places.index(place) for place in places]
+
+
+def _gradients(results, operands):
+    """For cotangents that depend only on the results' shapes."""
+    results, operands = ([x for x in group if x.requires_grad] for group in (results, operands))
+    if not results or not operands or any(x.layout != torch.strided for x in results):
+        return []
+    generator = torch.Generator().manual_seed(0)
+    cotangents = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in results]
+    return torch.autograd.grad(results, operands, cotangents, allow_unused=True)
+
+
+def assert_like_eager(compiled, function, args, kwargs=None, values=True):
+    """Compare one call's results, their aliasing, its writes and its gradients."""
+    calls = []
+    for callee in (function, compiled):
+        arguments, keywords = copied((args, kwargs or {}))
+        torch.manual_seed(0)
+        calls.append((callee(*arguments, **keywords), tensors((arguments, keywords))))
+    (expected, operands), (actual, own_operands) = calls
+
+    def compare(actual, expected, gradient=False):
+        assert (actual is None) == (expected is None)
+        if expected is None:
+            return
+        if expected.layout != torch.strided or gradient:
+            actual, expected = actual.to_dense().contiguous(), expected.to_dense().contiguous()
+        assert_same_metadata(actual, expected)
+        assert gradient or actual.requires_grad == expected.requires_grad
+        if values:
+            assert_same_values(actual, expected, operands)
+
+    for mine, theirs in zip(leaves(actual), leaves(expected), strict=True):
+        if isinstance(theirs, torch.Tensor):
+            compare(mine, theirs)
+        else:
+            assert repr(mine) == repr(theirs)
+    for pair in zip(own_operands, operands, strict=True):
+        compare(*pair)
+    assert _sharing(tensors(actual), own_operands) == _sharing(tensors(expected), operands)
+    try:
+        gradients = _gradients(tensors(expected), operands)
+    except RuntimeError:
+        return
+    for pair in zip(_gradients(tensors(actual), own_operands), gradients, strict=True):
+        compare(*pair, gradient=True)

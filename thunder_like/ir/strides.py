@@ -63,7 +63,7 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
 def broadcast_strides(shape: Sequence[Size], strides: Sequence[Size], target: Shape) -> Shape:
     added = len(target) - len(shape)
     return (0,) * added + tuple(
-        0 if size == 1 and wanted != 1 else stride
+        0 if not same(size, wanted) and size == 1 else stride
         for size, stride, wanted in zip(shape, strides, target[added:], strict=True)
     )
 

@@ -1,5 +1,6 @@
 """The gradients of one line: from its own rule, from torch's formula, or from eager autograd."""
 
+import contextlib
 import functools
 from collections.abc import Container
 from typing import Any
@@ -104,22 +105,45 @@ def _from_formula(line: BoundSymbol, cotangents: Any, needs: Container[TensorPro
 
 
 def _from_autograd(line: BoundSymbol, cotangents: Any, needs: Container[TensorProxy]) -> Gradients:
-    if line.has(Tag.RANDOM):
+    if line.symbol.operator is None and line.has(Tag.RANDOM):
         raise Unsupported(f"the gradient of {line.symbol} cannot be traced")
     wanted = [x for x in line.inputs if x in needs]
     symbol = Symbol(
         f"backward_of.{line.symbol.name.replace('.', '_')}",
-        functools.partial(_run_under_autograd, line.symbol.function),
+        functools.partial(_run_under_autograd, line.symbol),
         lambda *args, **kwargs: [x.fresh() for x in wanted],
         tags=Tag.MAY_RAISE,
     )
     given = [cotangents.get(x) for x in line.outputs]
     mask = [x in needs for x in line.inputs]
-    return list(zip(wanted, symbol(given, mask, *line.args, **line.kwargs), strict=True))
+    known = line.output if line.has(Tag.RANDOM) else None
+    found = symbol(given, mask, known, *line.args, **line.kwargs)
+    return list(zip(wanted, found, strict=True))
+
+
+class _Answering(torch_internals.DispatchMode):
+    """Gives copies of known results for an operator, which would not give them again."""
+
+    def __init__(self, operator: Any, results: Any) -> None:
+        super().__init__()
+        self._operator, self._results = operator, results
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if operator is not self._operator:
+            return operator(*args, **kwargs or {})
+        return map_leaves(lambda x: None if x is None else x.clone(), self._results)
 
 
 def _run_under_autograd(
-    function: Any, cotangents: list[Any], mask: list[bool], /, *args: Any, **kwargs: Any
+    symbol: Symbol,
+    cotangents: list[Any],
+    mask: list[bool],
+    known: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> list[torch.Tensor]:
     """Run an operator again, for autograd to differentiate it."""
     wanted, flags = [], iter(mask)
@@ -131,8 +155,10 @@ def _run_under_autograd(
         return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
 
     args, kwargs = map_leaves(operand, (args, kwargs))
-    with torch.enable_grad():
-        results = [x for x in leaves(function(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+    answering = contextlib.nullcontext() if known is None else _Answering(symbol.operator, known)
+    with torch.enable_grad(), answering:
+        output = symbol.function(*args, **kwargs)
+    results = [x for x in leaves(output) if isinstance(x, torch.Tensor)]
     pairs = [
         (result, cotangent)
         for result, cotangent in zip(results, cotangents, strict=True)

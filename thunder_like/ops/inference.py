@@ -15,6 +15,7 @@ from thunder_like.ir.strides import (
     broadcast_strides,
     channels_last_strides,
     contiguous_strides,
+    dimension_order,
     is_dense,
     iteration_order,
     strides_in_order,
@@ -131,11 +132,30 @@ def infer_with_meta_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(proxy, NumberProxy) for proxy in proxies_in(arguments)):
         try:
             with torch_internals.python_dispatcher():
-                return _run_on(operator, arguments, "meta")
+                results = _run_on(operator, arguments, "meta")
+            examples = leaves(_remembered_static(operator, _with_numbers(hint, arguments)))
+            return map_leaves(lambda x: _laid_out_like(x, examples.pop(0), operator), results)
         except SealedError:
             raise
         except Exception:
-            arguments = map_leaves(_specialized, arguments)
+            arguments = _with_numbers(specialize, arguments)
+    return _remembered_static(operator, arguments)
+
+
+def _laid_out_like(x: TensorProxy | None, example: Any, operator: Any) -> TensorProxy | None:
+    """Meta kernels do not always give the strides of real ones."""
+    if x is None or example is None:
+        return None
+    if tuple(map(hint, x.shape)) != example.shape or x.dtype != example.dtype:
+        raise RuntimeError(f"the meta kernel of {operator} disagrees with the real one")
+    if operator.is_view or example.has_layout([*map(hint, x.strides)]):
+        return x
+    if not is_dense(example.shape, example.strides):
+        raise RuntimeError(f"the strides of {operator} cannot be generalised")
+    return x.fresh(strides=strides_in_order(x.shape, dimension_order(example.strides)))
+
+
+def _remembered_static(operator: Any, arguments: Any) -> Any:
     key = structure_key(arguments, lambda tensor: (tensor.signature, tensor.offset))
     result = _remember(
         (operator, key, torch.get_default_dtype()), functools.partial(_static, operator, arguments)
@@ -147,11 +167,14 @@ def _is_told_its_shape(operator: Any, kwargs: dict[str, Any]) -> bool:
     return operator is torch.ops.aten._ctc_loss.default or kwargs.get("output_size") is not None
 
 
-def _specialized(leaf: Any) -> Any:
-    if type(leaf) is not TensorProxy:
-        return specialize(leaf)
-    shape, strides, offset = map_leaves(specialize, (leaf.shape, leaf.strides, leaf.offset))
-    return TensorProxy(shape, leaf.dtype, leaf.device, strides, offset)
+def _with_numbers(plain: Callable[[Any], Any], arguments: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        if type(leaf) is not TensorProxy:
+            return plain(leaf)
+        shape, strides, offset = map_leaves(plain, (leaf.shape, leaf.strides, leaf.offset))
+        return TensorProxy(shape, leaf.dtype, leaf.device, strides, offset)
+
+    return map_leaves(convert, arguments)
 
 
 def _static(operator: Any, arguments: Any) -> Any:
@@ -167,7 +190,8 @@ def _static(operator: Any, arguments: Any) -> Any:
 
 
 def _is_discrete(x: TensorProxy) -> bool:
-    return not (x.dtype.is_floating_point or x.dtype.is_complex)
+    """Whether it holds integers, which may be indices."""
+    return not (x.dtype.is_floating_point or x.dtype.is_complex or x.numel == 0)
 
 
 def _is_safe_to_try(operator: Any, tensors: list[TensorProxy]) -> bool:

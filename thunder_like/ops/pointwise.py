@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from thunder_like.ir import NumberProxy, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import same
 from thunder_like.ops import prims
 from thunder_like.ops.inference import infer_pointwise, promoted_dtype
-from thunder_like.ops.registry import aten, shape_rule
+from thunder_like.ops.registry import aten, gradient, shape_rule
 from thunder_like.ops.terms import (
     INDICES,
     Term,
@@ -90,6 +90,22 @@ def _sub(x: Term, y: Any, alpha: Any = 1) -> Any:
     return x - scaled(y, alpha, x)
 
 
+def _sum_gradient(
+    sign: int, needs: Container[TensorProxy], cotangent: TensorProxy, output: Any, x: Any, y: Any,
+    alpha: Any = 1,
+) -> Any:  # fmt: skip
+    """Torch's formula compares `alpha` with 1, which would guard a learning rate."""
+    if isinstance(alpha, complex):
+        return NotImplemented
+    if type(y) is not TensorProxy or y not in needs:
+        return (cotangent,)
+    if same(alpha, 1):
+        return cotangent, cotangent if sign > 0 else aten.neg.default(cotangent)
+    return cotangent, aten.mul.Tensor(cotangent, alpha if sign > 0 else -alpha)
+
+
+gradient(aten.add.Tensor)(functools.partial(_sum_gradient, 1))
+gradient(aten.sub.Tensor)(functools.partial(_sum_gradient, -1))
 pointwise_rule(aten.rsub.Tensor, reverse=True)
 
 

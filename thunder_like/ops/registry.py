@@ -33,6 +33,8 @@ def symbol_for(operator: Any) -> Symbol:
         tags |= Tag.EFFECT
     if operator.namespace != "aten":
         name = f"torch.ops.{operator}"
+        if schema.returns and not operator.is_view:
+            tags |= Tag.RANDOM  # nothing says that two calls give the same result
     function = torch_internals.fast_callable(operator)
     return Symbol(name, function, functools.partial(infer, operator), tags=tags, operator=operator)
 

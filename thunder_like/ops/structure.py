@@ -80,14 +80,14 @@ def with_layout(x: TensorProxy, strides: Shape) -> TensorProxy:
     return result
 
 
-def _run_copy_span(x: torch.Tensor) -> torch.Tensor:
+def copy_span(x: torch.Tensor) -> torch.Tensor:
     last = sum(stride * (size - 1) for size, stride in zip(x.shape, x.stride(), strict=True))
     span = x.as_strided((last + 1 if x.numel() else 0,), (1,))
     return span.clone().as_strided(x.shape, x.stride())
 
 
 _copy_span = Symbol(
-    "prims.copy_span", _run_copy_span, lambda x: x.fresh(strides=x.strides), tags=Tag.EXACT_LAYOUT
+    "prims.copy_span", copy_span, lambda x: x.fresh(strides=x.strides), tags=Tag.EXACT_LAYOUT
 )
 
 

@@ -131,6 +131,8 @@ def _expand(x: TensorProxy, sizes: Sequence[Size], *, implicit: bool = False) ->
             shape[dim] = size if shape[dim] == -1 else shape[dim]
         else:
             size, stride = 1, shape[dim + 1] * strides[dim + 1]
+        if same(size, 1) and not same(shape[dim], 1):
+            continue
         if size == shape[dim]:
             strides[dim] = stride
         elif size != 1:

@@ -101,7 +101,9 @@ def own_memory(
             continue
         base = trace.storage(value)
         is_constant = base in trace.producers and trace.producers[base].has(Tag.CONSTANT)
-        fills_base = is_dense(value.shape, value.strides) and same(value.numel, base.numel)
+        fills_base = value is base or (
+            is_dense(value.shape, value.strides) and same(value.numel, base.numel)
+        )
         if base in claimed or is_constant or not fills_base or not value.has_layout(strides):
             owned.append(prims.relayout(value, strides))
             continue

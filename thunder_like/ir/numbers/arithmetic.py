@@ -75,6 +75,8 @@ def divide(environment: Environment, name: str, left: Any, right: Any) -> Any:
     """Floor division or modulo by a divisor that is known not to be zero."""
     if isinstance(left, int) and isinstance(right, int):
         return FUNCTIONS[name](left, right)
+    if bounds(left)[0] >= 0 and bounds(right - left)[0] > 0:
+        return 0 if name == "//" else left
     whole, rest = map(environment.polynomial, polynomials.divide(terms_of(left), terms_of(right)))
     if isinstance(right, int):
         carry = terms_of(rest).get((), 0) // right

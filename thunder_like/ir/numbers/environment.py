@@ -28,6 +28,7 @@ from thunder_like.ir.numbers.values import (
 
 # Python cannot parse deeper expressions, and shared subexpressions would print exponentially.
 _LONGEST_EXPRESSION = 1000
+_OPPOSITES = {"==": "!=", "<": ">=", "<=": ">"}
 _TOTAL = {"+", "-", "*", "neg", "abs", "min", "max", "float", "&", "|", "^"}
 
 
@@ -140,8 +141,7 @@ class Environment:
             return answer
         left, right = self.current(left), self.current(right)
         answer = bool(COMPARISONS[relation](hint(left), hint(right)))
-        condition = f"{source(left)} {relation} {source(right)}"
-        self._guard(condition if answer else f"not {condition}")
+        self._guard(_condition_text(relation, left, right, answer))
         if not (is_integer(left) and is_integer(right)):
             self._answers[relation, source(left), source(right)] = answer
         elif relation == "==":
@@ -229,6 +229,13 @@ class Environment:
     @staticmethod
     def _age(variable: NumberProxy) -> tuple[int, ...]:
         return next(iter(variable.terms)) if isinstance(variable, IntegerProxy) else ()
+
+
+def _condition_text(relation: str, left: Any, right: Any, holds: bool) -> str:
+    if not (is_integer(left) and is_integer(right)):  # a NaN is neither less nor greater
+        return f"{'' if holds else 'not '}{source(left)} {relation} {source(right)}"
+    shared = terms_of(left).get((), 0) if isinstance(left, IntegerProxy) else 0
+    return f"{left - shared} {relation if holds else _OPPOSITES[relation]} {right - shared}"
 
 
 def _operation_text(name: str, operands: tuple[Any, ...]) -> str:

@@ -10,14 +10,14 @@ the end of the trace.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from thunder_like.ir import Size, Symbol, TensorProxy, Unsupported, builder
+from thunder_like.ir import BoundSymbol, Size, Symbol, TensorProxy, Unsupported, builder
 from thunder_like.ir.numbers import same
-from thunder_like.ir.strides import dimension_order
+from thunder_like.ir.strides import dimension_order, is_dense
 from thunder_like.ops import prims, structure, views
 from thunder_like.ops.registry import aten
 
@@ -48,6 +48,8 @@ class Alias:
         self._root: Alias | None = parent and parent.root
         self.writes: int = 0 if parent is None else -1 if value is None else parent.root.writes
         self.has_new_history = False  # whether autograd recorded a write
+        self.origin: BoundSymbol | None = None  # see Note [Operators with a backward of their own]
+        self.pieces: Sequence[Alias] = ()  # with itself, the views that are known not to overlap
 
     @property
     def root(self) -> Alias:
@@ -79,6 +81,9 @@ class Alias:
         old = root.read()
         if not has_distinct_elements(old):
             raise Unsupported("a write to a tensor whose elements share memory")
+        # Pieces are read without being put together again, which a recurrent cell never needs.
+        part = _successor(self.read(), value, tracked, keep_history, True) if self.pieces else None
+        intact = [piece for piece in self.pieces if piece.writes == root.writes]
         with tracking(tracked):
             while alias.parent is not None:
                 if not has_distinct_elements(alias.read()):
@@ -86,17 +91,16 @@ class Alias:
                 if tracked and not alias._tracked:
                     raise Unsupported("a differentiable write to a detached tensor")
                 value, alias = alias._undo_view(value), alias.parent
-            if self is not root or not value.has_layout(old.strides):
-                value = prims.relayout(value, old.strides)  # a root's value is never a view
-        if keep_history:
-            with tracking(True):
-                value = structure.keep_history(value, old)
         root.has_new_history |= tracked
-        root.rebind(value)
+        # A root's value is never a view.
+        root.rebind(_successor(old, value, tracked, keep_history, self is not root))
+        self._value = part or self._value
+        for piece in intact:
+            piece.writes = root.writes
 
     def rebind(self, value: TensorProxy) -> None:
         """Give a root a new value, which its views will be derived from."""
-        self._value = value
+        self._value, self.origin = value, None
         self.writes += 1
 
     def _undo_view(self, value: TensorProxy) -> Any:
@@ -115,7 +119,22 @@ class Alias:
         raise Unsupported(f"a write through {symbol}")
 
 
+def _successor(
+    old: TensorProxy, value: TensorProxy, tracked: bool, keep_history: bool, copy: bool
+) -> TensorProxy:
+    """`value` with the layout of the tensor that it replaces."""
+    if copy or not value.has_layout(old.strides):
+        with tracking(tracked):
+            value = prims.relayout(value, old.strides)
+    if keep_history:
+        with tracking(True):
+            value = structure.keep_history(value, old)
+    return value
+
+
 def has_distinct_elements(x: TensorProxy) -> bool:
+    if is_dense(x.shape, x.strides):
+        return True
     reach: Size = 0
     for dim in reversed(dimension_order(x.strides)):
         if x.shape[dim] > 1:

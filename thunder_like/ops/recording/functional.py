@@ -7,6 +7,7 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.ir import Unsupported
+from thunder_like.ops.recording.foreign import written_names
 
 _FACTORY_OPTIONS = {"dtype", "layout", "device", "pin_memory"}
 
@@ -23,7 +24,7 @@ class Functional(NamedTuple):
 @functools.cache
 def functional_form(operator: Any) -> Functional:
     schema = torch_internals.schema(operator)
-    written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    written = [a for a in schema.arguments if a.name in written_names(operator)]
     outputs_only = all(argument.kwarg_only for argument in written)
     wanted = [a for a in schema.arguments if not (outputs_only and a in written)]
     name = schema.name.partition("::")[2]

@@ -2,6 +2,10 @@
 
 Torch itself parses arguments, applies autocast, expands composites and checks what autograd
 forbids. It does so on wrappers that have no data, and what is left reaches the `Recorder`.
+
+Note [Operators with a backward of their own]
+A custom operator arrives from inside its autograd function, where gradients are off. Whether they
+flow through its line shows only afterwards, when its result has been given a `grad_fn`.
 """
 
 from __future__ import annotations
@@ -14,17 +18,23 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Unsupported, builder
+from thunder_like.ir.numbers import specialize
 from thunder_like.ir.proxies import leaves, map_leaves
 from thunder_like.ir.strides import contiguous_strides, is_dense
 from thunder_like.ops import prims, structure, views
-from thunder_like.ops.recording import aliasing, constants
+from thunder_like.ops.recording import aliasing, constants, foreign
 from thunder_like.ops.recording.aliasing import Alias, tracking
 from thunder_like.ops.recording.functional import functional_form
+from thunder_like.ops.recording.subscripts import select_symbolic
 from thunder_like.ops.registry import EXPANSIONS, aten, bind, symbol_for
-from thunder_like.ops.symbolic import from_torch, to_torch
+from thunder_like.ops.symbolic import SYMBOLIC_TYPES, from_torch, to_torch
 
 _ops = torch.ops.aten
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_SPLITS = {
+    _ops.unsafe_split.Tensor: _ops.split.Tensor,
+    _ops.unsafe_split_with_sizes.default: _ops.split_with_sizes.default,
+}
 
 
 class TracedTensor(torch.Tensor):
@@ -36,6 +46,12 @@ class TracedTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
         raise Unsupported(f"{operator} was called on a traced tensor outside its trace")
+
+    def __getitem__(self, subscript: Any) -> torch.Tensor:
+        return torch.Tensor.__getitem__(*select_symbolic(self, subscript))
+
+    def __setitem__(self, subscript: Any, value: Any) -> None:
+        torch.Tensor.__setitem__(*select_symbolic(self, subscript), value)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<traced tensor {tuple(self.shape)}>"
@@ -56,6 +72,8 @@ def wrap(like: TensorProxy, alias: Alias | None = None, requires_grad: bool = Fa
 
 def unwrap(leaf: Any) -> Any:
     if type(leaf) is TracedTensor:
+        if leaf.alias.origin is not None and leaf.grad_fn is not None:
+            leaf.alias.origin.tracked = True
         return leaf.alias.read()
     if isinstance(leaf, torch.Tensor):
         raise Unsupported("a library function used a tensor that it was not given")
@@ -88,12 +106,37 @@ class Recorder(torch_internals.DispatchMode):
         self.inputs[alias] = proxy, wrapper, torch_internals.version(wrapper)
         return wrapper
 
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record a torch call. If it cannot work on symbolic numbers, they become constants."""
+        operands = leaves((args, kwargs))
+        wrappers = [leaf for leaf in operands if type(leaf) is TracedTensor]
+        writes = [wrapper.alias.root.writes for wrapper in wrappers]
+        try:
+            with self:
+                return function(*args, **kwargs)
+        except Exception:
+            symbolic = [x for x in wrappers if _placed(x).variables]
+            if not symbolic and not any(isinstance(leaf, SYMBOLIC_TYPES) for leaf in operands):
+                raise
+            if writes != [wrapper.alias.root.writes for wrapper in wrappers]:
+                raise
+        for wrapper in symbolic:
+            like = _placed(wrapper)
+            like.set_layout(*map_leaves(specialize, (like.shape, like.strides, like.offset)))
+            torch_internals.replace_metadata(wrapper, wrap(like, wrapper.alias))
+        args, kwargs = map_leaves(lambda leaf: specialize(from_torch(leaf)), (args, kwargs))
+        with self:
+            return function(*args, **kwargs)
+
     def written_inputs(self) -> list[TensorProxy]:
         return [proxy for alias, (proxy, *_) in self.inputs.items() if alias.writes]
 
     def finish(self, results: Sequence[TracedTensor]) -> list[TensorProxy]:
         """Write the inputs back. Return values for `results` that alias as eager's would."""
         for result in results:
+            unwrap(result)
+            if result.alias.parent is not None and result.alias.root.writes:
+                result.alias.root.writes += 1  # so that pieces are views of their root again
             if result.requires_grad and result.alias.root not in self.inputs:
                 result.alias.root.read().requires_grad = True
         finals = {root: root.read() for root in self.inputs if root.writes}
@@ -115,6 +158,34 @@ class Recorder(torch_internals.DispatchMode):
 
     def _compute(self, operator: Any, args: Any, kwargs: Any) -> Any:
         return _wrap_all(_record(symbol_for(operator), args, kwargs))
+
+    def _foreign(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """See Note [Operators with a backward of their own]."""
+        named = dict(bind(operator, args, kwargs))
+        written = leaves([named[name] for name in foreign.written_names(operator)])
+        targets = [x for x in written if x is not None]
+        operands = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is TracedTensor]
+        values = []
+        if targets:
+            if any(result.alias_info for result in torch_internals.schema(operator).returns):
+                raise Unsupported(f"{operator} writes to its arguments and returns them")
+            if builder().tracked and any(x.requires_grad for x in operands):
+                raise Unsupported(f"{operator} writes to its arguments while autograd watches")
+            for target in targets:
+                _check_overlap(target, operands, in_order=False)
+            symbol = foreign.on_copies(operator)
+            results, values = _wrap_all(symbol(*_operands(args), **_operands(kwargs)))
+        else:
+            results = self._compute(operator, args, kwargs)
+        line = builder().lines[-1]
+        for result in leaves(results):
+            if result is not None:
+                proxy = unwrap(result)
+                foreign.expect(proxy, proxy.shape, proxy.dtype)
+                result.alias.origin = line
+        for target, value in zip(targets, values, strict=True):
+            self._write(target, value, False, False)
+        return results
 
     def _composite(self, operator: Any, args: Any, kwargs: Any) -> Any:
         with self:
@@ -171,6 +242,14 @@ class Recorder(torch_internals.DispatchMode):
             wrap(piece, Alias(piece, source.alias, view, tracked))
             for piece, view in zip(result, views.PIECES[symbol](base, *rest), strict=True)
         ]
+
+    def _unsafe_split(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Its results are views, although autograd is not told so."""
+        pieces = self._call(_SPLITS[operator], *args, **kwargs)
+        aliases = [piece.alias for piece in pieces]
+        for alias in aliases:
+            alias.pieces = aliases
+        return pieces
 
     def _detach(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Autograd detaches all that it saves, so the line is left until the result is read."""
@@ -238,8 +317,9 @@ class Recorder(torch_internals.DispatchMode):
             kwargs = {name: value for name, value in kwargs.items() if name not in form.written}
             kwargs |= {n: getattr(targets[0], n) for n in form.options & {"dtype", "device"}}
         operands = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is TracedTensor]
+        in_order = torch.Tag.pointwise in form.operator.tags or len(operands) == 2
         for target in leaves(targets):
-            _check_overlap(target, operands, torch.Tag.pointwise in form.operator.tags)
+            _check_overlap(target, operands, in_order)
         results = self._call(form.operator, *args, **kwargs)
         results = results if isinstance(results, tuple) else (results,)
         kept, values = results[: -len(targets)], results[-len(targets) :]
@@ -273,8 +353,18 @@ class _Computed(torch.autograd.Function):
         return wrap(proxy)
 
 
+def _placed(wrapper: TracedTensor) -> TensorProxy:
+    """A wrapper's own metadata, which says where in its root's memory it lies."""
+    layout = map_leaves(from_torch, (wrapper.shape, wrapper.stride(), wrapper.storage_offset()))
+    return TensorProxy(layout[0], wrapper.dtype, wrapper.device, *layout[1:])
+
+
+def _operands(value: Any) -> Any:
+    return map_leaves(resolve, value)
+
+
 def _record(symbol: Symbol, args: Any, kwargs: Any) -> Any:
-    args, kwargs = map_leaves(resolve, (args, kwargs))
+    args, kwargs = _operands((args, kwargs))
     if kwargs.get("layout") not in (None, torch.strided) or kwargs.get("pin_memory"):
         raise Unsupported("a sparse or pinned tensor")
     if torch_internals.schema(symbol.operator).returns:
@@ -287,20 +377,21 @@ def _wrap_all(result: Any) -> Any:
     return map_leaves(lambda leaf: wrap(leaf) if type(leaf) is TensorProxy else leaf, result)
 
 
-def _check_overlap(target: TracedTensor, operands: list[TracedTensor], pointwise: bool) -> None:
+def _check_overlap(target: TracedTensor, operands: list[TracedTensor], in_order: bool) -> None:
     """Eager either refuses to read what it is writing, or gives a result that depends on order."""
     others = [x for x in operands if x.alias.root is target.alias.root]
     if others and others[0] is target:
         del others[0]
-    written = unwrap(target)
-    for other in map(unwrap, others):
-        harmless = aliasing.is_same_place(written, other) and (pointwise or len(operands) == 2)
+    for other in map(_placed, others):
+        written = _placed(target)
+        harmless = in_order and aliasing.is_same_place(written, other)
         if not harmless and aliasing.may_overlap(written, other):
             raise Unsupported("an operator reads the memory that it writes")
 
 
 Handler = Callable[[Recorder, Any, Any, Any], Any]
 _HANDLERS: dict[Any, Handler] = {
+    **dict.fromkeys(_SPLITS, Recorder._unsafe_split),
     _ops.lift_fresh.default: Recorder._lift,
     _ops.detach.default: Recorder._detach,
     _ops._reshape_alias.default: Recorder._reshape_alias,
@@ -323,6 +414,8 @@ def _general_handler(operator: Any) -> Handler:
         torch_internals.has_kernel(operator, "CPU")
     ):
         return Recorder._composite  # it arrives whole where autograd is off
+    if operator.namespace != "aten" and not operator.is_view:
+        return Recorder._foreign
     if torch.Tag.inplace_view in operator.tags:
         return Recorder._change_view
     if torch_internals.schema(operator).is_mutable:
