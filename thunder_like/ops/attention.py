@@ -111,7 +111,9 @@ def _general_gradient(
     return general_backward(cotangents[0], *tensors, *results, mask, seed, **options, wanted=wanted)
 
 
-def _run_general_backward(gradient: torch.Tensor, *operands: Any, wanted: int, **options: Any) -> Any:
+def _run_general_backward(
+    gradient: torch.Tensor, *operands: Any, wanted: int, **options: Any
+) -> Any:
     query, key, value, _, _, mask, seed = operands
     if wanted == 4:
         mask = mask.float().expand(*query.shape[:3], key.shape[2])

@@ -2,16 +2,23 @@
 
 from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.native import current_target
-from thunder_like.executors.cpu.products.attention.planning import implement_flash, implement_general
+from thunder_like.executors.cpu.products.attention.planning import (
+    implement_flash,
+    implement_general,
+    is_worth_fusing,
+)
 from thunder_like.executors.cpu.products.layouts import planned
 from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import plan_product
 from thunder_like.ir import BoundSymbol, Symbol, Tag, Trace
 from thunder_like.ops import attention
 from thunder_like.ops.registry import aten
+from thunder_like.transforms.attention import fuse_attention
 from thunder_like.transforms.products import improve_products
 
-_PRODUCTS = {getattr(aten, name).default for name in "mm addmm bmm baddbmm mv addmv dot".split()}
+_PRODUCTS = {
+    getattr(aten, name).default for name in ["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"]
+}
 
 
 def implement(line: BoundSymbol) -> Symbol | None:
@@ -30,7 +37,7 @@ def implement(line: BoundSymbol) -> Symbol | None:
 
 
 def before_grad(trace: Trace, context: Context) -> Trace:
-    return trace
+    return fuse_attention(trace, is_worth_fusing)
 
 
 def after_grad(trace: Trace, context: Context) -> Trace:

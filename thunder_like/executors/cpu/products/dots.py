@@ -1,6 +1,6 @@
 """Generates products with very few rows, whose operands are both contiguous along the sum.
 
-Such a product is as fast as `right` can be read, so vectors run along the sum and nothing is packed.
+Such a product is as fast as `right` can be read, so vectors run along the sum. Nothing is packed.
 """
 
 import functools

@@ -1,8 +1,8 @@
 """Note [Plans use real sizes]
 
 A plan picks kernels and block sizes from plain ints. A line with static layouts is planned once,
-when it is compiled. One with symbolic sizes looks its plan up on every call, by the layouts that its
-tensors then have. Kernels take their sizes at run time, so a new plan rarely needs new code.
+when it is compiled. One with symbolic sizes looks its plan up on every call, by the layouts that
+its tensors then have. Kernels take their sizes at run time, so a new plan rarely needs new code.
 """
 
 import functools
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 def planned(
     planner: Callable[..., Callable[..., Any]], settings: tuple[Any, ...], inputs: list[TensorProxy]
 ) -> Callable[..., Any]:
-    """The function of the inputs, and perhaps of more, that `planner(*settings, *layouts)` gives."""
+    """What `planner(*settings, *layouts)` gives: a function whose arguments start with `inputs`."""
     hints = [(tuple(map(hint, x.shape)), tuple(map(hint, x.strides))) for x in inputs]
     settings = (planner, torch.get_num_threads(), settings)
     expected = _plan(settings, *hints)

@@ -57,7 +57,7 @@ class Batch:
 
 
 class Arguments:
-    """Declares a `Table` of sizes and strides as a kernel's next argument, and reads it in order."""
+    """Declares a `Table` of sizes and strides as a kernel's next argument, and reads it."""
 
     def __init__(self, k: Kernel) -> None:
         self._k, self._table, self._count = k, k.pointer("i64"), 0

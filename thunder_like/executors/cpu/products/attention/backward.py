@@ -40,7 +40,9 @@ class Backward(GroupWriter):
     def scratch_words(variant: Variant, queries: int, keys: int) -> int:
         width, (_, padded) = variant.tile.columns, _feature_tile(variant)
         by_queries = (3 * variant.features + 2 * (_CHUNK + SLACK) + 4) * width
-        return shared_words(variant, queries, keys) + 2 * (keys + SLACK + width) * padded + by_queries
+        return (
+            shared_words(variant, queries, keys) + 2 * (keys + SLACK + width) * padded + by_queries
+        )
 
     def write(self) -> Kernel:
         k, sizes = self.k, self.sizes
@@ -58,6 +60,26 @@ class Backward(GroupWriter):
                 self.start_head(batch, head)
                 with k.loop(0, self.groups) as group:
                     self.start_group(group)
+                    following = (batch * sizes.heads + head) * self.groups + group + 1
+                    top, next_head = (
+                        following % self.groups * self.width,
+                        (task + 1) * sizes.sharers,
+                    )
+                    self.expect(
+                        to_queries.at(batch, head).starting_at(self.top, 0),
+                        *(
+                            x.at(batch, shared).starting_at(self.top, 0)
+                            for x in (to_keys, to_values)
+                        ),
+                        *(
+                            self.head(x, following // self.groups).starting_at(top, 0)
+                            for x in (gradients, queries, rest[0])
+                        ),
+                        *(
+                            self.head(x, next_head, sizes.sharers).starting_at(self.top, 0)
+                            for x in (keys, values)
+                        ),
+                    )
                     tensors = to_queries, to_scores, gradients, queries, *rest
                     self._group(*(x.at(batch, head).starting_at(self.top, 0) for x in tensors))
             self.copy_rows(
@@ -146,8 +168,12 @@ class Backward(GroupWriter):
         ):
             first, panel = scores.at(key, 0), rows.at(0, feature)
             left = [first + n * self.width for n in range(tile.rows)]
+            place = total.at(start + key, feature)
+            for n in range(tile.rows):
+                for column in range(0, tile.columns, LINE_WORDS):
+                    k.prefetch(place + (n * total.row_stride + column))
             sums = tile.multiply(tile.zeros(k), left, 1, panel, rows.row_stride, self.height)
-            tile.add_to(total.at(start + key, feature), total.row_stride, sums)
+            tile.add_to(place, total.row_stride, sums)
 
 
 def _feature_tile(variant: Variant) -> tuple[Tile, int]:

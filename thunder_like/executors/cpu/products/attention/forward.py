@@ -42,19 +42,35 @@ class Forward(GroupWriter):
                 copied.set(shared)
                 self.copy_head(*(x.at(batch, head // sizes.sharers) for x in (keys, values)))
             self.start_head(batch, head)
-            # Early and late groups alternate, so that a part of a causal head is a fair share.
-            turn = task % groups
-            self.start_group(k.select((turn & 1).equals(0), turn >> 1, groups - 1 - (turn >> 1)))
+            self.start_group(self._group_of(task))
+            following, next_head = task + 1, (shared + 1) * sizes.sharers
+            self.expect(
+                outs.at(batch, head).starting_at(self.top, 0),
+                self.head(queries, following // groups).starting_at(
+                    self._group_of(following) * self.width, 0
+                ),
+                *(
+                    self.head(x, next_head, sizes.sharers).starting_at(self.top, 0)
+                    for x in (keys, values)
+                ),
+            )
             self._group(
                 *(x.at(batch, head).starting_at(self.top, 0) for x in (outs, statistics, queries))
             )
         return k
 
+    def _group_of(self, task: Value) -> Value:
+        """Early and late groups alternate, so that a part of a causal head is a fair share."""
+        turn = task % self.groups
+        return self.k.select((turn & 1).equals(0), turn >> 1, self.groups - 1 - (turn >> 1))
+
     def _group(self, out: Matrix, statistics: Matrix, queries: Matrix) -> None:
         k, features, vectors = self.k, self.variant.features, self.tile.vectors
         self.read_group(self.queries, queries, features)
         self.clear(self.out, features)
-        self.largest = [k.variable(k.constant(-math.inf, "float", self.lanes)) for _ in range(vectors)]
+        self.largest = [
+            k.variable(k.constant(-math.inf, "float", self.lanes)) for _ in range(vectors)
+        ]
         self.totals = [k.variable(k.constant(0, "float", self.lanes)) for _ in range(vectors)]
         reach = self.reach()
         with k.loop(0, reach, _CHUNK) as start:

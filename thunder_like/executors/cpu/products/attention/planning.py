@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +25,14 @@ from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import has_matrix_unit
 from thunder_like.executors.cpu.products.resources import Table, parts, scratch, workers_for
 from thunder_like.executors.cpu.products.tiles import multiplies_pairs
-from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy
-from thunder_like.ir.numbers import bounds, same
+from thunder_like.ir import BoundSymbol, Shape, Symbol, Tag, TensorProxy
+from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.ir.strides import dimension_order, strides_in_order
 from thunder_like.ops import attention
 from thunder_like.ops.registry import named_arguments
 
 _MOST_FEATURES = 512
+_FEWEST_QUERIES = 8
 
 
 class _Settings(NamedTuple):
@@ -40,15 +42,20 @@ class _Settings(NamedTuple):
     results: tuple[tuple[torch.dtype, tuple[int, ...]], ...]  # with the order of their dimensions
 
 
-def suits_our_kernels(query: TensorProxy, key: TensorProxy) -> bool:
-    features = query.shape[-1]
+def is_worth_fusing(query: Shape, key: Shape, like: TensorProxy, has_gradients: bool) -> bool:
+    """The backward gives each head of keys to one thread, and wastes lanes on very few queries."""
+    is_parallel = 2 * hint(key[0]) * hint(key[1]) >= torch.get_num_threads()
+    is_efficient = not has_gradients or (is_parallel and hint(query[2]) >= _FEWEST_QUERIES)
+    return is_efficient and _suits_our_kernels(query, key, like)
+
+
+def _suits_our_kernels(query: Shape, key: Shape, like: TensorProxy) -> bool:
     return (
-        query.device.type == "cpu"
-        and query.dtype in FLOATS
-        and not _prefers_library(query.dtype, current_target())
-        and type(features) is int
-        and features <= _MOST_FEATURES
-        and all(bounds(size)[0] > 0 for size in (*query.shape, *key.shape))
+        like.device.type == "cpu"
+        and like.dtype in FLOATS
+        and not _prefers_library(like.dtype, current_target())
+        and hint(query[3]) <= _MOST_FEATURES
+        and all(bounds(size)[0] > 0 for size in (*query, *key))
     )
 
 
@@ -61,22 +68,23 @@ def implement_flash(line: BoundSymbol) -> Symbol | None:
     """Torch's own fused operator, or its backward."""
     arguments = named_arguments(line)
     query, key, mask = arguments["query"], arguments["key"], arguments["attn_mask"]
-    if not suits_our_kernels(query, key) or (mask and not same(mask.shape[-1], key.shape[2])):
+    if not _suits_our_kernels(query.shape, key.shape, query):
         return None
-    count, usual = 6 if line.symbol is attention.flash_backward else 3, query.shape[3] ** -0.5
+    if mask and not same(mask.shape[-1], key.shape[2]):
+        return None
+    count = 6 if line.symbol is attention.flash_backward else 3
     plan = _planned(line, line.args[:count], mask, False, 1, bool(arguments["is_causal"]), True)
 
     def run(*args: Any, attn_mask: torch.Tensor | None = None, scale: Any = None) -> Any:
-        return plan(*args[:count], attn_mask, None, usual if scale is None else float(scale), 0.0, 1.0)
+        scale = 1 / math.sqrt(args[0].shape[3]) if scale is None else float(scale)
+        return plan(*args[:count], attn_mask, None, scale, 0.0, 1.0)
 
     return _symbol(line, run)
 
 
-def implement_general(line: BoundSymbol) -> Symbol | None:
+def implement_general(line: BoundSymbol) -> Symbol:
+    """Such a line exists only where `is_worth_fusing`."""
     *tensors, mask, seed = line.args
-    query, key = tensors[line.symbol is attention.general_backward :][:2]
-    if not suits_our_kernels(query, key):
-        return None
     plan = _planned(line, tensors, mask, seed is not None, 2, False, line.kwargs["is_safe"])
 
     def run(*args: Any, scale: float, fill: float, chance: float, **fixed: Any) -> Any:
@@ -102,7 +110,7 @@ def _planned(
     """A function of the tensors, the mask, the seed, the scale, the fill and the chance."""
     first = tensors[0]
     variant = Variant(
-        current_target(), first.dtype, first.shape[3], mask and mask.dtype, drops, statistics
+        current_target(), first.dtype, hint(first.shape[3]), mask and mask.dtype, drops, statistics
     )
     results = tuple((x.dtype, dimension_order(x.strides)) for x in line.outputs)
     settings = _Settings(variant, is_causal, is_safe, results)
@@ -113,8 +121,10 @@ def _plan(settings: _Settings, *layouts: Layout) -> Callable[..., Any]:
     for position, (shape, strides) in enumerate(layouts):
         if len(shape) != 3 and shape[-1] > 1 and strides[-1] != 1:
             return _plan_with_copy(settings, layouts, position)
-    variant, is_backward = settings.variant, len(settings.results) > 2
+    is_backward = len(settings.results) > 2
     query, key = (x.shape for x in layouts[is_backward:][:2])
+    variant = replace(settings.variant, features=query[3])
+    settings = settings._replace(variant=variant)
     shapes = [query, key, key, query[:3] + key[2:3]]
     if not is_backward:
         shapes = [query, query[:3] + (2,) * (variant.statistics - 1)]

@@ -24,7 +24,13 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value
-from thunder_like.executors.cpu.products.matrices import Arguments, Matrix, along_row, transposing
+from thunder_like.executors.cpu.products.matrices import (
+    Arguments,
+    Batch,
+    Matrix,
+    along_row,
+    transposing,
+)
 from thunder_like.executors.cpu.products.resources import round_up
 from thunder_like.executors.cpu.products.tiles import LINE_WORDS, Tile
 from thunder_like.ops import random
@@ -95,6 +101,10 @@ class Writer:
     def tasks(self, count: Value) -> contextlib.AbstractContextManager[Value]:
         k, workers = self.k, self.sizes.workers
         return k.loop(k.first * count // workers, k.last * count // workers)
+
+    def head(self, tensor: Batch, number: Value, sharers: Value | int = 1) -> Matrix:
+        """By the number of a head of queries, counted through all batches."""
+        return tensor.at(number // self.sizes.heads, number % self.sizes.heads // sharers)
 
     def masked(self, scores: Value, mask: Value, fill: Value | int) -> Value:
         if self.variant.mask_dtype == torch.bool:
@@ -195,6 +205,18 @@ class GroupWriter(Writer):
         self.group, self.top = group, group * self.width
         self.height = self.k.minimum(self.sizes.queries - self.top, self.width)
 
+    def expect(self, *matrices: Matrix) -> None:
+        """Rows that will be wanted soon. Each tile fetches one, so that no time is lost waiting."""
+        self.expected, self.fetched = matrices, self.k.variable(0)
+
+    def fetch_row(self) -> None:
+        k, row = self.k, self.fetched.get()
+        with k.when(row < self.width):
+            self.fetched.set(row + 1)
+            for matrix in self.expected:
+                for start in range(0, self.variant.features, 64 // matrix.dtype.itemsize):
+                    k.prefetch(matrix.at(row, start), level=2)
+
     def reach(self) -> Value:
         k, sizes = self.k, self.sizes
         reach = sizes.keys
@@ -224,6 +246,7 @@ class GroupWriter(Writer):
     ) -> None:
         k, tile = self.k, self.tile
         with k.loop(0, count, tile.rows) as key:
+            self.fetch_row()
             first = head.at(start + key, 0)
             rows = [first + n * head.row_stride for n in range(tile.rows)]
             depth = self.variant.features
@@ -244,6 +267,7 @@ class GroupWriter(Writer):
                 continue
             tile = Tile(self.tile.target, height, self.tile.vectors)
             with k.loop(first, last, height) as feature:
+                self.fetch_row()
                 corner, place = head.at(start, feature), total.at(feature, 0)
                 rows = [corner + n for n in range(height)]
                 sums = tile.multiply(
@@ -279,7 +303,9 @@ class GroupWriter(Writer):
     def dropout(self) -> Callable[[Value], list[Value]]:
         """A function from a key to the factors of its weights: see Note [Masks from a seed]."""
         k = self.k
-        first, keys = (k.cast("trunc", x, "i32") for x in (self.first_query + self.top, self.sizes.keys))
+        first, keys = (
+            k.cast("trunc", x, "i32") for x in (self.first_query + self.top, self.sizes.keys)
+        )
         counters = [
             (k.constant(range(start, start + self.lanes), "i32") + first) * keys
             for start in range(0, self.width, self.lanes)
@@ -288,7 +314,9 @@ class GroupWriter(Writer):
         limit = k.cast("fptosi", k.intrinsic("ceil", self.chance * 2**random.UNIFORM_BITS), "i32")
         factor = 1 / self.chance
         return lambda key: [
-            k.select(random.uniform(counter + k.cast("trunc", key, "i32"), *seed) < limit, factor, 0)
+            k.select(
+                random.uniform(counter + k.cast("trunc", key, "i32"), *seed) < limit, factor, 0
+            )
             for counter in counters
         ]
 
@@ -298,17 +326,18 @@ def shared_words(variant: Variant, queries: int, keys: int) -> int:
     return 2 * (keys + SLACK) * variant.row_words + -(-queries // variant.tile.columns) * LINE_WORDS
 
 
-_POLYNOMIAL = (1.0, 0.999999707, 0.499991492, 0.166676366, 0.0418979761, 0.00829030621)
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a whole number plus the exponent's bias
+_POWER_OF_TWO = (0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273)
 
 
 def exponential(x: Value) -> Value:
-    """For arguments that cannot overflow, which saves a third of the general function's work."""
-    f = x.function
+    """For arguments that cannot overflow, in half the general function's time."""
+    f, (c1, c2, c3, c4, c5) = x.function, _POWER_OF_TWO
+    x = f.maximum(-88, x)  # from here on the exponent's bits are zero
     biased = f.fma(x, math.log2(math.e), _ROUNDER)
-    whole = biased - _ROUNDER
-    rest = f.fma(whole, 2.12194440e-4, f.fma(whole, -0.693359375, x))
-    series: Any = _POLYNOMIAL[-1]
-    for coefficient in reversed(_POLYNOMIAL[:-1]):
-        series = f.fma(series, rest, coefficient)
-    return f.select(x < -87, 0, series * f.bitcast(f.bitcast(biased, "i32") << 23, "float"))
+    rest = f.fma(x, math.log2(math.e), _ROUNDER - biased)
+    square = rest * rest
+    upper = f.fma(f.fma(rest, c5, c4), square, f.fma(rest, c3, c2))
+    return f.fma(upper, square, f.fma(rest, c1, 1)) * f.bitcast(
+        f.bitcast(biased, "i32") << 23, "float"
+    )
