@@ -1,0 +1,21 @@
+"""CPython bytecode on explicit frames. It knows nothing of torch or of tracing."""
+
+from thunder_like.interpreter.decoding import IS_SUPPORTED, decode
+from thunder_like.interpreter.frames import Deferred, Frame, bind
+from thunder_like.interpreter.instructions import NULL, Code, Operation, Undecodable
+from thunder_like.interpreter.machine import Generator, Interpreter, Raised
+
+__all__ = [
+    "IS_SUPPORTED",
+    "NULL",
+    "Code",
+    "Deferred",
+    "Frame",
+    "Generator",
+    "Interpreter",
+    "Operation",
+    "Raised",
+    "Undecodable",
+    "bind",
+    "decode",
+]

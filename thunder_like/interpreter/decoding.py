@@ -1,0 +1,484 @@
+"""Translates CPython's bytecode. Each version is a few rows of the tables here."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import inspect
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from thunder_like.interpreter import semantics
+from thunder_like.interpreter.instructions import (
+    NULL,
+    Application,
+    Code,
+    Exhaustion,
+    Handler,
+    Instruction,
+    Operation,
+    Undecodable,
+    variable_names,
+)
+
+VERSION = sys.version_info[:2]
+IS_SUPPORTED = sys.implementation.name == "cpython" and (3, 11) <= VERSION <= (3, 14)
+
+_ARITHMETIC = "add and_ floordiv lshift matmul mul mod or_ pow rshift sub truediv xor".split()
+_BINARY = [
+    *(getattr(operator, name) for name in _ARITHMETIC),
+    *(getattr(operator, f"i{name.rstrip('_')}") for name in _ARITHMETIC),
+    operator.getitem,
+]
+_COMPARISONS = {
+    "<": operator.lt, "<=": operator.le, "==": operator.eq,
+    "!=": operator.ne, ">": operator.gt, ">=": operator.ge,
+}  # fmt: skip
+_CONVERSIONS = (None, str, repr, ascii)
+_COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+_FUNCTION_PARTS = {1: "defaults", 2: "kwdefaults", 4: "annotations", 8: "closure", 16: "annotate"}
+_INTRINSICS = {"INTRINSIC_UNARY_POSITIVE": operator.pos, "INTRINSIC_LIST_TO_TUPLE": tuple}
+_ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+
+_IGNORED = {"NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "COPY_FREE_VARS", "NOT_TAKEN", "KW_NAMES"}
+# Opcodes that are one operation with the same argument.
+_RENAMED = {
+    **dict.fromkeys(["LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW"], Operation.LOAD),
+    **dict.fromkeys(["POP_TOP", "POP_ITER"], Operation.POP),
+    "LOAD_CLOSURE": Operation.LOAD,
+    "LOAD_FAST_AND_CLEAR": Operation.TAKE,
+    "STORE_FAST": Operation.STORE,
+    "COPY": Operation.COPY,
+    "SWAP": Operation.SWAP,
+    "LOAD_SMALL_INT": Operation.CONSTANT,
+    "RETURN_VALUE": Operation.RETURN,
+    "RETURN_GENERATOR": Operation.RECEIVE,
+    "PUSH_EXC_INFO": Operation.BEGIN_HANDLER,
+    "POP_EXCEPT": Operation.END_HANDLER,
+}
+_PAIRS = {
+    "LOAD_FAST_LOAD_FAST": (Operation.LOAD, Operation.LOAD),
+    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": (Operation.LOAD, Operation.LOAD),
+    "STORE_FAST_LOAD_FAST": (Operation.STORE, Operation.LOAD),
+    "STORE_FAST_STORE_FAST": (Operation.STORE, Operation.STORE),
+}
+_CONSTANTS = {
+    "PUSH_NULL": NULL,
+    "LOAD_ASSERTION_ERROR": AssertionError,
+    "LOAD_BUILD_CLASS": builtins.__build_class__,
+}
+# Opcodes that call a function on so many values, or on as many as their argument says.
+_APPLIED: dict[str, tuple[Callable[..., Any], int | None]] = {
+    "UNARY_POSITIVE": (operator.pos, 1),
+    "UNARY_NEGATIVE": (operator.neg, 1),
+    "UNARY_INVERT": (operator.invert, 1),
+    "TO_BOOL": (operator.truth, 1),
+    "BINARY_SUBSCR": (operator.getitem, 2),
+    "GET_ITER": (iter, 1),
+    "GET_YIELD_FROM_ITER": (iter, 1),
+    "LIST_TO_TUPLE": (tuple, 1),
+    "FORMAT_SIMPLE": (format, 1),
+    "FORMAT_WITH_SPEC": (format, 2),
+    "BUILD_TUPLE": (semantics.build_tuple, None),
+    "BUILD_LIST": (semantics.build_list, None),
+    "BUILD_SET": (semantics.build_set, None),
+    "BUILD_STRING": (semantics.build_string, None),
+    "BUILD_SLICE": (slice, None),
+}
+# Opcodes that add to the container that lies as deep as their argument says.
+_ADDING: dict[str, tuple[Callable[..., Any], int]] = {
+    "LIST_APPEND": (list.append, 1),
+    "LIST_EXTEND": (list.extend, 1),
+    "SET_ADD": (set.add, 1),
+    "SET_UPDATE": (set.update, 1),
+    "MAP_ADD": (dict.__setitem__, 2),
+    "DICT_UPDATE": (semantics.update_dict, 1),
+    "DICT_MERGE": (semantics.merge_keywords, 1),
+}
+
+
+def decode(code: types.CodeType) -> Code:
+    """Raises `Undecodable` for what only CPython can run."""
+    return _decode(id(code), code)  # code objects from different files can be equal
+
+
+@functools.lru_cache(maxsize=8192)
+def _decode(identity: int, code: types.CodeType) -> Code:
+    if code.co_flags & _ASYNCHRONOUS:
+        raise Undecodable("is asynchronous")
+    return Code(code, _Decoder(code).run())
+
+
+class _Decoder:
+    def __init__(self, code: types.CodeType) -> None:
+        self.code, self.names = code, variable_names(code)
+        self.source = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+        self.output: list[Instruction] = []
+        self.index = 0
+        self.line = code.co_firstlineno
+        self.handler: Handler | None = None
+
+    def run(self) -> list[Instruction]:
+        handlers = self._handlers()
+        starts: dict[int, int] = {}
+        offset = 0
+        for self.index, instruction in enumerate(self.source):  # noqa: B020
+            # A jump may land on the EXTENDED_ARG before an instruction.
+            starts.update(dict.fromkeys(range(offset, instruction.offset + 1), len(self.output)))
+            offset = instruction.offset + 1
+            self.line = (instruction.positions and instruction.positions.lineno) or self.line
+            self.handler = handlers.get(instruction.offset)
+            self._translate(instruction.opname, instruction.arg or 0, instruction.argval)
+        for emitted in self.output:
+            if emitted.target is not None:
+                emitted.target = starts[emitted.target]
+            if emitted.handler is not None:
+                emitted.handler = emitted.handler._replace(target=starts[emitted.handler.target])
+        return self.output
+
+    def _handlers(self) -> dict[int, Handler]:
+        # The interpreter itself turns a generator's StopIteration into a RuntimeError.
+        skipped = {i.offset for i in self.source if i.argrepr == "INTRINSIC_STOPITERATION_ERROR"}
+        return {
+            offset: Handler(entry.target, entry.depth, entry.lasti)
+            for entry in dis.Bytecode(self.code).exception_entries  # type: ignore[attr-defined]
+            if entry.target not in skipped
+            for offset in range(entry.start, entry.end, 2)
+        }
+
+    def _emit(self, operation: Operation, argument: Any = None, target: int | None = None) -> None:
+        self.output.append(Instruction(operation, argument, self.line, self.handler, target))
+
+    def _apply(self, function: Any, size: int, *constants: Any, order: Any = None) -> None:
+        self._emit(Operation.APPLY, Application(function, size, constants, order))
+
+    def _perform(self, function: Any, size: int, *constants: Any, order: Any = None) -> None:
+        self._apply(function, size, *constants, order=order)
+        self._emit(Operation.POP)
+
+    def _before(self, distance: int = 1) -> dis.Instruction:
+        earlier = [i for i in self.source[max(self.index - 4, 0) : self.index] if i.opname != "PRECALL"]
+        return earlier[-min(distance, len(earlier))]
+
+    def _translate(self, name: str, argument: int, value: Any) -> None:
+        if name in _RENAMED:
+            self._emit(_RENAMED[name], argument)
+        elif name in _PAIRS:
+            self._emit(_PAIRS[name][0], argument >> 4)
+            self._emit(_PAIRS[name][1], argument & 15)
+        elif name in _CONSTANTS:
+            self._emit(Operation.CONSTANT, _CONSTANTS[name])
+        elif name in _APPLIED:
+            function, size = _APPLIED[name]
+            self._apply(function, argument if size is None else size)
+        elif name in _ADDING:
+            function, size = _ADDING[name]
+            self._emit(Operation.COPY, argument + size)
+            self._perform(function, size + 1, order=(size, *range(size)))
+        elif "JUMP" in name:
+            self._jump(name, value)
+        elif name not in _IGNORED:
+            rule = getattr(self, f"_{name.lower()}", None)
+            if rule is None:
+                raise Undecodable(f"uses the instruction {name}")
+            rule(argument, value)
+
+    def _jump(self, name: str, target: int) -> None:
+        if "IF" not in name:
+            self._emit(Operation.JUMP, target=target)
+            return
+        if name.endswith("OR_POP"):
+            self._emit(Operation.COPY, 1)
+        if name.endswith("NONE"):
+            self._apply(operator.is_, 1, None)
+        elif VERSION < (3, 13):
+            self._apply(operator.truth, 1)
+        self._emit(Operation.JUMP_IF, "TRUE" in name or name.endswith("IF_NONE"), target)
+        if name.endswith("OR_POP"):
+            self._emit(Operation.POP)
+
+    # Variables and attributes
+
+    def _load_const(self, argument: int, value: Any) -> None:
+        self._emit(Operation.CONSTANT, value)
+
+    def _load_common_constant(self, argument: int, value: Any) -> None:
+        self._emit(Operation.CONSTANT, _COMMON_CONSTANTS[argument])
+
+    def _return_const(self, argument: int, value: Any) -> None:
+        self._emit(Operation.CONSTANT, value)
+        self._emit(Operation.RETURN)
+
+    def _delete_fast(self, argument: int, name: str) -> None:
+        self._emit(Operation.LOAD, argument)
+        self._emit(Operation.POP)
+        self._emit(Operation.CONSTANT, NULL)
+        self._emit(Operation.STORE, argument)
+
+    def _make_cell(self, argument: int, name: str) -> None:
+        self._emit(Operation.TAKE, argument)
+        self._apply(semantics.make_cell, 1)
+        self._emit(Operation.STORE, argument)
+
+    def _load_deref(self, argument: int, name: str) -> None:
+        self._emit(Operation.LOAD, argument)
+        self._apply(semantics.read_cell, 1, name, name in self.code.co_freevars)
+
+    def _store_deref(self, argument: int, name: str) -> None:
+        self._emit(Operation.LOAD, argument)
+        self._perform(semantics.write_cell, 2, order=(1, 0))
+
+    def _delete_deref(self, argument: int, name: str) -> None:
+        self._load_deref(argument, name)
+        self._emit(Operation.POP)
+        self._emit(Operation.LOAD, argument)
+        self._perform(semantics.write_cell, 1, NULL)
+
+    def _load_global(self, argument: int, name: str) -> None:
+        if name in ("locals", "eval", "exec", "breakpoint"):
+            raise Undecodable(f"uses {name}()")
+        if argument & 1 and VERSION < (3, 13):
+            self._emit(Operation.CONSTANT, NULL)
+        self._emit(Operation.GLOBALS)
+        self._apply(semantics.read_global, 1, name)
+        if argument & 1 and VERSION >= (3, 13):
+            self._emit(Operation.CONSTANT, NULL)
+
+    def _store_global(self, argument: int, name: str) -> None:
+        self._emit(Operation.GLOBALS)
+        self._perform(operator.setitem, 2, name, order=(1, 2, 0))
+
+    def _delete_global(self, argument: int, name: str) -> None:
+        self._emit(Operation.GLOBALS)
+        self._perform(semantics.delete_global, 1, name)
+
+    def _load_attr(self, argument: int, name: str) -> None:
+        if name in ("_getframe", "currentframe"):
+            raise Undecodable("inspects its own frame")
+        self._apply(getattr, 1, name)
+        if argument & 1 and VERSION >= (3, 12):
+            self._emit(Operation.CONSTANT, NULL)
+
+    def _load_method(self, argument: int, name: str) -> None:
+        self._load_attr(0, name)
+        self._emit(Operation.CONSTANT, NULL)
+
+    def _load_super_attr(self, argument: int, name: str) -> None:
+        self._apply(semantics.super_attribute, 3, name)
+        if argument & 1:
+            self._emit(Operation.CONSTANT, NULL)
+
+    def _store_attr(self, argument: int, name: str) -> None:
+        self._perform(setattr, 2, name, order=(1, 2, 0))
+
+    def _delete_attr(self, argument: int, name: str) -> None:
+        self._perform(delattr, 1, name)
+
+    def _import_name(self, argument: int, name: str) -> None:
+        self._emit(Operation.GLOBALS)
+        self._apply(semantics.import_module, 3, name)
+
+    def _import_from(self, argument: int, name: str) -> None:
+        self._emit(Operation.COPY, 1)
+        self._apply(semantics.import_from, 1, name)
+
+    # Operators and containers
+
+    def _unary_not(self, argument: int, value: Any) -> None:
+        self._apply(operator.truth, 1)
+        self._apply(operator.is_, 1, False)
+
+    def _binary_op(self, argument: int, value: Any) -> None:
+        self._apply(_BINARY[argument], 2)
+
+    def _compare_op(self, argument: int, symbol: str) -> None:
+        self._apply(_COMPARISONS[symbol], 2)
+        if argument & 16 and VERSION >= (3, 13):
+            self._apply(operator.truth, 1)
+
+    def _is_op(self, argument: int, value: Any) -> None:
+        self._apply(operator.is_not if argument else operator.is_, 2)
+
+    def _contains_op(self, argument: int, value: Any) -> None:
+        self._apply(operator.contains, 2, order=(1, 0))
+        if argument:
+            self._apply(operator.is_, 1, False)
+
+    def _store_subscr(self, argument: int, value: Any) -> None:
+        self._perform(operator.setitem, 3, order=(1, 2, 0))
+
+    def _delete_subscr(self, argument: int, value: Any) -> None:
+        self._perform(operator.delitem, 2)
+
+    def _binary_slice(self, argument: int, value: Any) -> None:
+        self._apply(slice, 2)
+        self._apply(operator.getitem, 2)
+
+    def _store_slice(self, argument: int, value: Any) -> None:
+        self._apply(slice, 2)
+        self._store_subscr(argument, value)
+
+    def _call_intrinsic_1(self, argument: int, value: Any) -> None:
+        name = self.source[self.index].argrepr
+        if name in _INTRINSICS:
+            self._apply(_INTRINSICS[name], 1)
+        elif name != "INTRINSIC_STOPITERATION_ERROR":
+            raise Undecodable(f"uses the instruction {name}")
+
+    def _build_map(self, argument: int, value: Any) -> None:
+        self._apply(semantics.build_dict, 2 * argument)
+
+    def _build_const_key_map(self, argument: int, value: Any) -> None:
+        self._apply(semantics.build_dict_from_keys, argument + 1)
+
+    def _unpack_sequence(self, argument: int, value: Any) -> None:
+        self._apply(semantics.unpack, 1, argument)
+        self._emit(Operation.SPREAD)
+
+    def _unpack_ex(self, argument: int, value: Any) -> None:
+        self._apply(semantics.unpack_with_star, 1, argument & 255, argument >> 8)
+        self._emit(Operation.SPREAD)
+
+    def _convert_value(self, argument: int, value: Any) -> None:
+        self._apply(_CONVERSIONS[argument], 1)
+
+    def _format_value(self, argument: int, value: Any) -> None:
+        size = 2 if argument & 4 else 1
+        if argument & 3:
+            self._emit(Operation.SWAP, size)
+            self._convert_value(argument & 3, value)
+            self._emit(Operation.SWAP, size)
+        self._apply(format, size)
+
+    # Functions and calls
+
+    def _make_function(self, flags: int, value: Any) -> None:
+        """Since 3.13 the parts are set one by one, but a closure cannot be set afterwards."""
+        parts = [name for flag, name in _FUNCTION_PARTS.items() if flags & flag]
+        for later in self.source[self.index + 1 : self.index + 6]:
+            if later.opname != "SET_FUNCTION_ATTRIBUTE":
+                break
+            parts.insert(0, _FUNCTION_PARTS[later.arg or 0])
+        self._emit(Operation.GLOBALS)
+        self._apply(semantics.define_function, len(parts) + 2, tuple(parts))
+
+    def _set_function_attribute(self, argument: int, value: Any) -> None:
+        """Already done by `_make_function`."""
+
+    def _call(self, count: int, value: Any) -> None:
+        before = self._before()
+        if count == 0 and before.opname == "LOAD_GLOBAL":
+            if before.argval in ("vars", "dir"):
+                raise Undecodable(f"uses {before.argval}()")
+            if before.argval == "super":
+                count = self._implicit_super_arguments()
+        names = self.code.co_consts[before.arg or 0] if before.opname == "KW_NAMES" else ()
+        self._emit(Operation.CALL, (count, names))
+
+    def _implicit_super_arguments(self) -> int:
+        if "__class__" not in self.code.co_freevars or not self.code.co_argcount:
+            raise Undecodable("uses super() outside a method")
+        self._load_deref(self.names.index("__class__"), "__class__")
+        if self.names[0] in self.code.co_cellvars:
+            self._load_deref(0, self.names[0])
+        else:
+            self._emit(Operation.LOAD, 0)
+        return 2
+
+    def _call_kw(self, count: int, value: Any) -> None:
+        self._emit(Operation.POP)
+        self._emit(Operation.CALL, (count, self._before().argval))
+
+    def _call_function_ex(self, argument: int, value: Any) -> None:
+        self._apply(semantics.call_unpacked, 4 if argument & 1 or VERSION >= (3, 14) else 3)
+
+    # Loops and generators
+
+    def _advance(self, target: int, pushes_value: bool) -> None:
+        """Since 3.12 the instructions at the target remove the iterator."""
+        self.output[-1].target = target
+        old = VERSION < (3, 12)
+        self.output[-1].exhaustion = Exhaustion(int(old), pushes_value or not old)
+
+    def _for_iter(self, argument: int, target: int) -> None:
+        self._emit(Operation.COPY, 1)
+        self._apply(next, 1)
+        self._advance(target, False)
+
+    def _end_for(self, argument: int, value: Any) -> None:
+        for _ in range(2 if VERSION == (3, 12) else 1):
+            self._emit(Operation.POP)
+
+    def _send(self, argument: int, target: int) -> None:
+        self._emit(Operation.COPY, 2)
+        self._apply(semantics.delegate, 2, order=(1, 0))
+        self._advance(target, True)
+
+    def _end_send(self, argument: int, value: Any) -> None:
+        self._emit(Operation.SWAP, 2)
+        self._emit(Operation.POP)
+
+    def _yield_value(self, argument: int, value: Any) -> None:
+        self._emit(Operation.YIELD)
+        if self._before().opname != "SEND":  # which passes an exception on
+            self._emit(Operation.RECEIVE)
+
+    def _cleanup_throw(self, argument: int, value: Any) -> None:
+        self._emit(Operation.RAISE, False)
+
+    # Exceptions and context managers
+
+    def _raise_varargs(self, count: int, value: Any) -> None:
+        if count == 0:
+            self._emit(Operation.HANDLED)
+        self._apply(semantics.as_exception if count else semantics.reraised, max(count, 1))
+        self._emit(Operation.RAISE, count > 0)
+
+    def _reraise(self, argument: int, value: Any) -> None:
+        self._emit(Operation.RAISE, False)
+
+    def _check_exc_match(self, argument: int, value: Any) -> None:
+        self._emit(Operation.COPY, 2)
+        self._apply(semantics.exception_matches, 2, order=(1, 0))
+
+    def _before_with(self, argument: int, value: Any) -> None:
+        self._emit(Operation.COPY, 1)
+        self._apply(semantics.context_method, 1, "__exit__")
+        self._emit(Operation.SWAP, 2)
+        self._load_special(0, value)
+        self._emit(Operation.CALL, (0, ()))
+
+    def _load_special(self, argument: int, value: Any) -> None:
+        self._apply(semantics.context_method, 1, ("__enter__", "__exit__")[argument])
+        self._emit(Operation.CONSTANT, NULL)
+
+    def _with_except_start(self, argument: int, value: Any) -> None:
+        self._emit(Operation.COPY, 4 if VERSION < (3, 14) else 5)
+        self._emit(Operation.COPY, 2)
+        self._apply(semantics.exit_context, 2)
+
+    # Pattern matching
+
+    def _get_len(self, argument: int, value: Any) -> None:
+        self._emit(Operation.COPY, 1)
+        self._apply(len, 1)
+
+    def _match_mapping(self, argument: int, value: Any) -> None:
+        self._emit(Operation.COPY, 1)
+        self._apply(semantics.has_flag, 1, semantics.MAPPING_FLAG)
+
+    def _match_sequence(self, argument: int, value: Any) -> None:
+        self._emit(Operation.COPY, 1)
+        self._apply(semantics.has_flag, 1, semantics.SEQUENCE_FLAG)
+
+    def _match_keys(self, argument: int, value: Any) -> None:
+        self._emit(Operation.COPY, 2)
+        self._emit(Operation.COPY, 2)
+        self._apply(semantics.match_keys, 2)
+
+    def _match_class(self, argument: int, value: Any) -> None:
+        self._apply(semantics.match_class, 3, argument)
