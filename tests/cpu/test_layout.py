@@ -1,11 +1,8 @@
 """Convolutional programs through the whole pipeline: layouts, routes and epilogues."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from thunder_like.executors.selection import resolve
 from thunder_like.ops.recording import record

@@ -2,7 +2,7 @@
 
 The columns are result channels, in panels as wide as a tile. The depth is the summed channels of
 every tap, in runs that are contiguous in the source. A block of the packed weight stays in the
-second-level cache while the rows of one window pass by. Depthwise sweeps share all but the tile.
+second-level cache while the rows of one window pass by.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ from thunder_like.executors.cpu.convolution.epilogue import Epilogue, Writer
 from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep, flattened
 from thunder_like.executors.cpu.convolution.records import (
     Number,
-    Table,
     declare,
     declare_tensor,
     even_part,
@@ -33,6 +32,7 @@ from thunder_like.executors.cpu.convolution.windows import Staging, Windows, win
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.native.emitter import Variable
 from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.products.resources import Table
 from thunder_like.executors.cpu.products.tiles import Sums, Tile, choose_tile, multiplies_pairs
 
 _BLOCK_DEPTH = 512
@@ -75,13 +75,13 @@ class Direct:
 
 
 def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Direct:
-    depthwise, pairs = sweep.filter.is_depthwise, _can_pair(sweep, target)
+    pairs = _can_pair(sweep, target)
     tile = choose_tile(target, 1 << 20, 1 << 20, pairs)
     packing = Packing.of(sweep, tile)
     sweep = flattened(_in_words(sweep) if pairs else sweep)
     source = sweep.source
     in_place = source.dtype == torch.float32 and source.has_adjacent_channels
-    staged = bool(sweep.taps) and (depthwise or sweep.needs_padding or not in_place)
+    staged = bool(sweep.taps) and (sweep.needs_padding or not in_place)
     panels = _panels(sweep, tile)
     lines, width, task_panels = _split(sweep, tile, len(panels), staged, threads)
     staging = Staging.of(sweep, width)
@@ -106,7 +106,7 @@ def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Direc
         staged_words=staged_words,
         thread_words=words,
     )
-    launch = _kernel(tile, source.dtype, sweep.result.dtype, depthwise, curve)
+    launch = _kernel(tile, source.dtype, sweep.result.dtype, curve)
     tasks = windows.total * parts(len(panels), task_panels)
     return Direct(launch, tasks, packing, words, (*windows, *staging, *plan))
 
@@ -129,8 +129,6 @@ def _in_words(sweep: Sweep) -> Sweep:
 
 def _panels(sweep: Sweep, tile: Tile) -> list[tuple[int, int, int]]:
     groups, summed, results = sweep.filter[:3]
-    if sweep.filter.is_depthwise:
-        return [(n, n, min(tile.columns, groups - n)) for n in range(0, groups, tile.columns)]
     return [
         (group * summed, group * results + n, min(tile.columns, results - n))
         for group in range(groups)
@@ -160,11 +158,11 @@ def _split(
 
 def _blocks(sweep: Sweep, line: int, pixel: int) -> list[list[tuple[int, int]]]:
     """The runs of each block of the depth, as (offset, words)."""
-    summed, merges = sweep.filter.summed, not sweep.filter.is_depthwise
+    summed = sweep.filter.summed
     runs: list[tuple[int, int]] = []
     for down, across, _ in sweep.taps:
         offset = down * line + across * pixel
-        if merges and runs and sum(runs[-1]) == offset:
+        if runs and sum(runs[-1]) == offset:
             runs[-1] = runs[-1][0], runs[-1][1] + summed
         else:
             runs.append((offset, summed))
@@ -181,19 +179,17 @@ def _blocks(sweep: Sweep, line: int, pixel: int) -> list[list[tuple[int, int]]]:
 
 @functools.cache
 def _kernel(
-    tile: Tile, source_dtype: torch.dtype, dtype: torch.dtype, depthwise: bool, curve: str
+    tile: Tile, source_dtype: torch.dtype, dtype: torch.dtype, curve: str
 ) -> Callable[..., None]:
-    return compile_kernel(
-        _Builder(tile, source_dtype, dtype, depthwise, curve).build(), dynamic=True
-    )
+    return compile_kernel(_Builder(tile, source_dtype, dtype, curve).build(), dynamic=True)
 
 
 class _Builder:
     def __init__(
-        self, tile: Tile, source_dtype: torch.dtype, dtype: torch.dtype, depthwise: bool, curve: str
+        self, tile: Tile, source_dtype: torch.dtype, dtype: torch.dtype, curve: str
     ) -> None:
         self.k = k = Kernel()
-        self.tile, self.depthwise = tile, depthwise
+        self.tile = tile
         self.source = declare_tensor(k, source_dtype)
         self.packed, scratch = k.pointer("float"), k.pointer("float")
         self.writer = Writer(k, dtype, curve)
@@ -269,13 +265,10 @@ class _Builder:
                     offset, words = look_up(self.plan.run_table, run, 2)
                     before = [[variable.get() for variable in each] for each in used]
                     left = [pointer + offset for pointer in rows]
-                    if self.depthwise:
-                        after = _multiply_elementwise(narrow, before, left, weights.get())
-                    else:
-                        fetch = functools.partial(_prefetch, ahead + offset)
-                        after = narrow.multiply(
-                            before, left, 1, weights.get(), tile.columns, words, fetch
-                        )
+                    fetch = functools.partial(_prefetch, ahead + offset)
+                    after = narrow.multiply(
+                        before, left, 1, weights.get(), tile.columns, words, fetch
+                    )
                     for variable, value in zip(
                         itertools.chain(*used), itertools.chain(*after), strict=True
                     ):
@@ -303,12 +296,3 @@ class _Builder:
 
 def _prefetch(row: Value, step: Value) -> None:
     row.function.prefetch(row + step)
-
-
-def _multiply_elementwise(tile: Tile, sums: Sums, rows: list[Value], weights: Value) -> Sums:
-    k, starts = weights.function, range(0, tile.columns, tile.lanes)
-    factors = [k.load(weights + start, tile.lanes) for start in starts]
-    return [
-        list(map(k.fma, [k.load(row + start, tile.lanes) for start in starts], factors, totals))
-        for row, totals in zip(rows, sums, strict=True)
-    ]

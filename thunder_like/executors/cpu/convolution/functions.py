@@ -24,6 +24,12 @@ from thunder_like.executors.cpu.convolution.geometry import (
     result_shape,
 )
 from thunder_like.executors.cpu.convolution.records import planner
+from thunder_like.executors.cpu.convolution.sliding import plan_sliding, plan_sliding_gradient
+from thunder_like.executors.cpu.convolution.strips import (
+    describe_strips,
+    gradient_suits_strips,
+    suits_strips,
+)
 from thunder_like.executors.cpu.convolution.weight_gradient import plan_weight_gradient
 from thunder_like.executors.cpu.convolution.weights import Weight
 from thunder_like.executors.cpu.convolution.winograd import plan_winograd, suits_winograd
@@ -86,12 +92,15 @@ def _plan_sweeps(
     settings = Settings(*settings)
     if sizes is None:
         result = Layout.channels_last(result_shape(x, weight, settings), dtype)
-        sweeps = [forward_sweep(x, weight, result, settings)]
     else:
         result = Layout.channels_last(
             (x.shape[0], weight.shape[1] * settings.groups, *sizes), dtype
         )
-        sweeps = backward_sweeps(x, weight, result, settings)
+    operands, backward = (x, weight, result, settings), sizes is not None
+    if suits_strips(*operands, backward, target):
+        strips = describe_strips(*operands, backward, target, threads)
+        return result, [plan_sliding(strips, curve, target)]
+    sweeps = backward_sweeps(*operands) if backward else [forward_sweep(*operands)]
     return result, [_plan_sweep(sweep, curve, target, threads) for sweep in sweeps]
 
 
@@ -113,11 +122,20 @@ def _plan_weight_gradient(
     threads: int,
 ) -> Step:
     gradient, x, result = (Layout(tuple(a), b, dtype) for a, b in (first, second, third))
-    sweep = forward_sweep(x, result, gradient, Settings(*settings))
+    settings = Settings(*settings)
+    sweep = forward_sweep(x, result, gradient, settings)
     exact = functools.partial(plan_weight_gradient, sweep, dtype, target, threads)
-    if not suits_winograd(sweep, target):
+    if suits_winograd(sweep, target):
+        return _if_finite(plan_winograd_gradient(sweep, dtype, target), exact)
+    if not gradient_suits_strips(x, result, gradient, settings, target):
         return exact()
-    return _if_finite(plan_winograd_gradient(sweep, dtype, target), exact)
+    # Vectors lie along whichever operand has the channels to fill them.
+    if gradient.shape[1] >= min(x.shape[1], target.lanes(4)):
+        strips = describe_strips(x, result, gradient, settings, False, target, threads)
+        return _if_finite(plan_sliding_gradient(strips, target), exact)
+    strips = describe_strips(gradient, result, x, settings, True, target, threads)
+    swapped = plan_sliding_gradient(strips, target)
+    return _if_finite(lambda first, second, sums: swapped(second, first, sums), exact)
 
 
 def _if_finite(quick: Step, plan_exact: Callable[[], Step]) -> Step:

@@ -66,7 +66,6 @@ class Filter(NamedTuple):
     summed_stride: int
     result_stride: int
     dtype: torch.dtype
-    is_depthwise: bool
 
 
 class Sweep(NamedTuple):
@@ -97,11 +96,11 @@ def result_shape(x: Any, weight: Any, settings: Settings) -> tuple[int, ...]:
     return x.shape[0], weight.shape[0], *spatial
 
 
-def _filter(weight: Layout, groups: int) -> Filter:
-    results = weight.shape[0] // groups
-    strides = results * weight.strides[0], weight.strides[1], weight.strides[0]
-    depthwise = groups > 1 and weight.shape[1] == results == 1
-    return Filter(groups, weight.shape[1], results, *strides, weight.dtype, depthwise)
+def filter_of(weight: Layout, groups: int, backward: bool) -> Filter:
+    """In a backward, it is the weight's first dimension that is summed."""
+    sizes, strides = (weight.shape[0] // groups, weight.shape[1]), weight.strides[:2]
+    order = slice(None, None, 1 if backward else -1)
+    return Filter(groups, *sizes[order], sizes[0] * strides[0], *strides[order], weight.dtype)
 
 
 def forward_sweep(x: Layout, weight: Layout, result: Layout, settings: Settings) -> Sweep:
@@ -109,7 +108,7 @@ def forward_sweep(x: Layout, weight: Layout, result: Layout, settings: Settings)
     for dim, step, pad, gap in zip((2, 3), *settings[:3], strict=True):
         taps = tuple((tap * gap, tap * weight.strides[dim]) for tap in range(weight.shape[dim]))
         axes.append(Axis(result.shape[dim], step, -pad, taps, 0, result.strides[dim]))
-    return Sweep(x, result, _filter(weight, settings.groups), *axes)
+    return Sweep(x, result, filter_of(weight, settings.groups, False), *axes)
 
 
 def backward_sweeps(
@@ -129,13 +128,7 @@ def backward_sweeps(
             taps = tuple((place - origin, offset) for place, offset in found)
             count = len(range(phase, size, step))
             axes[dim - 2].append(Axis(count, 1, origin, taps, phase * stride, step * stride))
-    forward = _filter(weight, settings.groups)
-    backward = forward._replace(
-        summed=forward.results,
-        results=forward.summed,
-        summed_stride=forward.result_stride,
-        result_stride=forward.summed_stride,
-    )
+    backward = filter_of(weight, settings.groups, True)
     return [Sweep(gradient, result, backward, *pair) for pair in itertools.product(*axes)]
 
 

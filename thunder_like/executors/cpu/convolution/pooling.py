@@ -18,7 +18,6 @@ import torch
 from thunder_like.executors.cpu.convolution.geometry import Layout, Pair
 from thunder_like.executors.cpu.convolution.records import (
     Number,
-    Table,
     declare,
     declare_tensor,
     in_vectors,
@@ -33,6 +32,7 @@ from thunder_like.executors.cpu.native import (
     current_target,
     empty_strided,
 )
+from thunder_like.executors.cpu.products.resources import Table
 
 Windows: TypeAlias = tuple[Pair, Pair, Pair] | None  # size, stride and padding; None if adaptive
 # An average's: a number, or whether to count "padded" windows or just what is "inside" the image.

@@ -7,10 +7,8 @@ arguments, and the kernel's builder sees the same named tuple with a `Value` in 
 
 from __future__ import annotations
 
-import array
 import functools
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -26,18 +24,6 @@ Plan = TypeVar("Plan", bound=tuple[Any, ...])
 
 # Sizes may vary without end, so only the latest plans are kept.
 planner = functools.lru_cache(maxsize=2048)
-
-
-class Table(int):
-    """The address of some integers, which it keeps alive."""
-
-    entries: array.array[int]
-
-    def __new__(cls, entries: Iterable[int]) -> Table:
-        stored = array.array("q", entries)
-        table = super().__new__(cls, stored.buffer_info()[0])
-        table.entries = stored
-        return table
 
 
 def declare(k: Kernel, plan: type[Plan]) -> Plan:
@@ -93,7 +79,11 @@ def even_part(size: int, most: int, unit: int = 1) -> int:
 def accumulate(tile: Tile, place: Value, stride: Value | int, sums: Sums, adds: Value) -> None:
     """Store a tile, or add it to what is there. Summing in such blocks also rounds less."""
     with place.function.when(adds) as otherwise:
-        pairs = zip(sums, tile.load(place, stride), strict=True)
-        tile.store(place, stride, [list(map(operator.add, new, old)) for new, old in pairs])
+        tile.add_to(place, stride, sums)
         otherwise()
         tile.store(place, stride, sums)
+
+
+def fail_unless_finite(k: Kernel, probe: Value) -> None:
+    """`probe` is a sum of results times zero."""
+    k.fail_if(k.any(probe.differs(probe)))

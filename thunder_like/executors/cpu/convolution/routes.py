@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from thunder_like.executors.cpu.convolution import symbols
+from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
 from thunder_like.executors.cpu.native import current_target
 from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import has_matrix_unit
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace
-from thunder_like.ir.numbers import same
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import channels_last_strides
 from thunder_like.ops import aten, structure
@@ -45,10 +45,11 @@ def _is_candidate(line: BoundSymbol) -> bool:
 
 
 def _suits_our_kernels(line: BoundSymbol) -> bool:
-    """A matrix unit beats any vector code, but does nothing for a depthwise convolution."""
+    """A matrix unit beats any vector code, but does little for narrow groups."""
     x, weight, *_, groups = _operands(line)
-    is_depthwise = same((weight.shape[0], weight.shape[1]), (groups, 1))
-    return is_depthwise or not has_matrix_unit(current_target(), x.dtype)
+    if has_narrow_groups(weight, groups):
+        return all(taps <= MOST_TAPS for taps in weight.shape[2:])
+    return not has_matrix_unit(current_target(), x.dtype)
 
 
 def prefers_channels_last(line: BoundSymbol) -> bool:

@@ -8,7 +8,6 @@ depends only on the shapes and the thread count, and a second launch adds the pa
 from __future__ import annotations
 
 import functools
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -18,7 +17,6 @@ import torch
 from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep, flattened
 from thunder_like.executors.cpu.convolution.records import (
     Number,
-    Table,
     accumulate,
     declare,
     declare_tensor,
@@ -40,6 +38,7 @@ from thunder_like.executors.cpu.native import (
     empty,
 )
 from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.products.resources import Table
 from thunder_like.executors.cpu.products.tiles import Tile, choose_tile, multiplies_pairs
 
 _ROW_PANEL = 48  # a multiple of every tile's rows and every vector's lanes
@@ -47,8 +46,6 @@ _BLOCK_ROWS, _BLOCK_COLUMNS, _WINDOW_PIXELS = 192, 192, 128
 _PACKED_TOGETHER = 4
 _TASKS_PER_THREAD = 4
 _SMALLEST_TASK = 1 << 17  # in multiplications
-_DEPTHWISE_TAPS = 9  # that are summed at once
-_DEPTHWISE_WORDS = 24 << 10
 
 
 class _Places(NamedTuple):
@@ -102,8 +99,6 @@ def plan_weight_gradient(
     sweep: Sweep, dtype: torch.dtype, target: Target, threads: int
 ) -> WeightGradient:
     """`sweep` is the forward one, with the two gradients in place of its result and weight."""
-    if sweep.filter.is_depthwise:
-        return _plan_depthwise(sweep, dtype, target, threads)
     padding = None
     if sweep.needs_padding or not sweep.source.has_adjacent_channels:
         sweep, padding = _padded(sweep)
@@ -382,83 +377,3 @@ class _Builder:
                 in_vectors(
                     k, columns, lambda at, lanes: k.store(part + at, k.load(sums + at, lanes))
                 )
-
-
-def _plan_depthwise(
-    sweep: Sweep, dtype: torch.dtype, target: Target, threads: int
-) -> WeightGradient:
-    """Here the rows are the taps, and the columns are the channels."""
-    channels, gradient = sweep.filter.groups, sweep.result
-    spread = channels * sweep.down.step * sweep.across.step
-    lines, width = window_size(sweep, max(_DEPTHWISE_WORDS // spread, 48))
-    staging = Staging.of(sweep, width)
-    windows = Windows.over(sweep, lines, width, staging)
-    plain = [axis._replace(step=1, origin=0, taps=((0, 0),)) for axis in sweep[3:]]
-    gradient_staging = Staging.of(Sweep(gradient, gradient, sweep.filter, *plain), width)
-    windows = windows._replace(
-        result_image=windows.height * width * channels,
-        result_line=width * channels,
-        result_pixel=channels,
-    )
-    offsets = [down * staging.staged_line + across * channels for down, across, _ in sweep.taps]
-    offsets += offsets[-1:] * (-len(offsets) % _DEPTHWISE_TAPS)
-    columns = [channel * sweep.filter.group_stride for channel in range(channels)]
-    splits = _splits(windows, 4 * len(offsets) * channels, 1, threads)
-    places = _places([offset for *_, offset in sweep.taps], columns, splits)
-    sizes = staging.words(lines), gradient_staging.words(lines)
-    words = 2 * windows.table_words + sum(sizes) + len(offsets) * rounded_up(channels, 16)
-    numbers = (*windows, *staging, *gradient_staging, Table(offsets), *sizes, words)
-    launch, add_parts = _depthwise_kernel(dtype, target), _adding_kernel(sweep.filter.dtype, target)
-    return WeightGradient(None, launch, splits, words, places, numbers, add_parts)
-
-
-@functools.cache
-def _depthwise_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
-    k = Kernel()
-    gradient, x, _ = declare_tensor(k, dtype), declare_tensor(k, dtype), k.pointer("i8")
-    split_sums, scratch, places = k.pointer("float"), k.pointer("float"), declare(k, _Places)
-    windows, staging, gradient_staging = (
-        declare(k, Windows),
-        declare(k, Staging),
-        declare(k, Staging),
-    )
-    tap_table, staged_words, gradient_words, thread_words = (k.integer() for _ in range(4))
-    scratch += k.thread * thread_words
-    sources, results = ((scratch + windows.table_words * n).pointing_to("i64") for n in (0, 1))
-    staged = scratch + windows.table_words * 2
-    sums, stride = staged + staged_words + gradient_words, rounded_up(places.columns, 16)
-    lanes = target.lanes(4)
-    zero = k.constant(0, "float", lanes)
-    with k.loop(k.first, k.last) as split:
-        with k.loop(0, rounded_up(places.rows, _DEPTHWISE_TAPS) * stride, lanes) as at:
-            k.store(sums + at, zero)
-        with k.loop(*(windows.total * n // places.splits for n in (split, split + 1))) as number:
-            window = windows.at(k, number)
-            pixels = windows.tabulate(k, window, sources, results)
-            inputs = staging.copy(k, x, window, Matrix(staged, torch.float32, 1))
-            second = Matrix(staged + staged_words, torch.float32, 1)
-            factors = gradient_staging.copy(k, gradient, window, second)
-            with (
-                k.loop(0, places.columns, lanes) as channel,
-                k.loop(0, places.rows, _DEPTHWISE_TAPS) as tap,
-            ):
-                taps = [
-                    inputs + channel + look_up(tap_table, tap + n)[0]
-                    for n in range(_DEPTHWISE_TAPS)
-                ]
-                totals = [k.variable(zero) for _ in taps]
-                with k.loop(0, pixels) as pixel:
-                    factor = k.load(factors + channel + k.load(results + pixel), lanes)
-                    offset = k.load(sources + pixel)
-                    for total, pointer in zip(totals, taps, strict=True):
-                        total.set(k.fma(k.load(pointer + offset, lanes), factor, total.get()))
-                for n, total in enumerate(totals):
-                    place = sums + (tap + n) * stride + channel
-                    k.store(place, k.load(place, lanes) + total.get())
-        with k.loop(0, places.rows) as tap:
-            part, own = (
-                split_sums + (split * places.rows + tap) * places.columns,
-                sums + tap * stride,
-            )
-            in_vectors(k, places.columns, lambda at, n: k.store(part + at, k.load(own + at, n)))
-    return compile_kernel(k, dynamic=True)

@@ -12,7 +12,6 @@ import torch
 from thunder_like.executors.cpu.convolution.geometry import Filter, Sweep
 from thunder_like.executors.cpu.convolution.records import (
     Number,
-    Table,
     declare,
     declare_tensor,
     look_up,
@@ -21,6 +20,7 @@ from thunder_like.executors.cpu.convolution.records import (
 from thunder_like.executors.cpu.elements import widen
 from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel, empty
 from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.products.resources import Table
 from thunder_like.executors.cpu.products.tiles import Tile
 
 _STREAMS = 8  # more rows than this, a power of two apart, would evict one another
@@ -79,10 +79,6 @@ class Packing:
     @staticmethod
     def of(sweep: Sweep, tile: Tile) -> Packing:
         matrix, offsets = sweep.filter, tuple(offset for *_, offset in sweep.taps)
-        if matrix.is_depthwise:
-            matrix = matrix._replace(
-                groups=1, results=matrix.groups, result_stride=matrix.group_stride
-            )
         summed = matrix.summed // (1 + tile.pairs)
         columns = parts(matrix.results, tile.columns) * tile.columns
         if matrix.result_stride < matrix.summed_stride:

@@ -17,6 +17,7 @@ from thunder_like.executors.cpu.convolution.records import (
     accumulate,
     declare,
     even_part,
+    fail_unless_finite,
     parts,
     thread_scratch,
 )
@@ -26,7 +27,6 @@ from thunder_like.executors.cpu.convolution.winograd_transforms import (
     PLANES,
     Patches,
     Planes,
-    fail_unless_finite,
     on_both_axes,
     planes_kernel,
     to_taps,

@@ -18,13 +18,13 @@ import torch
 from thunder_like.executors.cpu.convolution.geometry import Layout
 from thunder_like.executors.cpu.convolution.records import (
     Number,
-    Table,
     declare,
     declare_tensor,
     parts,
 )
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.products.resources import Table
 
 PLANES = 36
 PATCH = 4
@@ -212,8 +212,3 @@ def planes_kernel(dtype: torch.dtype, size: int, target: Target) -> Callable[...
         place = result + block * planes.block_words + row * planes.chunk
         planes.fill(k, source, patches.corner(first + patch), place, size)
     return compile_kernel(k)
-
-
-def fail_unless_finite(k: Kernel, probe: Value) -> None:
-    """`probe` is a sum of results times zero. Transforms would spread an infinity over a patch."""
-    k.fail_if(k.any(probe.differs(probe)))
