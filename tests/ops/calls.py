@@ -57,6 +57,7 @@ def twins(draw, shape=None):
 _COMPARISONS = "eq ne lt le gt ge"
 _BITS = "bitwise_and bitwise_or bitwise_xor"
 calls(
+    "exp2 "
     "sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tan tanh erf neg abs floor ceil trunc round "
     "frac reciprocal sign sgn isnan isinf isposinf isneginf logical_not bitwise_not relu sigmoid"
 )(lambda d: (d.tensor(),))
@@ -84,6 +85,7 @@ calls("div.Tensor_mode")(lambda d: (*operands(d), {"rounding_mode": d.choice("fl
 calls("div.Scalar_mode")(
     lambda d: (d.tensor(d.shape()), d.number(), {"rounding_mode": d.choice("floor", "trunc", None)})
 )
+calls("logaddexp xlogy.Tensor polar complex")(lambda d: pair(d, FLOATS))
 calls("clamp")(lambda d: (d.tensor(), d.maybe(d.number()), d.maybe(d.number())))
 calls("clamp.Tensor")(
     lambda d: (x := d.tensor(), d.maybe(d.broadcastable(x)), d.maybe(d.broadcastable(x)))
@@ -108,6 +110,8 @@ calls(
     "sigmoid_backward tanh_backward silu_backward mish_backward hardsigmoid_backward "
     "hardswish_backward"
 )(twins)
+calls("_prelu_kernel")(lambda d: (x := d.floats(), d.broadcastable(x, x.dtype)))
+calls("_prelu_kernel_backward")(lambda d: (*(xs := twins(d)), d.broadcastable(xs[0], xs[0].dtype)))
 calls("threshold")(lambda d: (d.tensor(), d.choice(0, 1, 0.5), d.choice(0, 2, -1.5)))
 calls("threshold_backward")(lambda d: (*twins(d), d.choice(0, 0.5)))
 calls("hardtanh")(lambda d: (d.tensor(), d.choice(-1, 0.0, -0.1), d.choice(1, 6.0, 0.3)))
@@ -424,3 +428,46 @@ def logistic_loss(draw):
     x, target = twins(draw)
     weights = (draw.maybe(draw.broadcastable(x, x.dtype)) for _ in range(2))
     return x, target.sigmoid(), *weights, draw.integer(0, 2)
+
+
+# Resampling
+
+
+def resizing(draw, rank, nearest):
+    x = draw.floats(draw.shape(rank + 2, rank + 2))
+    scales = [draw.choice(2, 2, 1, 3, 1.5) for _ in range(rank)]
+    sizes = [int(size * scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
+    given = [float(scale) for scale in scales] if draw.flag() else [None] * rank
+    return x, sizes, *([] if nearest else [draw.flag()]), *given
+
+
+def resizing_gradient(draw, rank, nearest):
+    x, sizes, *rest = resizing(draw, rank, nearest)
+    return draw.tensor([*x.shape[:2], *sizes], x.dtype), sizes, list(x.shape), *rest
+
+
+for _name in (
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d "
+    "_upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d "
+    "upsample_bicubic2d upsample_trilinear3d"
+).split():
+    _kind = int(_name[-2]), "nearest" in _name
+    calls(_name)(lambda d, kind=_kind: resizing(d, *kind))
+    calls(f"{_name}_backward")(lambda d, kind=_kind: resizing_gradient(d, *kind))
+
+
+def border(draw, rank):
+    x = draw.floats(draw.shape(rank + 1, rank + 2))
+    return x, [draw.choice(1, 0, 2) for _ in range(2 * rank)]
+
+
+def border_gradient(draw, rank):
+    x, padding = border(draw, rank)
+    padding = [min(width, x.shape[-1 - side // 2] - 1) for side, width in enumerate(padding)]
+    return draw.like(aten.constant_pad_nd(x, padding)), x, padding
+
+
+for _rank in (1, 2, 3):
+    for _name in (f"reflection_pad{_rank}d", f"replication_pad{_rank}d"):
+        calls(_name)(lambda d, rank=_rank: border(d, rank))
+        calls(f"{_name}_backward")(lambda d, rank=_rank: border_gradient(d, rank))

@@ -16,6 +16,11 @@ def map_tensors(function, value):
     return map_leaves(lambda x: function(x) if isinstance(x, torch.Tensor) else x, value)
 
 
+def described(x):
+    values = x.flatten().tolist() if x.numel() <= 6 else "..."
+    return f"{x.dtype}{list(x.shape)} strides {x.stride()} {values}"
+
+
 def layout(shape, strides):
     """The strides that say where elements are."""
     return [stride for size, stride in zip(shape, strides, strict=True) if size > 1 and all(shape)]
@@ -78,6 +83,16 @@ def _gradients(results, operands):
     generator = torch.Generator().manual_seed(0)
     cotangents = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in results]
     return torch.autograd.grad(results, operands, cotangents, allow_unused=True)
+
+
+def eager_error(function, args, kwargs=None):
+    """The type of what a call raises, or None."""
+    args, kwargs = copied((args, kwargs or {}))
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        return type(error)
+    return None
 
 
 def assert_like_eager(compiled, function, args, kwargs=None, values=True):

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from hypothesis import assume
 from hypothesis import strategies as st
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -16,7 +17,9 @@ class Draw:
 
     def __init__(self, data, special=True):
         self._draw = data.draw
-        self._generator = torch.Generator().manual_seed(self.integer(0, 1000))
+        seed = self.integer(0, 1000)
+        assume(seed)  # or a short run would spend itself on the simplest example
+        self._generator = torch.Generator().manual_seed(seed)
         self.special = special and self.flag()
 
     def integer(self, low, high):
@@ -38,7 +41,7 @@ class Draw:
         sizes = (3, 2, 1, 4, 5, 3, 2, 19) + (0,) * empty
         shape = [self.choice(*sizes) for _ in range(self.integer(lowest_rank, highest_rank))]
         while math.prod(shape) > 1000:
-            shape[shape.index(19)] = 2
+            shape[shape.index(max(shape))] = 2
         return shape
 
     def dim(self, x):

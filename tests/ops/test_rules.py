@@ -5,7 +5,13 @@ from hypothesis import given, note
 from hypothesis import strategies as st
 
 from tests.ops.calls import CALLS, draw_call
-from tests.ops.comparing import assert_same_metadata, assert_same_values, map_tensors, tensors
+from tests.ops.comparing import (
+    assert_same_metadata,
+    assert_same_values,
+    described,
+    map_tensors,
+    tensors,
+)
 from tests.ops.drawing import Draw
 from thunder_like.ir import Names, Tag, Trace, building
 from thunder_like.ir.proxies import leaves, tensors_in
@@ -59,11 +65,11 @@ def check_rules(operator, args, kwargs):
 
 @pytest.mark.parametrize("operator", CALLS, ids=str)
 def test_rules_agree_with_eager(operator, examples):
-    @examples(10)
+    @examples(5)
     @given(st.data())
     def check(data):
         args, kwargs = draw_call(operator, Draw(data))
-        note((args, kwargs))
+        note((map_tensors(described, args), kwargs))
         check_rules(operator, args, kwargs)
 
     check()

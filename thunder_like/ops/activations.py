@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from thunder_like.ir import Tag, TensorProxy
+from thunder_like.ops.inference import infer_pointwise
 from thunder_like.ops.pointwise import clamp, pointwise_rule, scaled
 from thunder_like.ops.registry import aten, shape_rule
 from thunder_like.ops.terms import FLOATS, Term, elementwise, formula, rounded
@@ -19,6 +20,7 @@ pointwise_rule(
     aten.elu_backward.default,
     aten.softplus_backward.default,
     aten.mish_backward.default,
+    aten._prelu_kernel.default,
 )
 pointwise_rule(aten.threshold_backward.default, aten.leaky_relu_backward.default, reverse=True)
 
@@ -72,6 +74,20 @@ def _leaky_relu(x: Term, slope: Any = 0.01) -> Any:
 @elementwise(aten.leaky_relu_backward.default, operands=2)
 def _leaky_relu_backward(grad: Term, x: Term, slope: Any, is_result: bool) -> Any:
     return (x > 0).where(grad, grad * slope)
+
+
+elementwise(aten._prelu_kernel.default, operands=2)(_leaky_relu)
+
+
+@shape_rule(aten._prelu_kernel_backward.default, tags=Tag.POINTWISE)
+def _infer_prelu_backward(grad: TensorProxy, x: TensorProxy, slope: TensorProxy) -> Any:
+    """`x` has the first say in the layout."""
+    return infer_pointwise(aten._prelu_kernel_backward.default.operator, x, slope, grad)
+
+
+@elementwise(aten._prelu_kernel_backward.default, operands=3)
+def _prelu_backward(grad: Term, x: Term, slope: Term) -> Any:
+    return (x > 0).where(grad, grad * slope), (x > 0).where(0, x * grad)
 
 
 @elementwise(aten.elu.default)

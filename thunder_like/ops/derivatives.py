@@ -4,13 +4,15 @@ import contextlib
 import functools
 from collections.abc import Container
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Unsupported, builder
+from thunder_like.ir import BoundSymbol, Names, Symbol, Tag, TensorProxy, Unsupported, builder
 from thunder_like.ir.numbers import SealedError
-from thunder_like.ir.proxies import leaves, map_leaves
+from thunder_like.ir.proxies import leaves, map_leaves, structure_key
+from thunder_like.ir.symbols import substitute
 from thunder_like.ops import structure
 from thunder_like.ops.recording import Recorder, resolve, wrap
 from thunder_like.ops.registry import aten
@@ -27,7 +29,7 @@ def gradients_of(
     if line.symbol.gradient is not None:
         found = _from_rule(line, cotangents, needs)
     if found is NotImplemented and getattr(line.symbol.operator, "namespace", "") == "aten":
-        found = _from_formula(line, cotangents, needs)
+        found = _from_remembered_formula(line, cotangents, needs)
     if found is NotImplemented:
         found = _from_autograd(line, cotangents, needs)
     return [(x, _fitted(g, x)) for x, g in found if g is not None and x in needs]
@@ -45,6 +47,37 @@ def _from_rule(line: BoundSymbol, cotangents: Any, needs: Container[TensorProxy]
         if gradient is not None
         for pair in zip(leaves(argument), leaves(gradient), strict=True)
     ]
+
+
+# For each compilation and kind of line: the tensors that a formula was given, its lines and results.
+_formulas: WeakKeyDictionary[Names, dict[Any, Any]] = WeakKeyDictionary()
+
+
+def _from_remembered_formula(
+    line: BoundSymbol, cotangents: Any, needs: Container[TensorProxy]
+) -> Any:
+    """Recording a formula is slow, and the layers of a model repeat one another."""
+    places: dict[TensorProxy, int] = {}
+
+    def describe(x: TensorProxy) -> Any:
+        return places.setdefault(x, len(places)), x.signature, x.offset, x in needs
+
+    active = builder()
+    parts = line.args, line.kwargs, line.output, [cotangents.get(x) for x in line.outputs]
+    key = line.symbol, structure_key(parts, describe)
+    remembered = _formulas.setdefault(active.names, {})
+    if key not in remembered:
+        count = len(active.lines)
+        found = _from_formula(line, cotangents, needs)
+        remembered[key] = places, active.lines[count:], found
+        return found
+    originals, lines, found = remembered[key]
+    values = dict(zip(originals, places, strict=True))
+    for original in lines:
+        values.update({x: x.viewed(x.shape, x.strides) for x in original.outputs})
+        args, kwargs, output = substitute((original.args, original.kwargs, original.output), values)
+        active.add(BoundSymbol(original.symbol, args, kwargs, output))
+    return substitute(found, values)
 
 
 class _Replay(Recorder):

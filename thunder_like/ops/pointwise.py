@@ -62,6 +62,21 @@ for _name, _combine in (("and", Term.__and__), ("or", Term.__or__), ("xor", Term
     )
 
 
+elementwise(aten.exp2.default, floating=True)(lambda x: as_term(2, x).pow(x))
+
+
+@elementwise(aten.logaddexp.default, operands=2)
+def _logaddexp(x: Term, y: Term) -> Any:
+    general = x.maximum(y) + (-(x - y).abs()).exp().log1p()
+    return (x.abs().eq(math.inf) & x.eq(y)).where(x, general)
+
+
+@elementwise(aten.xlogy.Tensor, operands=2, floating=True)
+def _xlogy(x: Term, y: Any) -> Any:
+    y = as_term(y, x)
+    return (x.eq(0) & y.eq(y)).where(0, x * y.log())
+
+
 def _if_floating(rule: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, *rest: rule(x, *rest) if x.dtype.is_floating_point else NotImplemented
 
@@ -107,6 +122,7 @@ def _sum_gradient(
 gradient(aten.add.Tensor)(functools.partial(_sum_gradient, 1))
 gradient(aten.sub.Tensor)(functools.partial(_sum_gradient, -1))
 pointwise_rule(aten.rsub.Tensor, reverse=True)
+pointwise_rule(aten.polar.default, aten.complex.default)
 
 
 @elementwise(aten.rsub.Tensor, aten.rsub.Scalar, operands=2)

@@ -10,11 +10,11 @@ import torch
 from thunder_like.ir import Size, Symbol, TensorProxy
 from thunder_like.ir.numbers import hint, maximum
 from thunder_like.ir.proxies import map_leaves
-from thunder_like.ops import prims
+from thunder_like.ops import prims, structure
 from thunder_like.ops.inference import preserved_strides, probe_dtypes
 from thunder_like.ops.pointwise import overloads
-from thunder_like.ops.registry import aten, bind, shape_rule
-from thunder_like.ops.terms import FLOATS, Term, formula, reduced_shape, wide_dtype
+from thunder_like.ops.registry import aten, bind, gradient, shape_rule
+from thunder_like.ops.terms import FLOATS, Term, formula, positions, reduced_shape, wide_dtype
 from thunder_like.ops.views import replaced, wrap_dim
 
 
@@ -88,6 +88,40 @@ formula(aten.amax.default, aten.max.default)(functools.partial(_extreme, prims.a
 formula(aten.amin.default, aten.min.default)(functools.partial(_extreme, prims.amin))
 formula(*_ANY)(functools.partial(_truth, prims.amax))
 formula(*_ALL)(functools.partial(_truth, prims.amin))
+
+
+def _extreme_and_place(prim: Symbol, x: Term, dim: Any = None, keepdim: bool = False) -> Any:
+    """The first of several winners is chosen, and a NaN always wins."""
+    shape = reduced_shape(x.shape, reduced_dims(x, dim), keepdim)
+    if dim is None or not x.ndim:
+        x, dim = x.shaped((x.proxy.numel,)), 0
+    dim, x = wrap_dim(dim, x.ndim), x.to(torch.int32) if x.dtype == torch.bool else x.wide()
+    peak = x.reduce(prim, [dim])
+    places = (x.eq(peak) | x.ne(x)).where(positions(x, dim), x.shape[dim])
+    return peak.shaped(shape), places.reduce(prims.amin, [dim]).shaped(shape)
+
+
+formula(aten.max.dim)(functools.partial(_extreme_and_place, prims.amax))
+formula(aten.min.dim)(functools.partial(_extreme_and_place, prims.amin))
+formula(aten.argmax.default)(lambda *args: _extreme_and_place(prims.amax, *args)[1])
+formula(aten.argmin.default)(lambda *args: _extreme_and_place(prims.amin, *args)[1])
+
+
+@gradient(aten.max.dim, aten.min.dim)
+def _extreme_gradient(
+    needs: Any, cotangents: Any, results: Any, x: TensorProxy, dim: int, keepdim: bool = False
+) -> Any:
+    """Torch's formula scatters, which does not fuse."""
+    if not x.ndim:
+        return NotImplemented
+    dim = wrap_dim(dim, x.ndim)
+    cotangent, place = (
+        structure.reshaped(y, replaced(x.shape, dim, 1)) for y in (cotangents[0], results[1])
+    )
+    steps = aten.arange.default(x.shape[dim], device=x.device)
+    steps = structure.reshaped(steps, (x.shape[dim], *[1] * (x.ndim - 1 - dim)))
+    zero = structure.filled((), (), 0, x.dtype, x.device)
+    return (aten.where.self(aten.eq.Tensor(steps, place), cotangent, zero),)
 
 
 def _moments(

@@ -130,6 +130,10 @@ def expansion(*symbols: Symbol) -> Callable[[Rule], Rule]:
     return register
 
 
+# Torch functions that would turn symbolic sizes into constants, and what is called instead.
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+
+
 def named_arguments(line: BoundSymbol) -> dict[str, Any]:
     """A torch operator's arguments by their names in its schema, with the defaults filled in."""
     return dict(bind(line.symbol.operator, line.args, line.kwargs))

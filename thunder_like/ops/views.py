@@ -284,6 +284,24 @@ def _unfold(x: TensorProxy, dim: int, window: Size, step: Size) -> Any:
     return x.viewed(shape, (*replaced(x.strides, dim, x.strides[dim] * step), x.strides[dim]))
 
 
+@shape_rule(aten.view_as_real.default, tags=VIEW, run=torch.view_as_real)
+def _view_as_real(x: TensorProxy) -> TensorProxy:
+    if not x.dtype.is_complex:
+        raise RuntimeError("view_as_real needs a complex tensor")
+    strides = (*(2 * stride for stride in x.strides), 1)
+    return TensorProxy((*x.shape, 2), x.dtype.to_real(), x.device, strides, 2 * x.offset)
+
+
+@shape_rule(aten.view_as_complex.default, tags=VIEW, run=torch.view_as_complex)
+def _view_as_complex(x: TensorProxy) -> Any:
+    *outer, pair = x.strides
+    even = all(number % 2 == 0 for number in (*outer, x.offset))
+    if x.dtype not in (torch.float32, torch.float64) or (x.shape[-1], pair, even) != (2, 1, True):
+        return NotImplemented
+    strides = [stride // 2 for stride in outer]
+    return TensorProxy(x.shape[:-1], x.dtype.to_complex(), x.device, strides, x.offset // 2)
+
+
 def _run_restride(x: torch.Tensor, shape: Any, strides: Any, shift: int) -> torch.Tensor:
     return x.as_strided(shape, strides, x.storage_offset() + shift)
 
@@ -291,3 +309,13 @@ def _run_restride(x: torch.Tensor, shape: Any, strides: Any, shift: int) -> torc
 # `as_strided` with an offset that counts from its operand's first element, so that it stays right
 # wherever that operand is placed.
 restride = Symbol("prims.restride", _run_restride, TensorProxy.viewed, tags=VIEW)
+
+# Changes the strides of dimensions of size 1, which is how pooling keeps a channels-last format.
+same_elements = Symbol(
+    "prims.same_elements",
+    lambda x, strides: x.as_strided(x.shape, strides),
+    lambda x, strides: x.viewed(x.shape, strides),
+    lambda x, strides: prims.reshape(x, x.shape),
+    lambda needs, cotangent, *rest: (cotangent,),
+    VIEW,
+)

@@ -77,6 +77,16 @@ def divide(environment: Environment, name: str, left: Any, right: Any) -> Any:
         return FUNCTIONS[name](left, right)
     if bounds(left)[0] >= 0 and bounds(right - left)[0] > 0:
         return 0 if name == "//" else left
+    if name == "//" and isinstance(right, int) and right > 0:
+        for monomial, coefficient in terms_of(left).items():
+            atom = (
+                environment.atoms[monomial[0]] if (len(monomial), coefficient) == (1, 1) else None
+            )
+            if atom and atom.operation == "//" and _is_positive_constant(atom.operands[1]):
+                inner, divisor = atom.operands  # as when strided layers follow one another
+                others = left - environment.polynomial({monomial: 1})
+                if is_integer(inner):
+                    return divide(environment, name, inner + others * divisor, divisor * right)
     whole, rest = map(environment.polynomial, polynomials.divide(terms_of(left), terms_of(right)))
     if isinstance(right, int):
         carry = terms_of(rest).get((), 0) // right
@@ -97,6 +107,10 @@ def divide(environment: Environment, name: str, left: Any, right: Any) -> Any:
         limits = (min(low, 0), max(high, 0))
     remaining = environment.operation(name, (rest, right), limits)
     return whole + remaining if name == "//" else remaining
+
+
+def _is_positive_constant(value: Any) -> bool:
+    return type(value) is int and value > 0
 
 
 def extreme(name: str, left: Any, right: Any) -> Any:

@@ -49,6 +49,9 @@ class Environment:
         self._known_bounds: dict[IntegerProxy, Bounds] = {}
         self._answers: dict[Any, bool] = {}
         self._replacements: dict[NumberProxy, Any] = {}
+        # Torch asks the same few things about sizes for every tensor that it makes.
+        self._results: dict[Any, Size] = {}
+        self._verdicts: dict[Any, bool | None] = {}  # since the last guard
 
     def integer(self, name: str, hint: int, lower: float = -math.inf) -> IntegerProxy:
         """Make a variable. The caller guards the bound."""
@@ -82,7 +85,12 @@ class Environment:
         return proxy
 
     def arithmetic(self, name: str, left: Any, right: Any) -> Any:
-        return arithmetic.binary(name, left, right)
+        if name not in ("+", "-", "*") or not (is_integer(left) and is_integer(right)):
+            return arithmetic.binary(name, left, right)
+        key = name, left, right
+        if key not in self._results:
+            self._results[key] = arithmetic.binary(name, left, right)
+        return self._results[key]
 
     def absolute(self, value: Any) -> Any:
         if isinstance(value, IntegerProxy):
@@ -91,9 +99,9 @@ class Environment:
 
     def current(self, value: Any) -> Any:
         """Rewrite a number with the equalities that guards have established."""
-        if not isinstance(value, NumberProxy) or not any(
-            variable in self._replacements for variable in value.variables
-        ):
+        if not (self._replacements and isinstance(value, NumberProxy)):
+            return value
+        if self._replacements.keys().isdisjoint(value.variables):
             return value
         if value.is_variable:
             return self.current(self._replacements[value])
@@ -118,7 +126,20 @@ class Environment:
 
     def settled(self, relation: str, left: Any, right: Any) -> bool | None:
         """Answer a comparison without a new guard, or return None."""
+        key = relation, left, right, type(left), type(right)
+        if key not in self._verdicts:
+            self._verdicts[key] = self._settle(relation, *self._reduced(left, right))
+        return self._verdicts[key]
+
+    def _reduced(self, left: Any, right: Any) -> tuple[Any, Any]:
+        """Two sides that compare alike, without the positive factors that they share."""
         left, right = self.current(left), self.current(right)
+        if not (isinstance(left, IntegerProxy) and isinstance(right, IntegerProxy)):
+            return left, right
+        sides = polynomials.cancel(left.terms, right.terms, lambda n: self.atoms[n].bounds[0] > 0)
+        return self.polynomial(sides[0]), self.polynomial(sides[1])
+
+    def _settle(self, relation: str, left: Any, right: Any) -> bool | None:
         if not isinstance(left, NumberProxy) and not isinstance(right, NumberProxy):
             return bool(COMPARISONS[relation](left, right))
         if not (is_integer(left) and is_integer(right)):
@@ -139,7 +160,7 @@ class Environment:
         answer = self.settled(relation, left, right)
         if answer is not None:
             return answer
-        left, right = self.current(left), self.current(right)
+        left, right = self._reduced(left, right)
         answer = bool(COMPARISONS[relation](hint(left), hint(right)))
         self._guard(_condition_text(relation, left, right, answer))
         if not (is_integer(left) and is_integer(right)):
@@ -149,6 +170,7 @@ class Environment:
         else:
             difference = right - left - (relation == "<")
             self._narrow(difference, (0, math.inf) if answer else (-math.inf, -1))
+        self._verdicts.clear()
         return answer
 
     def specialize(self, value: NumberProxy) -> Any:
@@ -159,6 +181,7 @@ class Environment:
             self._guard(f"({value.text}).hex() == {value.hint.hex()!r}")
             if value.is_variable:
                 self._replacements[value] = value.hint
+                self._verdicts.clear()
         return hint(value)
 
     def _guard(self, condition: str) -> None:

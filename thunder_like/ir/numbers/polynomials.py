@@ -4,7 +4,10 @@ A polynomial maps monomials to non-zero coefficients. A monomial is a sorted tup
 numbers, with repeats for powers; the empty one is the constant term.
 """
 
+import functools
 import math
+import operator
+from collections import Counter
 from collections.abc import Callable
 
 Monomial = tuple[int, ...]
@@ -69,6 +72,16 @@ def normalize(polynomial: Polynomial) -> tuple[Polynomial, int, int]:
         scale = -scale
     core = {monomial: coefficient // scale for monomial, coefficient in terms.items()}
     return core, scale, polynomial.get((), 0)
+
+
+def cancel(
+    left: Polynomial, right: Polynomial, is_positive: Callable[[int], bool]
+) -> tuple[Polynomial, Polynomial]:
+    """Divide two polynomials by the positive factors that all of their terms have."""
+    shared = functools.reduce(operator.and_, map(Counter, (*left, *right)))
+    monomial = tuple(sorted(filter(is_positive, shared.elements())))
+    factor = {monomial: math.gcd(*left.values(), *right.values())}
+    return divide(left, factor)[0], divide(right, factor)[0]
 
 
 def multiply_bounds(left: Bounds, right: Bounds) -> Bounds:

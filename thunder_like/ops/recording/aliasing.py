@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from thunder_like.ir import BoundSymbol, Size, Symbol, TensorProxy, Unsupported, builder
-from thunder_like.ir.numbers import same
+from thunder_like.ir.numbers import bounds, same
 from thunder_like.ir.strides import dimension_order, is_dense
 from thunder_like.ops import prims, structure, views
 from thunder_like.ops.registry import aten
@@ -109,7 +109,7 @@ class Alias:
         symbol, arguments = self._view
         if symbol in views.SCATTERS:
             return views.SCATTERS[symbol](base, value, *arguments)
-        if symbol in views.RESHAPES or symbol is aten.expand.default:
+        if symbol in views.RESHAPES or symbol in (aten.expand.default, views.same_elements):
             return structure.reshaped(value, base.shape)
         if symbol in (aten.t.default, aten.transpose.int):
             return symbol(value, *arguments)
@@ -152,6 +152,22 @@ def is_same_place(left: TensorProxy, right: TensorProxy) -> bool:
     return left.can_replace(right) and same(left.offset, right.offset)
 
 
+def _are_side_by_side(first: TensorProxy, second: TensorProxy) -> bool:
+    """Whether they are separate slices along one dimension of a tensor with distinct elements."""
+    if not same(first.strides, second.strides):
+        return False
+    shift = second.offset - first.offset
+    for dim, stride in enumerate(first.strides):
+        others = [views.replaced(x.shape, dim) for x in (first, second)]
+        if bounds(stride)[0] > 0 and same(*others) and same(shift % stride, 0):
+            whole = views.replaced(first.shape, dim, shift // stride + second.shape[dim])
+            if shift // stride >= first.shape[dim] and has_distinct_elements(
+                first.viewed(whole, first.strides)
+            ):
+                return True
+    return False
+
+
 def may_overlap(left: TensorProxy, right: TensorProxy) -> bool:
     """Whether two views of one value could have an element in common."""
     if left.dtype != right.dtype:
@@ -159,6 +175,8 @@ def may_overlap(left: TensorProxy, right: TensorProxy) -> bool:
     if left.numel == 0 or right.numel == 0:
         return False
     if last_element(left) < right.offset or last_element(right) < left.offset:
+        return False
+    if _are_side_by_side(left, right) or _are_side_by_side(right, left):
         return False
     if left.variables or right.variables:
         return True

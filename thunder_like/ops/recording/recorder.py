@@ -26,7 +26,7 @@ from thunder_like.ops.recording import aliasing, constants, foreign
 from thunder_like.ops.recording.aliasing import Alias, tracking
 from thunder_like.ops.recording.functional import functional_form
 from thunder_like.ops.recording.subscripts import select_symbolic
-from thunder_like.ops.registry import EXPANSIONS, aten, bind, symbol_for
+from thunder_like.ops.registry import EXPANSIONS, SUBSTITUTES, aten, bind, symbol_for
 from thunder_like.ops.symbolic import SYMBOLIC_TYPES, from_torch, to_torch
 
 _ops = torch.ops.aten
@@ -108,6 +108,7 @@ class Recorder(torch_internals.DispatchMode):
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Record a torch call. If it cannot work on symbolic numbers, they become constants."""
+        function = SUBSTITUTES.get(function, function)
         operands = leaves((args, kwargs))
         wrappers = [leaf for leaf in operands if type(leaf) is TracedTensor]
         writes = [wrapper.alias.root.writes for wrapper in wrappers]
@@ -267,9 +268,13 @@ class Recorder(torch_internals.DispatchMode):
         if offset is not None and root in self.inputs:
             self.placed.add(self.inputs[root][0])
         wanted = base.viewed(shape, strides, shift)
+        if aliasing.is_same_place(wanted, base):  # only strides that mean nothing differ
+            return self._view_by(views.same_elements, source, (strides,))
         inside = shift >= 0 and aliasing.last_element(wanted) <= aliasing.last_element(base)
-        if not (is_dense(base.shape, base.strides) and inside and min(*shape, *strides, 0, 0) == 0):
+        if not (is_dense(base.shape, base.strides) and inside):
             raise Unsupported("as_strided reaches outside the tensor that it is given")
+        if any(number < 0 for number in (*shape, *strides)):
+            raise RuntimeError("sizes and strides must not be negative")
         return self._view_by(views.restride, source, (shape, strides, shift))
 
     def _batch_norm(self, operator: Any, args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,145 @@
+"""Interpolation, and padding with a tensor's own elements."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunder_like.ir import Size, Symbol, Tag, TensorProxy
+from thunder_like.ir.numbers import apply, hint, same
+from thunder_like.ops.norms import suggested_strides
+from thunder_like.ops.registry import SUBSTITUTES, aten, shape_rule
+from thunder_like.ops.symbolic import from_torch, to_torch
+from thunder_like.ops.terms import FLOATS, Term, formula
+
+# For each mode of `interpolate` and number of spatial dimensions: the operator's name.
+_INTERPOLATIONS = {
+    **{("nearest", rank): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
+    **{("nearest-exact", rank): f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)},
+    ("linear", 1): "upsample_linear1d",
+    ("bilinear", 2): "upsample_bilinear2d",
+    ("bicubic", 2): "upsample_bicubic2d",
+    ("trilinear", 3): "upsample_trilinear3d",
+}
+
+
+def _with_backward(name: str) -> tuple[Symbol, Symbol]:
+    return getattr(aten, name).default, getattr(aten, f"{name}_backward").default
+
+
+def _resized(rank: int, x: TensorProxy, sizes: Sequence[Size], *settings: Any) -> Any:
+    shape = (*x.shape[:2], *sizes)
+    if x.dtype not in FLOATS or not x.ndim == len(shape) == rank + 2:
+        return NotImplemented
+    if not all(size > 0 for size in (*x.shape, *sizes)):
+        return NotImplemented
+    return x.fresh(shape, strides=suggested_strides(x, shape))
+
+
+def _infer_resizing_backward(
+    keeps_format: bool, grad: TensorProxy, sizes: Any, shape: Sequence[Size], *settings: Any
+) -> Any:
+    if grad.dtype not in FLOATS or grad.shape != (*shape[:2], *sizes) or grad.numel == 0:
+        return NotImplemented
+    return grad.fresh(
+        shape, strides=suggested_strides(grad, tuple(shape)) if keeps_format else None
+    )
+
+
+def _factors(small: Sequence[Size], large: Sequence[Size], scales: Sequence[Any]) -> Any:
+    """How often each element is repeated along each dimension, if all are repeated alike."""
+    factors = [hint(after) // hint(before) for before, after in zip(small, large, strict=True)]
+    whole = same([size * factor for size, factor in zip(small, factors, strict=True)], large)
+    agreed = all(s is None or same(s, f) for s, f in zip(scales, factors, strict=False))
+    return factors if whole and agreed else None
+
+
+def _interleaved(sizes: Sequence[Size], others: Sequence[Size]) -> list[Size]:
+    return [size for pair in zip(sizes, others, strict=True) for size in pair]
+
+
+def _nearest(x: Term, sizes: Sequence[Size], *scales: Any) -> Any:
+    leading, small = x.shape[:2], x.shape[2:]
+    if (factors := _factors(small, sizes, scales)) is None:
+        return NotImplemented
+    x = x.shaped((*leading, *_interleaved(small, [1] * len(small))))
+    return x.spread((*leading, *_interleaved(small, factors))).reshape((*leading, *sizes))
+
+
+def _nearest_backward(
+    grad: Term, sizes: Sequence[Size], shape: Sequence[Size], *scales: Any
+) -> Any:
+    if (factors := _factors(shape[2:], sizes, scales)) is None:
+        return NotImplemented
+    blocks = grad.wide().shaped((*shape[:2], *_interleaved(shape[2:], factors)))
+    return blocks.total(range(3, blocks.ndim, 2), keepdim=False)
+
+
+for (_mode, _rank), _name in _INTERPOLATIONS.items():
+    _forward, _backward = _with_backward(_name)
+    _keeps_format = _mode == "trilinear" or (_rank == 2 and _mode != "bicubic")
+    shape_rule(_forward, tags=Tag.CHEAP)(functools.partial(_resized, _rank))
+    shape_rule(_backward)(functools.partial(_infer_resizing_backward, _keeps_format))
+    if _mode.startswith("nearest"):
+        formula(_forward)(_nearest)
+        formula(_backward)(_nearest_backward)
+
+
+def _scaled_size(size: Any, scale: float) -> Any:
+    size = from_torch(size)
+    whole = scale == math.floor(scale)
+    return to_torch(size * int(scale) if whole else apply("math.floor", size * scale))
+
+
+def _interpolate(
+    input: torch.Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest",
+    align_corners: bool | None = None, recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:  # fmt: skip
+    """The ordinary calls, without the C++ step that asks for concrete sizes."""
+    rank, nearest = input.ndim - 2, mode in ("nearest", "nearest-exact")
+    given = scale_factor if size is None else size
+    given = list(given) if isinstance(given, list | tuple) else [given] * rank
+    kinds = (int, float) if size is None else (int, torch.SymInt)
+    if (
+        (mode, rank) not in _INTERPOLATIONS
+        or not (size is None or scale_factor is None)
+        or not (len(given) == rank and all(type(number) in kinds for number in given))
+        or type(align_corners) not in ([type(None)] if nearest else [type(None), bool])
+        or recompute_scale_factor
+        or antialias
+        or input.device.type != "cpu"
+        or torch.is_autocast_enabled("cpu")
+    ):
+        settings = mode, align_corners, recompute_scale_factor, antialias
+        return torch.nn.functional.interpolate(input, size, scale_factor, *settings)
+    scales = [None] * rank if size is not None else [*map(float, given)]
+    sizes = given if size is not None else [*map(_scaled_size, input.shape[2:], given)]
+    operator = getattr(torch.ops.aten, _INTERPOLATIONS[mode, rank]).default
+    return operator(input, sizes, *[] if nearest else [bool(align_corners)], *scales)
+
+
+SUBSTITUTES[torch.nn.functional.interpolate] = _interpolate
+
+
+def _infer_border(rank: int, mirrored: bool, x: TensorProxy, padding: Sequence[Size]) -> Any:
+    if len(padding) != 2 * rank or x.ndim != rank + 2 or any(width < 0 for width in padding):
+        return NotImplemented
+    widths = list(zip(x.shape[2:], padding[-2::-2], padding[::-2], strict=True))
+    if mirrored and any(before >= size or after >= size for size, before, after in widths):
+        raise RuntimeError("the padding must be narrower than the tensor")
+    return _resized(rank, x, [sum(parts) for parts in widths])
+
+
+def _infer_border_backward(grad: TensorProxy, x: TensorProxy, padding: Sequence[Size]) -> Any:
+    ordinary = x.ndim == len(padding) // 2 + 2 and grad.dtype == x.dtype
+    return x.fresh(strides=suggested_strides(x)) if ordinary else NotImplemented
+
+
+for _rank in (1, 2, 3):
+    for _kind in ("reflection", "replication"):
+        _forward, _backward = _with_backward(f"{_kind}_pad{_rank}d")
+        shape_rule(_forward)(functools.partial(_infer_border, _rank, _kind == "reflection"))
+        shape_rule(_backward)(_infer_border_backward)
