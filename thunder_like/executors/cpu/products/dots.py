@@ -19,13 +19,14 @@ MOST_ROWS = 4
 def dots_kernel(
     target: Target, dtype: torch.dtype, rows: int, addends: int, transposed: bool
 ) -> Callable[..., None]:
-    """`launch(workers, numbers, out, *addends, left, right)`.
+    """`launch(workers, numbers, None, out, *addends, left, right)`.
 
     `numbers` holds the workers, batches, columns and depth, and then the strides.
     `transposed` means that the kernel's `left` is the last tensor, not the one before.
     """
     k = Kernel()
     arguments, order = Arguments(k), -1 if transposed else 1
+    k.pointer("float")  # it needs no scratch memory
     workers, batches, columns, depth = (arguments.number() for _ in range(4))
     operands = [arguments.batch(dtype, None) for _ in range(1 + addends)]
     operands += [arguments.batch(dtype, axis) for axis in (1, 0)[::order]][::order]

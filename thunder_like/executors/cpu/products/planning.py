@@ -10,14 +10,14 @@ from typing import NamedTuple
 import torch
 
 from thunder_like.executors.cpu.native import Target, empty, empty_strided, using_target
+from thunder_like.executors.cpu.native.recipes import Fresh
 from thunder_like.executors.cpu.products import dots, gemm
 from thunder_like.executors.cpu.products.layouts import Layout
 from thunder_like.executors.cpu.products.resources import (
-    Table,
     cache_bytes,
+    launching,
     parts,
     round_up,
-    scratch,
     workers_for,
 )
 from thunder_like.executors.cpu.products.tiles import LINE_WORDS, choose_tile, multiplies_pairs
@@ -149,15 +149,8 @@ def _plan_library(result: Layout, dtype: torch.dtype, addends: int) -> Plan:
 def _plan_dots(problem: Problem, result: Layout, dtype: torch.dtype, target: Target) -> Plan:
     addends, workers = len(problem.results) - 1, problem.workers
     launch = dots.dots_kernel(target, dtype, problem.rows, addends, problem.is_transposed)
-    numbers = Table((workers, problem.batches, problem.columns, problem.depth, *problem.strides))
-    shape, strides = result
-
-    def run(*tensors: torch.Tensor) -> torch.Tensor:
-        out = empty_strided(shape, strides, dtype)
-        launch(workers, numbers, out, *tensors)
-        return out
-
-    return run
+    numbers = (workers, problem.batches, problem.columns, problem.depth, *problem.strides)
+    return launching(launch, workers, numbers, 0, [Fresh(*result, dtype)])
 
 
 def _cycles(problem: Problem, target: Target) -> float:
@@ -207,16 +200,10 @@ def _plan_tiles(
     pairs = dtype == torch.bfloat16 and multiplies_pairs(target) and last_depth % 2 == 0
     variant = _variant(problem, dtype, out_dtype, target, pairs)
     sizes = _sizes(problem, variant, last_depth)
-    launch, numbers = gemm.gemm_kernel(variant), Table((*sizes, *problem.strides))
-    workers, words = sizes.workers, sizes.workers * sizes.scratch_words
-    shape, strides = result
-
-    def run(*tensors: torch.Tensor) -> torch.Tensor:
-        out = empty_strided(shape, strides, out_dtype)
-        launch(workers, numbers, scratch(words), out, *tensors)
-        return out
-
-    return run
+    launch, numbers = gemm.gemm_kernel(variant), (*sizes, *problem.strides)
+    return launching(
+        launch, sizes.workers, numbers, sizes.scratch_words, [Fresh(*result, out_dtype)]
+    )
 
 
 def _variant(

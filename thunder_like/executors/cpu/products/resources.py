@@ -1,16 +1,16 @@
 """What a kernel may count on: threads, caches and scratch memory."""
 
-from __future__ import annotations
-
-import array
 import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from thunder_like.executors.cpu.native import empty
+from thunder_like.executors.cpu.native.recipes import Fresh, Recipe, Scratch, Table
 
 _WORK_PER_THREAD = 150_000  # in multiplications: less is not worth waking a thread for
 _LARGEST_KEPT_WORDS = 4 << 20
@@ -47,16 +47,46 @@ def scratch(words: int) -> torch.Tensor | None:
     return _kept.tensor
 
 
-class Table(int):
-    """The address of some integers, which it keeps alive. One argument is quicker than thirty."""
+def launching(
+    launch: Callable[..., None],
+    workers: int,
+    numbers: Iterable[int],
+    words: int,
+    results: Sequence[Fresh | None],
+) -> Any:
+    """A function that calls `launch(workers, numbers, scratch, *results, *its arguments)`.
 
-    entries: array.array[int]
+    It returns the results, or the only one. Each worker gets `words` of scratch memory.
+    """
+    table, words = Table(numbers), words * workers
+    wanted = [x for x in results if x]
+    allocators, nulls = [x.allocator for x in wanted], (None,) * (len(results) - len(wanted))
+    first = allocators[0]
 
-    def __new__(cls, entries: Iterable[int]) -> Table:
-        stored = array.array("q", entries)
-        table = super().__new__(cls, stored.buffer_info()[0])
-        table.entries = stored
-        return table
+    def run_for_one(*operands: Any) -> torch.Tensor:
+        launch(workers, table, scratch(words), out := first(), *operands)
+        return out
+
+    def run(*operands: Any) -> list[torch.Tensor]:
+        made = [allocate() for allocate in allocators]
+        launch(workers, table, scratch(words), *made, *nulls, *operands)
+        return made
+
+    def recipe(*operands: Any) -> Recipe:
+        fresh = [replace(x) for x in wanted]
+        return Recipe([(launch, workers, table, Scratch(words), *fresh, *nulls, *operands)], fresh)
+
+    function: Any = run_for_one if len(results) == 1 else run
+    function.recipe = recipe
+    return function
+
+
+def adapted(adapter: Callable[..., Any], plan: Any) -> Callable[..., Any]:
+    """`adapter(plan, ...)`, with a recipe if the plan has one."""
+    function: Any = functools.partial(adapter, plan)
+    if hasattr(plan, "recipe"):
+        function.recipe = functools.partial(adapter, plan.recipe)
+    return function  # type: ignore[no-any-return]
 
 
 def parts(total: int, size: int) -> int:

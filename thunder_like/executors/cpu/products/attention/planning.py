@@ -13,9 +13,9 @@ from thunder_like.executors.cpu.native import (
     Target,
     compile_kernel,
     current_target,
-    empty_strided,
     using_target,
 )
+from thunder_like.executors.cpu.native.recipes import Fresh
 from thunder_like.executors.cpu.products.attention.backward import Backward
 from thunder_like.executors.cpu.products.attention.decoding import Decoding
 from thunder_like.executors.cpu.products.attention.forward import Forward
@@ -23,9 +23,9 @@ from thunder_like.executors.cpu.products.attention.writer import Sizes, Variant
 from thunder_like.executors.cpu.products.layouts import Layout, planned
 from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import has_matrix_unit
-from thunder_like.executors.cpu.products.resources import Table, parts, scratch, workers_for
+from thunder_like.executors.cpu.products.resources import adapted, launching, parts, workers_for
 from thunder_like.executors.cpu.products.tiles import multiplies_pairs
-from thunder_like.ir import BoundSymbol, Shape, Symbol, Tag, TensorProxy
+from thunder_like.ir import BoundSymbol, NumberProxy, Shape, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.ir.strides import dimension_order, strides_in_order
 from thunder_like.ops import attention
@@ -72,14 +72,15 @@ def implement_flash(line: BoundSymbol) -> Symbol | None:
         return None
     if mask and not same(mask.shape[-1], key.shape[2]):
         return None
+    features = None if isinstance(query.shape[3], NumberProxy) else query.shape[3]
     count = 6 if line.symbol is attention.flash_backward else 3
     plan = _planned(line, line.args[:count], mask, False, 1, bool(arguments["is_causal"]), True)
 
-    def run(*args: Any, attn_mask: torch.Tensor | None = None, scale: Any = None) -> Any:
-        scale = 1 / math.sqrt(args[0].shape[3]) if scale is None else float(scale)
+    def run(plan: Any, *args: Any, attn_mask: Any = None, scale: Any = None) -> Any:
+        scale = 1 / math.sqrt(features or args[0].shape[3]) if scale is None else float(scale)
         return plan(*args[:count], attn_mask, None, scale, 0.0, 1.0)
 
-    return _symbol(line, run)
+    return _symbol(line, adapted(run, plan))
 
 
 def implement_general(line: BoundSymbol) -> Symbol:
@@ -87,10 +88,10 @@ def implement_general(line: BoundSymbol) -> Symbol:
     *tensors, mask, seed = line.args
     plan = _planned(line, tensors, mask, seed is not None, 2, False, line.kwargs["is_safe"])
 
-    def run(*args: Any, scale: float, fill: float, chance: float, **fixed: Any) -> Any:
+    def run(plan: Any, *args: Any, scale: float, fill: float, chance: float, **fixed: Any) -> Any:
         return plan(*args, scale, fill, chance)
 
-    return _symbol(line, run)
+    return _symbol(line, adapted(run, plan))
 
 
 def _symbol(line: BoundSymbol, run: Callable[..., Any]) -> Symbol:
@@ -128,23 +129,16 @@ def _plan(settings: _Settings, *layouts: Layout) -> Callable[..., Any]:
     shapes = [query, key, key, query[:3] + key[2:3]]
     if not is_backward:
         shapes = [query, query[:3] + (2,) * (variant.statistics - 1)]
-    outputs = [
-        (shape, strides_in_order(shape, order), dtype)
+    results: list[Any] = [
+        Fresh(shape, strides_in_order(shape, order), dtype)
         for shape, (dtype, order) in zip(shapes, settings.results, strict=False)
     ]
+    results += [None] * (len(results) == 3)
     writer, sizes = _writer_and_sizes(settings, query, key)
-    absent = [Layout((), ())]
-    tensors = [Layout(*x[:2]) for x in outputs] + absent * (len(outputs) == 3) + [*layouts, *absent]
-    numbers = Table([*sizes, *itertools.chain(*map(_four_strides, tensors))])
-    launch, nulls = _kernel(writer, variant), (None,) * (len(outputs) == 3)
-    workers, words = sizes.workers, sizes.workers * sizes.scratch_words
-
-    def run(*operands: Any) -> tuple[torch.Tensor, ...]:
-        made = tuple([empty_strided(*output) for output in outputs])
-        launch(workers, numbers, scratch(words), *operands[-3:], *made, *nulls, *operands[:-3])
-        return made
-
-    return run
+    absent = Layout((), ())
+    tensors = [*(Layout(x.shape, x.strides) if x else absent for x in results), *layouts, absent]
+    numbers = (*sizes, *itertools.chain(*map(_four_strides, tensors)))
+    return launching(_kernel(writer, variant), sizes.workers, numbers, sizes.scratch_words, results)
 
 
 def _plan_with_copy(settings: _Settings, layouts: Any, position: int) -> Callable[..., Any]:

@@ -77,7 +77,7 @@ class Sizes(NamedTuple):
 
 
 class Writer:
-    """`launch(workers, numbers, scratch, scale, fill, chance, *tensors, mask, seed)`.
+    """`launch(workers, numbers, scratch, *tensors, mask, seed, scale, fill, chance)`.
 
     `numbers` holds the sizes, and then four strides for each tensor and for the mask.
     """
@@ -89,10 +89,10 @@ class Writer:
         arguments = Arguments(k)
         self.sizes = Sizes(*(arguments.number() for _ in Sizes._fields))
         self.free = k.pointer("float") + k.first * self.sizes.scratch_words
-        self.scale, self.fill, self.chance = (k.cast("fptrunc", k.real(), "float") for _ in "abc")
         self.tensors = [arguments.batch(dtype, 1, rank=4) for dtype in dtypes]
         self.masks = arguments.batch(variant.mask_dtype or torch.float32, 1, rank=4)
         self.seed = k.pointer("i32")
+        self.scale, self.fill, self.chance = (k.cast("fptrunc", k.real(), "float") for _ in "abc")
 
     def buffer(self, rows: Value | int, columns: int) -> Matrix:
         start, self.free = self.free, self.free + columns * rows

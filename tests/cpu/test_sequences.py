@@ -1,0 +1,86 @@
+"""Runs of small kernels that become one call."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.cpu.fusing import Fused, leaf
+from tests.ops.comparing import assert_like_eager
+
+STEPS = 12
+
+
+def sequences(trace):
+    return [line for line in trace.lines if line.symbol.name.startswith("cpu_sequence")]
+
+
+def recurrent(xs, state, weight):
+    states = []
+    for x in xs:
+        gate, update = (torch.cat([x, state], 1) @ weight).chunk(2, 1)
+        state = gate.sigmoid() * state + update.tanh()
+        states.append(state)
+    return state, states[3].t()[2:], torch.stack(states)
+
+
+@pytest.fixture(scope="module")
+def operands():
+    return leaf(STEPS, 40, 48), leaf(40, 48), (torch.randn(96, 96) / 16).requires_grad_()
+
+
+@pytest.fixture(scope="module")
+def fused(operands):
+    return Fused(lambda *xs: recurrent(*xs)[:1], *operands)
+
+
+def test_a_loop_is_one_call_in_each_direction(fused, operands):
+    for _ in range(2):
+        assert_like_eager(fused, lambda *xs: recurrent(*xs)[:1], operands)
+    assert [len(sequences(trace)) for trace in fused.traces] == [1, 1]
+    assert "= cpu_fusion" in str(fused.traces[0])
+
+
+def test_results_and_views_that_leave(operands):
+    fused = Fused(recurrent, *operands)
+    for _ in range(2):
+        assert_like_eager(fused, recurrent, operands)
+    assert sequences(fused.traces[0])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_another_number_of_threads(fused, operands, threads):
+    expected, usual = fused(*operands), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert torch.equal(*fused(*operands), *expected)
+    finally:
+        torch.set_num_threads(usual)
+
+
+def test_calls_at_the_same_time(fused, operands):
+    calls = [(operands[0] * n, *operands[1:]) for n in range(8)]
+    with ThreadPoolExecutor(2) as threads:
+        results = list(threads.map(lambda args: fused(*args), calls))
+    for args, actual in zip(calls, results, strict=True):
+        assert torch.equal(*actual, *fused(*args))
+
+
+def test_attention_on_slices_and_an_index_out_of_range():
+    def layers(indices, table, weight):
+        x = table[:30]
+        for step in range(STEPS):
+            parts = (x @ weight).view(1, 30, 3, 2, 16).permute(2, 0, 3, 1, 4)
+            x = F.scaled_dot_product_attention(*parts, is_causal=True)[0].transpose(0, 1)
+            x = x.flatten(1) + F.embedding(indices[step], table)
+        return (x,)
+
+    args = torch.randint(50, (STEPS, 30)), torch.randn(50, 32), torch.randn(32, 96) / 8
+    fused = Fused(layers, *args)
+    assert len(fused.traces[0].lines) == len(sequences(fused.traces[0])) == 1
+    wrong = args[0].clone()
+    wrong[5, 5] = 50
+    with pytest.raises(IndexError):
+        fused(wrong, *args[1:])
+    assert_like_eager(fused, layers, args)

@@ -1,0 +1,158 @@
+"""Descriptions of launches, and a kernel that does a whole list of them.
+
+Note [Recipes]
+A function that only allocates tensors and launches kernels, all with fixed sizes, may say so with
+an attribute `recipe`. That takes the function's own arguments, with stand-ins for tensors, and
+returns a `Recipe`. Many such functions in a row can then run with no Python between them.
+"""
+
+from __future__ import annotations
+
+import array
+import functools
+import math
+import os
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.executors.cpu.native import pool
+from thunder_like.executors.cpu.native.emitter import Value
+from thunder_like.executors.cpu.native.launch import Kernel, compile_kernel
+from thunder_like.executors.cpu.native.target import host_target, using_target
+
+_SPINS_BEFORE_YIELDING = 1000
+_KERNEL, _TASKS, _SHARES, _WAITS, _COUNT, _HEADER_WORDS = range(6)  # the words that start a step
+_ARRIVED, _FAILED = range(2)  # the words that threads share
+
+
+@dataclass(eq=False)
+class Fresh:
+    """A tensor to allocate, without gaps."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def allocator(self) -> Callable[[], torch.Tensor]:
+        is_small = self.bytes < pool.SMALLEST_POOLED_BYTES
+        allocate = torch_internals.empty_strided_cpu if is_small else pool.empty_strided
+        return functools.partial(allocate, self.shape, self.strides, self.dtype)
+
+
+class Scratch(NamedTuple):
+    """Memory that only one launch uses."""
+
+    words: int
+
+
+class Recipe(NamedTuple):
+    launches: list[tuple[Any, ...]]  # each a launcher, followed by its arguments
+    results: Sequence[Fresh]
+
+
+class Table(int):
+    """The address of some integers, which it keeps alive. One argument is quicker than thirty."""
+
+    entries: array.array[int]
+
+    def __new__(cls, entries: Iterable[int]) -> Table:
+        stored = array.array("q", entries)
+        table = super().__new__(cls, stored.buffer_info()[0])
+        table.entries = stored
+        return table
+
+
+class Place(NamedTuple):
+    """An address: so many bytes into one of the tensors that a sequence is called with."""
+
+    tensor: int
+    offset: int
+
+
+def compile_sequence(launches: Sequence[tuple[Any, ...]]) -> Callable[..., None]:
+    """Return a function of the tensors that the `Place`s among the arguments refer to."""
+    words, threads, most_shares, earlier_shares = [], torch.get_num_threads(), 1, 0
+    for launcher, tasks, *arguments in launches:
+        address, grain, _ = struct.unpack("3q", launcher.__self__)
+        shares = max(min(tasks // grain, threads), 1) if tasks else 0
+        waits = earlier_shares and max(shares, earlier_shares) > 1
+        words += [address, tasks, shares, waits, len(arguments)]
+        words += [word for argument in arguments for word in _base_and_offset(argument)]
+        most_shares, earlier_shares = max(most_shares, shares), max(shares, 1)
+    launch, steps = _sequence_kernel(), Table([*words, 0])
+    longest = max(map(len, launches), default=1)
+
+    def run(*tensors: Any) -> None:
+        launch(most_shares, steps, most_shares, Table((0, 0)), longest, None, *tensors)
+
+    run.launches = launches  # type: ignore[attr-defined]  # they keep their tables alive
+    return run
+
+
+def _base_and_offset(argument: Any) -> tuple[int, int]:
+    """Base 0 is null."""
+    if isinstance(argument, Place):
+        return argument.tensor + 1, argument.offset
+    if isinstance(argument, float):
+        return 0, struct.unpack("q", struct.pack("d", argument))[0]
+    return 0, int(argument or 0)
+
+
+@functools.cache
+def _sequence_kernel() -> Callable[..., None]:
+    """Its tasks are the shares of every step, so it is right for a team of any size."""
+    with using_target(host_target()):
+        k = Kernel()
+    step, team, shared = k.variable(k.pointer("i64")), k.integer(), k.pointer("i64")
+    arguments = k.instruction(f"alloca i64, {k.integer()}", "ptr", pointee="i64")
+    bases = k.parameters[0].pointing_to("i64") + 4  # the arguments that follow
+    expected = k.variable(0)
+    with k.repeat() as leave_if:
+        header = step.get()
+        kernel = k.load(header.pointing_to("ptr") + _KERNEL)
+        leave_if(kernel.equals(0))
+        tasks, shares, waits, count = (
+            k.load(header + n) for n in (_TASKS, _SHARES, _WAITS, _COUNT)
+        )
+        with k.loop(0, k.select(k.first < shares, count, 0)) as position:
+            base, offset = (k.load(header + (position * 2 + _HEADER_WORDS + n)) for n in range(2))
+            k.store(arguments + position, k.load(bases + base) + offset)
+        with k.when(waits.differs(0)):
+            expected.set(expected.get() + team)
+            _meet(k, shared + _ARRIVED, expected.get())
+        has_failed = _read_shared(shared + _FAILED).differs(0)
+        with k.loop(k.first, k.select(has_failed, 0, k.minimum(k.last, shares))) as share:
+            first, last = (tasks * n // shares for n in (share, share + 1))
+            with k.when(k.call(kernel, "i64", arguments, first, last, share).differs(0)):
+                k.emit(f"store atomic i64 1, {shared + _FAILED} release, align 8")
+        step.set(header + (count * 2 + _HEADER_WORDS))
+    k.fail_if(_read_shared(shared + _FAILED).differs(0))
+    return compile_kernel(k)
+
+
+def _read_shared(word: Value) -> Value:
+    return word.function.instruction(f"load atomic i64, {word} acquire, align 8", "i64")
+
+
+def _meet(k: Kernel, arrived: Value, expected: Value) -> None:
+    """Wait until every share of the step before is done."""
+    k.instruction(f"atomicrmw add {arrived}, {k.last - k.first} acq_rel", "i64")
+    spins = k.variable(0)
+    with k.repeat() as leave_if:
+        leave_if(_read_shared(arrived) >= expected)
+        spins.set(spins.get() + 1)
+        if k.target.is_x86:
+            k.call("llvm.x86.sse2.pause", "void")
+        if os.name == "posix":  # the thread that is late may be waiting for this core
+            with k.when(spins.get() > _SPINS_BEFORE_YIELDING):
+                k.call("sched_yield", "i32")
