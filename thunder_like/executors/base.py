@@ -60,5 +60,9 @@ class Executor:
         """
         raise NotImplementedError(f"{self.name} fuses lines but does not compile them")
 
+    def after_claim(self, trace: Trace) -> Trace:
+        """Rewrite a forward or backward once this executor has taken its lines."""
+        return trace
+
     def __repr__(self) -> str:
         return f"<executor {self.name}>"

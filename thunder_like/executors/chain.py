@@ -22,7 +22,7 @@ def is_fused(executors: Sequence[Executor], line: BoundSymbol) -> bool:
 def claim(trace: Trace, executors: Sequence[Executor], complain: Complain) -> Trace:
     """Return the trace as it will run."""
     for executor in executors:
-        trace = _Claim(executor, complain).run(trace)
+        trace = executor.after_claim(_Claim(executor, complain).run(trace))
     lines = [
         replace(line, check_layout=True) if _may_choose_layout(line) else line
         for line in trace.lines

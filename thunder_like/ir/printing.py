@@ -6,7 +6,7 @@ import functools
 import keyword
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -71,7 +71,7 @@ def print_trace(trace: Trace) -> Listing:
             text.append(f"{indent}# {location}")
         text.append(indent + printer.statement(line))
         origins[len(text)] = line
-        text += [f"{indent}  # {_Printer(set()).statement(child)}" for child in line.children]
+        text += [f"{indent}  # {part}" for part in _parts(line)]
         for tensor in line.outputs if line.check_layout else ():
             layout = printer.value(tensor.strides)
             text.append(f"{indent}{tensor.name} = with_strides({tensor.name}, {layout})")
@@ -79,6 +79,16 @@ def print_trace(trace: Trace) -> Listing:
             text.append(f"{indent}del {', '.join(dying[line])}")
     text.append(f"    return {printer.value(trace.output)}")
     return Listing(trace.name, "\n".join(text) + "\n", printer.namespace(), origins)
+
+
+def _parts(line: BoundSymbol) -> Iterator[str]:
+    location = line.location
+    for child in line.children:
+        if child.executor and child.location not in (None, location):
+            location = child.location
+            yield str(location)
+        yield _Printer(set()).statement(child)
+        yield from (f"  {part}" for part in _parts(child))
 
 
 def _annotation(tensor: TensorProxy) -> str:

@@ -7,13 +7,10 @@ from thunder_like.executors.base import Context, Executor
 from thunder_like.executors.cpu import convolution, products
 from thunder_like.executors.cpu.evaluation import is_translatable
 from thunder_like.executors.cpu.fusion import compile_region
+from thunder_like.executors.cpu.normalization import recompute_norms
+from thunder_like.executors.cpu.sequences import join_sequences
 from thunder_like.ir import BoundSymbol, Symbol, Trace
 from thunder_like.ops.lowering import remembering_checker
-
-
-def _hooks(name: str) -> list[Callable[..., Any]]:
-    """What the libraries of kernels that are not fused have to say at one step."""
-    return [getattr(module, name) for module in (convolution, products) if hasattr(module, name)]
 
 
 class CpuExecutor(Executor):
@@ -22,21 +19,19 @@ class CpuExecutor(Executor):
         self._can_fuse = remembering_checker(is_translatable)
 
     def before_grad(self, trace: Trace, context: Context) -> Trace:
-        for rewrite in _hooks("before_grad"):
-            trace = rewrite(trace, context)
-        return trace
+        return products.before_grad(trace, context)
 
     def after_grad(self, trace: Trace, context: Context) -> Trace:
-        for rewrite in _hooks("after_grad"):
-            trace = rewrite(trace, context)
-        return trace
+        return recompute_norms(products.after_grad(convolution.after_grad(trace, context), context))
 
     def implement(self, line: BoundSymbol) -> Symbol | None:
-        symbols = (implement(line) for implement in _hooks("implement"))
-        return next((symbol for symbol in symbols if symbol is not None), None)
+        return convolution.implement(line) or products.implement(line)
 
     def can_fuse(self, line: BoundSymbol) -> bool:
         return self._can_fuse(line)
 
     def compile(self, region: Trace) -> Callable[..., Any]:
         return compile_region(region)
+
+    def after_claim(self, trace: Trace) -> Trace:
+        return join_sequences(trace, self.name)

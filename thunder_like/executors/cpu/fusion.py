@@ -1,5 +1,6 @@
 """Compiles a region to kernels, and to the Python function that allocates for and launches them."""
 
+import functools
 import math
 import textwrap
 from collections.abc import Callable, Sequence
@@ -8,16 +9,19 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.executors.cpu.expressions import Buffer, interning
+from thunder_like.executors.cpu.expressions import Buffer, at_most, interning
 from thunder_like.executors.cpu.generation import generate
 from thunder_like.executors.cpu.listing import print_loops
-from thunder_like.executors.cpu.loops import arrange
+from thunder_like.executors.cpu.arrangement import arrange
 from thunder_like.executors.cpu.merging import merge_stages
 from thunder_like.executors.cpu.native import Target, current_target, pool
 from thunder_like.executors.cpu.native.launch import launcher, load_kernel
+from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
 from thunder_like.executors.cpu.stages import Stage, Staging
 from thunder_like.ir import FloatProxy, TensorProxy, Trace
 from thunder_like.ir.printing import Listing
+
+_ALONE = 1 << 60  # a grain that no number of tasks reaches
 
 
 class _Code(NamedTuple):
@@ -32,6 +36,7 @@ class _Launch(NamedTuple):
     loops: str
     code: _Code
     grain: int
+    threads_if: str  # where sizes decide whether to use threads, the condition
     arguments: list[Any]  # the number of tasks comes first
 
 
@@ -47,18 +52,36 @@ def compile_region(region: Trace) -> Callable[..., Any]:
     kernels = [n.loops.replace("kernel", f"kernel{i}", 1) for i, n in enumerate(launches)]
     function.loop_ir = "\n\n".join([listing.text, *kernels])
     function.code = "\n\n".join(dict.fromkeys(launch.code.text for launch in launches))
+    function.recipe = functools.partial(
+        _recipe, [staging.inputs.get(x) for x in region.inputs], staging.outputs, launches
+    )
     return function  # type: ignore[no-any-return]
+
+
+def _recipe(inputs: list[Any], outputs: Any, launches: list[_Launch], *tensors: Any) -> Recipe:
+    """See Note [Recipes]."""
+    buffers = [*outputs, *(x for launch in launches for x in _buffers(launch.arguments))]
+    values = {x: Fresh(x.shape, x.strides, x.dtype) for x in buffers}
+    values.update(zip(inputs, tensors, strict=True))
+    calls = [
+        (launcher(n.code.address, n.grain), *(values.get(x, x) for x in n.arguments))
+        for n in launches
+    ]
+    return Recipe(calls, [values[x] for x in outputs])
 
 
 def _launch(stage: Stage) -> _Launch:
     target = current_target()
-    nest = arrange(stage, target.lanes())
+    nest = arrange(stage, target)
     loops, arguments = print_loops(nest.body)
     if (loops, target) not in _compiled:
         kernel = generate(nest.body, arguments)
         _compiled[loops, target] = _Code(str(kernel), load_kernel(kernel))
     values = [nest.tasks, *(argument.value for argument in arguments)]
-    return _Launch(loops, _compiled[loops, target], nest.grain, values)
+    is_large = at_most(nest.fewest_for_threads, nest.elements)
+    is_settled = is_large or isinstance(nest.elements, int)
+    threads_if = "" if is_settled else f"{nest.elements} >= {nest.fewest_for_threads}"
+    return _Launch(loops, _compiled[loops, target], 1 if is_large else _ALONE, threads_if, values)
 
 
 class _Caller:
@@ -77,6 +100,9 @@ class _Caller:
             lines += [self.allocation(buffer) for buffer in buffers if buffer not in present]
             present.update(buffers)
             kernel = self.function(f"kernel{position}", launcher(launch.code.address, launch.grain))
+            if launch.threads_if:
+                threaded = self.function(f"threaded_kernel{position}", launcher(launch.code.address))
+                kernel = f"({threaded} if {launch.threads_if} else {kernel})"
             lines.append(f"{kernel}({', '.join(map(self.value, launch.arguments))})")
             dying = [x for x in buffers if x.is_temporary and last_uses[x] == position]
             if dying and position + 1 < len(launches):
