@@ -100,12 +100,26 @@ class _Scan:
                 del self.postponed[member]
                 self.region[member] = None
         if line in self.fusible:
+            if line.has(Tag.WRITES) and self.is_aliased(line):
+                self.close(None)
             self.region[line] = None
             self.region_may_raise |= line.has(Tag.MAY_RAISE)
         elif behind or any(need in self.region for need in needs):
             self.waiting[line] = None
         else:
             self.hoist(line)
+
+    def is_aliased(self, write: BoundSymbol) -> bool:
+        """Whether the region reads its target through another input, which a fuser cannot see."""
+        root, storage = self.root(write.inputs[0]), self.trace.storage(write.inputs[0])
+        read = [x for line in self.dependencies[write] if line in self.region for x in line.inputs]
+        return any(self.trace.storage(x) is storage and self.root(x) is not root for x in read)
+
+    def root(self, x: TensorProxy) -> TensorProxy:
+        """What a region that reads `x` is given."""
+        while (line := self.trace.producers.get(x)) in self.fusible and line.has(Tag.VIEW):
+            x = line.inputs[0]
+        return x
 
     def hoist(self, line: BoundSymbol) -> None:
         if len(self.hoisted) >= _FEWEST_HOISTED_LINES and sum(self.hoisted) > _MOST_HOISTED_BYTES:

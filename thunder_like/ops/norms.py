@@ -83,7 +83,7 @@ def _infer_batch_norm_training(*args: Any) -> Any:
     return results if results is NotImplemented else (*results, args[3].fresh(), args[4].fresh())
 
 
-def _normalize_channels(x: Term, mean: Term, inverse: Term, weight: Any, bias: Any) -> Any:
+def normalize_channels(x: Term, mean: Term, inverse: Term, weight: Any, bias: Any) -> Any:
     mean, inverse, weight, bias = _by_channel(x, mean, inverse, weight, bias)
     return _affine(x.wide() - mean, _affine(inverse, weight, None), bias)
 
@@ -97,7 +97,7 @@ def _batch_norm(
         return NotImplemented
     variance, mean = x.wide().reduce(prims.var_mean, _batch_dims(x), keepdim=False)
     inverse = (variance + eps).rsqrt()
-    results = _normalize_channels(x, mean, inverse, weight, bias), mean, inverse
+    results = normalize_channels(x, mean, inverse, weight, bias), mean, inverse
     if running_mean is None:
         return results
     count = count_of(x, _batch_dims(x))
@@ -110,7 +110,7 @@ def _batch_norm_evaluation(
     x: Term, weight: Any, bias: Any, mean: Term, variance: Term, momentum: Any, eps: Any
 ) -> Any:
     inverse = (variance.wide() + eps).rsqrt()
-    y = _normalize_channels(x, mean, inverse, weight, bias)
+    y = normalize_channels(x, mean, inverse, weight, bias)
     if x.device.type != "cpu":
         return y, mean.convert(mean.dtype), inverse
     return y, *(Term(prims.full((0,), 0, x.dtype, x.device)) for _ in range(2))

@@ -10,6 +10,7 @@ import torch
 
 from thunder_like.executors.cpu import mathematics
 from thunder_like.executors.cpu.native.emitter import BITS, Value
+from thunder_like.executors.cpu.native.target import host_target
 
 IN_MEMORY = {
     torch.bool: "i8",
@@ -26,6 +27,12 @@ IN_MEMORY = {
 HALVES = (torch.bfloat16, torch.float16)
 IN_REGISTERS = IN_MEMORY | {torch.bool: "i1"} | dict.fromkeys(HALVES, "float")
 _UNSIGNED = (torch.bool, torch.uint8)
+
+
+def is_supported(dtype: torch.dtype) -> bool:
+    if dtype == torch.float16:
+        return not host_target().is_x86 or "f16c" in host_target().features
+    return dtype in IN_MEMORY
 
 
 def widen(stored: Value, dtype: torch.dtype) -> Value:

@@ -76,7 +76,7 @@ def _rule(symbol: Symbol) -> Callable[[Callable[..., Node]], Callable[..., Node]
 
 def is_translatable(prim: BoundSymbol) -> bool:
     tensors = (*prim.inputs, *prim.outputs)
-    if any(x.device.type != "cpu" or x.dtype not in elements.IN_MEMORY for x in tensors):
+    if any(x.device.type != "cpu" or not elements.is_supported(x.dtype) for x in tensors):
         return False
     if prim.symbol in _RULES or prim.symbol in REDUCTIONS:
         return True

@@ -147,7 +147,7 @@ def convert(value: Node, dtype: torch.dtype) -> Node:
     return node("convert", dtype, (value,))
 
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def apply(operation: str, *operands: Node) -> Node:
@@ -161,7 +161,7 @@ def apply(operation: str, *operands: Node) -> Node:
         return apply("mul", first, first)
     if first.operation == "index" and (folded := _index_arithmetic(operation, first, last)):
         return folded
-    return node(operation, torch.bool if operation in _COMPARISONS else last.dtype, operands)
+    return node(operation, torch.bool if operation in COMPARISONS else last.dtype, operands)
 
 
 def _is_number(value: Node, wanted: int) -> bool:
@@ -171,8 +171,9 @@ def _is_number(value: Node, wanted: int) -> bool:
 def _index_arithmetic(operation: str, left: Node, right: Node) -> Node | None:
     """Keeping counters affine lets their loops merge. They wrap around just the same."""
     is_size = right.operation == "number" and type(right.data) in (int, IntegerProxy)
-    if operation == "add" and (is_size or right.operation == "index"):
-        result = combine([(left.index, 1), (constant(right.data) if is_size else right.index, 1)])
+    if operation in ("add", "sub") and (is_size or right.operation == "index"):
+        other = constant(right.data) if is_size else right.index
+        result = combine([(left.index, 1), (other, 1 if operation == "add" else -1)])
     elif operation == "mul" and is_size:
         result = combine([(left.index, right.data)])
     else:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like import torch_internals
+from thunder_like.executors.cpu.arrangement import arrange
 from thunder_like.executors.cpu.expressions import Buffer, at_most, interning
 from thunder_like.executors.cpu.generation import generate
 from thunder_like.executors.cpu.listing import print_loops
-from thunder_like.executors.cpu.arrangement import arrange
 from thunder_like.executors.cpu.merging import merge_stages
 from thunder_like.executors.cpu.native import Target, current_target, pool
 from thunder_like.executors.cpu.native.launch import launcher, load_kernel
@@ -101,7 +101,9 @@ class _Caller:
             present.update(buffers)
             kernel = self.function(f"kernel{position}", launcher(launch.code.address, launch.grain))
             if launch.threads_if:
-                threaded = self.function(f"threaded_kernel{position}", launcher(launch.code.address))
+                threaded = self.function(
+                    f"threaded_kernel{position}", launcher(launch.code.address)
+                )
                 kernel = f"({threaded} if {launch.threads_if} else {kernel})"
             lines.append(f"{kernel}({', '.join(map(self.value, launch.arguments))})")
             dying = [x for x in buffers if x.is_temporary and last_uses[x] == position]

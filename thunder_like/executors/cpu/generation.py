@@ -10,16 +10,18 @@ import torch
 
 from thunder_like.executors.cpu import elements
 from thunder_like.executors.cpu.elements import IN_MEMORY, IN_REGISTERS
-from thunder_like.executors.cpu.expressions import Buffer, Index, Node
+from thunder_like.executors.cpu.expressions import COMPARISONS, Buffer, Index, Node
 from thunder_like.executors.cpu.listing import Argument, Arguments
 from thunder_like.executors.cpu.loops import (
     SCRATCH_ELEMENTS,
     Accumulate,
     Carry,
     Loop,
+    Prefetch,
     Reduction,
     Reload,
     Statement,
+    Stream,
     identity,
 )
 from thunder_like.executors.cpu.native import Kernel, Value
@@ -27,10 +29,14 @@ from thunder_like.executors.cpu.native.emitter import Variable
 from thunder_like.executors.cpu.stages import Store
 from thunder_like.ir import FloatProxy, Size
 
+_LINE_BYTES = 64
+
 
 def generate(body: Sequence[Statement], arguments: Arguments) -> Kernel:
     generator = _Generator(arguments)
     generator.block(body)
+    if generator.has_streamed:
+        generator.f.call("llvm.x86.sse.sfence", "void")
     return generator.f
 
 
@@ -46,6 +52,7 @@ class _Generator:
         self.lane: Node | None = None
         self.lanes = 1
         self.redone: Value | None = None  # how many of the lanes the step before has done
+        self.has_streamed = False
         self.accumulators: dict[Node, Variable] = {}
         self.carried: dict[Node, Variable] = {}
 
@@ -77,6 +84,10 @@ class _Generator:
                     self.values[store.value] = self.load(store.buffer, store.index)
                 case Store():
                     self.store(statement)
+                case Stream(store):
+                    self.store(store, is_streamed=True)
+                case Prefetch(buffer, index):
+                    self.prefetch(buffer, index)
 
     # Loops
 
@@ -204,10 +215,25 @@ class _Generator:
                 f.fail_if(f.any(f.compare("uge", index, self.size(member.data))))
                 return index
         operands = [self.values[operand] for operand in member.operands]
+        if member.operation in COMPARISONS and self.counts_lanes(member.operands[0]):
+            if operands[1].lanes == 1:
+                return self.compare_counter(member.operation, member.operands[0], operands[1])
         source = member.operands[-1].dtype
         if member.operation == "convert":
             return elements.convert(operands[0], source, member.dtype)
         return elements.apply(member.operation, source, *operands)
+
+    def counts_lanes(self, member: Node) -> bool:
+        if member.operation != "index" or member.dtype != torch.int64:
+            return False
+        return self.lane_step(member.index).text == "1" and not self.scattered_atoms(member.index)
+
+    def compare_counter(self, operation: str, counter: Node, bound: Value) -> Value:
+        """Measured from the first lane, a comparison needs only half as many registers."""
+        f = self.f
+        distance = f.intrinsic("ssub.sat", bound, self.uniform_part(counter.index))
+        near = f.cast("trunc", f.minimum(f.maximum(distance, -1), self.lanes), "i32")
+        return elements.apply(operation, torch.int32, f.constant(range(self.lanes), "i32"), near)
 
     def number(self, value: Any, dtype: torch.dtype) -> Value:
         if isinstance(value, Argument):
@@ -277,7 +303,7 @@ class _Generator:
                 first = first + step
         return elements.widen(value, buffer.dtype)
 
-    def store(self, store: Store) -> None:
+    def store(self, store: Store, is_streamed: bool = False) -> None:
         f, dtype, step = self.f, store.buffer.dtype, self.lane_step(store.index)
         value = self.values[store.value]
         if store.combine:
@@ -285,9 +311,18 @@ class _Generator:
             value = elements.apply(store.combine, dtype, f.like(value, old), old)
         value = f.splat(elements.narrow(value, dtype, is_rounded=True), self.lanes)
         first = self.pointer(store.buffer) + self.uniform_part(store.index)
-        if self.lanes == 1 or step.text == "1":
+        if is_streamed:
+            self.has_streamed = True
+            alignment = min(self.lanes * dtype.itemsize, _LINE_BYTES)
+            f.emit(f"store {value}, {first}, align {alignment}, !nontemporal !{{i32 1}}")
+        elif self.lanes == 1 or step.text == "1":
             f.store(first, value)
-            return
-        for lane in range(self.lanes):
-            f.store(first, f.extract(value, lane))
-            first = first + step
+        else:
+            for lane in range(self.lanes):
+                f.store(first, f.extract(value, lane))
+                first = first + step
+
+    def prefetch(self, buffer: Buffer, index: Index) -> None:
+        first = self.pointer(buffer) + self.uniform_part(index)
+        for lane in range(0, self.lanes, _LINE_BYTES // buffer.dtype.itemsize):
+            self.f.prefetch(first + lane, level=2)

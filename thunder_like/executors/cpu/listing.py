@@ -14,9 +14,12 @@ from thunder_like.executors.cpu.loops import (
     Accumulate,
     Carry,
     Loop,
+    Prefetch,
     Reduction,
     Reload,
     Statement,
+    Step,
+    Stream,
 )
 from thunder_like.executors.cpu.stages import Store
 from thunder_like.ir import FloatProxy, NumberProxy, Size
@@ -115,7 +118,7 @@ class _Printer:
         notes += ["stepping back"] * loop.steps_back + ["then scalars"] * loop.ends_in_scalars
         return ", ".join(notes) + ":"
 
-    def statement(self, statement: Node | Store | Accumulate | Carry | Reload) -> str:
+    def statement(self, statement: Step) -> str:
         match statement:
             case Store(buffer, index, value, combine):
                 place = self.element(buffer, index)
@@ -125,6 +128,12 @@ class _Printer:
                 return f"{self.name(result)}.{result.data}({self.name(result.operands[0])})"
             case Carry(result):
                 return f"{self.name(result)}.carry()"
+            case Stream(store):
+                return (
+                    f"stream({self.element(store.buffer, store.index)}, {self.name(store.value)})"
+                )
+            case Prefetch(buffer, index):
+                return f"prefetch({self.element(buffer, index)})"
             case Reload(store):
                 return f"{self.name(store.value)} = {self.element(store.buffer, store.index)}"
         return f"{self.name(statement)}: {_dtype_text(statement.dtype)} = {self.value(statement)}"

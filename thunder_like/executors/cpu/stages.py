@@ -268,26 +268,46 @@ class Staging:
         combining, share = REDUCTIONS[line.symbol], expressions.axis("share", shares)
         terms = [_widened(x)]
         if line.symbol is prims.var_mean:
-            start = dict.fromkeys(stage.reduced, expressions.constant(0))
-            pivot = _finite_or_zero(_widened(Rewriter(start).node(x)))
-            distance = convert(apply("sub", terms[0], pivot), torch.float64)
+            pivot = self._typical_value(terms[0], stage)
+            distance = apply("sub", terms[0], pivot)
             terms = [distance, apply("mul", distance, distance)]
         axes = [share, *(member for member in stage.axes if member not in stage.reduced)]
+        pairs = [(self._temporary_over(axes, term.dtype), term) for term in terms]
+        if stage.axes[-1] in stage.reduced:
+            stores = [Store(*place, reduce(combining, term)) for place, term in pairs]
+            self.stages.append(Stage(stage.axes, stores, stage.reduced, stage.reduced, share))
+        else:
+            stores = [Store(*place, term, combining) for place, term in pairs]
+            self.stages.append(Stage(stage.axes, stores, shared=stage.reduced, share=share))
+        parts = [load(*place) for place, _ in pairs]
+        if line.symbol is prims.var_mean:
+            sums = [reduce(combining, convert(part, torch.float64)) for part in parts]
+            values = _moments(convert(pivot, torch.float64), sums[0], sums[1], count(stage.reduced))
+        else:
+            values = [reduce(combining, part) for part in parts]
+        return Stage(axes, [], frozenset([share])), values
+
+    def _typical_value(self, x: Node, stage: Stage) -> Node:
+        """The median of three samples from the inside of each row, which is hardly an outlier."""
+        a, b, c = (
+            Rewriter(
+                {n: expressions.constant(n.extent * eleventh // 11) for n in stage.reduced}
+            ).node(x)
+            for eleventh in (3, 5, 9)
+        )
+        median = apply(
+            "maximum", apply("minimum", a, b), apply("minimum", apply("maximum", a, b), c)
+        )
+        rows = [member for member in stage.axes if member not in stage.reduced]
+        buffer, index = self._temporary_over(rows, x.dtype)
+        self.stages.append(Stage(rows, [Store(buffer, index, _finite_or_zero(median))]))
+        return load(buffer, index)
+
+    def _temporary_over(self, axes: Sequence[Node], dtype: torch.dtype) -> tuple[Buffer, Index]:
         shape = [member.extent for member in axes]
         strides = contiguous_strides(shape)
         index = offset([expressions.make_index({member: 1}) for member in axes], strides)
-        buffers = [self._temporary(term.dtype, shape, strides) for term in terms]
-        pairs = zip(buffers, terms, strict=True)
-        if stage.axes[-1] in stage.reduced:
-            stores = [Store(buffer, index, reduce(combining, term)) for buffer, term in pairs]
-            self.stages.append(Stage(stage.axes, stores, stage.reduced, stage.reduced, share))
-        else:
-            stores = [Store(buffer, index, term, combining) for buffer, term in pairs]
-            self.stages.append(Stage(stage.axes, stores, shared=stage.reduced, share=share))
-        values = [reduce(combining, load(buffer, index)) for buffer in buffers]
-        if line.symbol is prims.var_mean:
-            values = _moments(convert(pivot, torch.float64), *values, count(stage.reduced))
-        return Stage(axes, [], frozenset([share])), values
+        return self._temporary(dtype, shape, strides), index
 
 
 def _live(lines: list[BoundSymbol], needed: set[TensorProxy]) -> list[BoundSymbol]:
@@ -349,14 +369,15 @@ def _in_memory_order(piece: Piece, leading: Index | None = None) -> list[Node]:
 def _share_count(stage: Stage) -> Size | None:
     """See Note [Two kinds of reduction]. None stands for the first kind."""
     length, total = count(stage.reduced), hint(count(stage.axes))
-    if total <= _SMALL_REDUCTION or hint(length) <= _SHORT_COLUMN:
+    may_grow = not isinstance(length, int)
+    if (total <= _SMALL_REDUCTION and not may_grow) or hint(length) <= _SHORT_COLUMN:
         return None
     if not expressions.at_most(1, length):
         return None
     tasks = max(8, 2 * torch.get_num_threads())
     if stage.axes[-1] in stage.reduced:
         rows = total // hint(length)
-        wanted = min(tasks, hint(length) // _SMALL_REDUCTION)
+        wanted = tasks if may_grow else min(tasks, hint(length) // _SMALL_REDUCTION)
         return None if 2 * rows >= tasks or wanted < 2 else wanted
     inner = itertools.takewhile(lambda member: member not in stage.reduced, reversed(stage.axes))
     rows = total // hint(count(inner))
@@ -380,10 +401,27 @@ def _reduce_in_place(line: BoundSymbol, x: Node, stage: Stage) -> list[Node]:
 
     x, length = _widened(x), count(stage.reduced)
     if line.symbol is not prims.var_mean:
-        return [total(x)]
+        return [(line.symbol is prims.sum and _sum_of_one_hot(x, stage.reduced)) or total(x)]
     pivot = _finite_or_zero(apply("div", total(x), number(length, x.dtype)))
     distance = apply("sub", x, pivot)
     return _moments(pivot, total(distance), total(apply("mul", distance, distance)), length)
+
+
+def _sum_of_one_hot(x: Node, reduced: frozenset[Node]) -> Node | None:
+    """That of `where(position == label, value, 0)` needs no loop, as in a loss's gradient."""
+    if x.operation != "where" or x.operands[0].operation != "eq" or len(reduced) != 1:
+        return None
+    (axis,), (condition, value, other) = reduced, x.operands
+    position, label = condition.operands
+    if position is not expressions.node("index", torch.int64, index=along(axis)):
+        return None
+    if other is not number(0, x.dtype) or axis in label.axes | value.axes:
+        return None
+    ends = (
+        apply("ge", label, number(0, label.dtype)),
+        apply("lt", label, number(axis.extent, label.dtype)),
+    )
+    return apply("where", apply("bitwise_and", *ends), apply("add", value, other), other)
 
 
 def _moments(pivot: Node, distances: Node, squares: Node, length: Size) -> list[Node]:

@@ -28,6 +28,11 @@ class Target:
     def has_fma(self) -> bool:
         return not self.is_x86 or "fma" in self.features
 
+    @property
+    def streams_quickly(self) -> bool:
+        """Whether stores that go past the caches beat ordinary ones, even from a few cores."""
+        return self.cpu.startswith("znver")
+
     def lanes(self, itemsize: int = 4) -> int:
         return self.vector_bytes // itemsize
 

@@ -1,0 +1,323 @@
+"""What the fuser makes of the patterns that models are built from."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.cpu.fusing import Fused, assert_fuses, leaf
+from tests.ops.comparing import assert_like_eager
+from thunder_like.executors.cpu import arrangement, fusion
+from thunder_like.executors.cpu.native import compiler, current_target, target, using_target
+
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+@pytest.fixture(params=[16, 32, 64], ids="{}-byte".format)
+def any_width(request):
+    with using_target(current_target().with_vector_bytes(request.param)):
+        yield
+
+
+def gated_norm(x, residual, weight, gate):
+    h = x + residual
+    h = h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
+    return (F.silu(gate) * h,)
+
+
+def gated_norm_operands(rows, width, dtype=torch.float32):
+    shapes = [(rows, width), (rows, width), (width,), (rows, width)]
+    return [leaf(*shape, dtype=dtype) for shape in shapes]
+
+
+def batch_norm(activation):
+    def block(x, weight, bias, mean, variance):
+        return (activation(F.batch_norm(x, mean, variance, weight, bias, training=True)),)
+
+    return block
+
+
+def batch_norm_operands(shape, order, dtype=torch.float32):
+    channels = shape[1]
+    x = leaf(*shape, dtype=dtype, order=order)
+    return x, leaf(channels), leaf(channels), torch.randn(channels), torch.rand(channels)
+
+
+def test_a_norm_and_its_gate_are_one_pass_over_memory_each_way(any_width):
+    fused = assert_fuses(gated_norm, *gated_norm_operands(300, 100))
+    assert fused.kernel_counts == [1, 2]  # the last adds up the threads' shares of one gradient
+
+
+def test_layer_norm(any_width):
+    fused = assert_fuses(
+        lambda x, w, b: (F.layer_norm(x, (77,), w, b),), leaf(5, 60, 77), leaf(77), leaf(77)
+    )
+    assert fused.kernel_counts[0] == 1
+
+
+@pytest.mark.parametrize("order", [None, CHANNELS_LAST], ids=["contiguous", "channels-last"])
+@pytest.mark.parametrize("shape", [(4, 24, 15, 15), (2, 3, 150, 150), (2, 5, 3, 3)], ids=str)
+def test_batch_norm(shape, order):
+    assert_fuses(batch_norm(F.silu), *batch_norm_operands(shape, order, torch.float32))
+
+
+@pytest.mark.parametrize("activation", [F.relu, F.hardswish])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_backward_of_a_batch_norm_reads_only_its_input(activation, dtype):
+    operands = batch_norm_operands((4, 16, 9, 9), CHANNELS_LAST, dtype)
+    fused = assert_fuses(batch_norm(activation), *operands)
+    assert [x.ndim for x in fused.traces[1].groups["saved"]].count(4) == 1
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_softmax_with_masked_entries(dim, any_width):
+    x = leaf(9, 70, 53)
+    x.data[x > 1.5] = -math.inf
+    fused = assert_fuses(lambda x: (x.softmax(dim),), x)
+    assert dim == 1 or fused.kernel_counts == [1, 1]
+
+
+def test_cross_entropy_keeps_one_tensor_of_full_size():
+    labels = torch.randint(1001, (70,)).index_fill(0, torch.tensor([3, 69]), -100)
+    fused = assert_fuses(lambda x, y: (F.cross_entropy(x, y),), leaf(70, 1001), labels)
+    assert sum(region.loop_ir.count("pooled((70, 1001)") for region in fused.regions) == 2
+
+
+def test_the_cell_of_an_lstm_is_one_kernel_each_way():
+    def cell(gates, c, x):
+        i, f, g, o = gates.chunk(4, dim=1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return (torch.cat([x, o.sigmoid() * c.tanh()], 1),)
+
+    fused = assert_fuses(cell, leaf(7, 80), leaf(7, 20), torch.randn(7, 20))
+    assert fused.kernel_counts == [1, 1]
+
+
+def test_rotary_embedding_with_grouped_heads():
+    def rotate(x, angles):
+        x = x.view(2, 33, 4, 16).transpose(1, 2)
+        x = x * angles.cos() + torch.cat([-x[..., 8:], x[..., :8]], -1) * angles.sin()
+        return (x[:, :, None].expand(2, 4, 3, 33, 16).reshape(2, 12, 33, 16),)
+
+    assert_fuses(rotate, leaf(2, 33, 64), torch.randn(33, 16))
+
+
+@pytest.mark.parametrize("shape", [(300, 257), (3, 1000), (1000, 3), (2, 70, 130)], ids=str)
+def test_transposition(shape):
+    assert_fuses(lambda x: (x.mT.contiguous(), x.mT.reshape(-1) * 2), leaf(*shape))
+
+
+def test_triangles_and_comparisons_with_counters():
+    def compare(x, labels):
+        counter = torch.arange(x.shape[-1])
+        return x.tril(3), x.triu(-2), *(f(counter, labels) for f in (torch.eq, torch.lt, torch.ge))
+
+    labels = torch.tensor([-(2**63), -1, 0, 7, 36, 37, 2**32 + 1, 2**63 - 1])[:, None]
+    assert_fuses(compare, leaf(41, 37), labels)
+
+
+# Reductions
+
+
+@pytest.mark.parametrize("dims", [(0,), (1,), (0, 1)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8, torch.int64, torch.bool], ids=str)
+def test_long_reductions_of_other_types(dims, dtype):
+    x = torch.randint(-100, 100, (600, 131)).to(dtype)
+    assert_fuses(lambda x: (x.sum(dims), x.amax(dims), x.amin(dims)), x)
+
+
+@pytest.mark.parametrize("dims", [(0,), (1,), (0, 1)], ids=str)
+def test_one_nan_or_infinity_reaches_the_result(dims):
+    x = torch.randn(600, 131)
+    x[599, 130], x[0, 0], x[77, 5] = math.nan, math.inf, -math.inf
+    assert_fuses(lambda x: (x.sum(dims), x.amax(dims), x.amin(dims)), x)
+
+
+@pytest.mark.parametrize("shape", [(2_000_003,), (200_000, 8), (8, 200_000)], ids=str)
+def test_long_sums_do_not_drift(shape):
+    x, dim = torch.full(shape, 0.1), shape.index(max(shape))
+    (total,) = Fused(lambda x: (x.sum(dim),), x)(x)
+    torch.testing.assert_close(total.double(), x.double().sum(dim), rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(100_000,), (20_000, 8), (40, 2000)], ids=str)
+def test_variance_is_accurate_beside_a_large_mean_and_an_outlier(shape):
+    x, dim = torch.randn(shape) + 1e4, shape.index(max(shape))
+    x.select(dim, 0).zero_()
+    (variance,) = Fused(lambda x: (x.var(dim),), x)(x)
+    torch.testing.assert_close(variance.double(), x.double().var(dim), rtol=1e-5, atol=0)
+
+
+def test_results_do_not_depend_on_the_number_of_threads_at_run_time():
+    operands = [x.detach() for x in gated_norm_operands(500, 200)]
+    fused = Fused(lambda *xs: (gated_norm(*xs)[0].sum(0), xs[0].sum()), *operands)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(fused(*operands))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+# Rounding
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_each_operator_rounds_as_in_eager(dtype):
+    def chain(a, b):
+        return ((a * b + a) / b - a * b, -(a * 0), (a + 256) - 256)
+
+    a, b = torch.randn(2, 1003).to(dtype)
+    for actual, expected in zip(Fused(chain, a, b)(a, b), chain(a, b), strict=True):
+        assert torch.equal(actual, expected)
+        assert torch.equal(actual.signbit(), expected.signbit())
+
+
+# Indices and writes
+
+
+@pytest.mark.parametrize("bad", [-1, 50, 2**40])
+def test_an_index_out_of_range_raises(bad):
+    weight, index = torch.randn(50, 33), torch.randint(50, (4000,))
+    fused = assert_fuses(
+        lambda w, i: (F.embedding(i, w) * 2, w[0].gather(0, i % 33)),
+        weight,
+        index,
+        unfused={"aten.remainder.Scalar"},
+    )
+    index[3999] = bad
+    with pytest.raises(IndexError):
+        fused(weight, index)
+
+
+def test_an_optimizer_step_is_one_kernel_for_each_parameter(any_width):
+    def step(*tensors):
+        for p, g, m, v in zip(*[iter(tensors)] * 4, strict=True):
+            m.lerp_(g, 0.1)
+            v.mul_(0.99).addcmul_(g, g, value=0.01)
+            p.mul_(0.999).addcdiv_(m, v.sqrt() + 1e-8, value=-0.01)
+        return ()
+
+    tensors = [torch.rand(shape) for shape in [(301, 203), (5,)] for _ in range(4)]
+    fused = assert_fuses(step, *tensors)
+    assert fused.kernel_counts == [2]
+    assert "empty" not in fused.regions[0].loop_ir and "pooled" not in fused.regions[0].loop_ir
+    version = tensors[0]._version
+    fused(*tensors)
+    assert tensors[0]._version > version
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, y: x.copy_(x.t() + y),
+        lambda x, y: x.copy_(x.flip(1) * 2),
+        lambda x, y: x.sub_(x.mean(0)),
+        lambda x, y: x.div_(x.norm(dim=1, keepdim=True)),
+        lambda x, y: x.add_(x[0].clone()),
+        lambda x, y: x.add_(x.diagonal() * 2),
+        lambda x, y: x.add_(x.unfold(0, 1, 1)[..., 0].t() * 2),
+        lambda x, y: (y.add_(x.t()), x.mul_(y)),
+        lambda x, y: (z := x.clone(), x.copy_(y), y.copy_(z)),
+    ],
+)
+def test_a_write_waits_for_the_readers_of_what_it_overwrites(update):
+    def function(x, y):
+        before = x.sum(1)
+        update(x, y)
+        return before, x + y
+
+    assert_fuses(function, torch.randn(131, 131), torch.randn(131, 131))
+
+
+def test_dropout_keeps_the_right_share_and_the_backward_drops_the_same():
+    x = torch.ones(300, 301, requires_grad=True)
+    fused = Fused(lambda x: (F.dropout(x, 0.25),), x)
+    (first,), (second,) = fused(x), fused(x)
+    assert fused.unfused == {"aten.randint.low"}
+    assert abs((first == 0).float().mean() - 0.25) < 0.01
+    assert not torch.equal(first, second)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+# Sizes
+
+
+@pytest.mark.parametrize(
+    ("function", "operands"),
+    [
+        (gated_norm, gated_norm_operands),
+        (lambda x: (x.softmax(0), x.log_softmax(1), x.var()), lambda n, m: [leaf(n, m)]),
+        (batch_norm(F.silu), lambda n, m: batch_norm_operands((n, 12, m, 5), CHANNELS_LAST)),
+    ],
+)
+def test_symbolic_sizes_stay_vectorised_and_threaded(function, operands):
+    fused = assert_fuses(function, *operands(200, 100), symbolic=(200, 100))
+    assert all("lanes" in r.loop_ir and "in parallel" in r.loop_ir for r in fused.regions)
+    for sizes in [(2, 3), (3, 2500), (1100, 17)]:
+        assert_like_eager(fused, function, operands(*sizes))
+
+
+def test_empty_tensors():
+    def function(x, y):
+        return torch.cat([x, y]) * 2, torch.zeros(0, 3), x.sum(0) + y
+
+    assert_fuses(
+        function,
+        leaf(0, 3),
+        leaf(2, 3),
+        unfused={"aten.sum.dim_IntList", "aten.zeros", "prims.relayout"},
+    )
+
+
+def test_layers_of_different_sizes_share_their_code():
+    first = Fused(gated_norm, *gated_norm_operands(300, 128)).regions
+    count = len(fusion._compiled)
+    second = Fused(gated_norm, *gated_norm_operands(500, 192)).regions
+    assert len(fusion._compiled) == count
+    assert [region.code for region in first] == [region.code for region in second]
+
+
+# Processors
+
+
+def test_streaming_and_prefetching_change_no_result(monkeypatch):
+    monkeypatch.setattr(arrangement, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(arrangement, "_PREFETCHED_BYTES", 0)
+    monkeypatch.setattr(target.Target, "streams_quickly", current_target().is_x86)
+    forward = assert_fuses(gated_norm, *gated_norm_operands(300, 128)).regions[0].loop_ir
+    assert "prefetch(" in forward
+    assert ("stream(" in forward) == current_target().is_x86
+    assert (
+        "stream(" not in assert_fuses(gated_norm, *gated_norm_operands(300, 129)).regions[0].loop_ir
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("name", ["SSE", "AVX2", "AVX512"])
+def test_older_processors(name, dtype):
+    older = getattr(target, name)
+    if not (current_target().is_x86 and older.features <= current_target().features):
+        pytest.skip(f"this processor lacks {name}")
+    with using_target(older):
+        assert_fuses(lambda x: (F.gelu(x).softmax(1),), leaf(40, 75, dtype=dtype))
+
+
+@pytest.mark.parametrize(("name", "register"), [("AVX512", "%zmm"), ("NEON", ".4s")])
+def test_code_for_other_processors_compiles_to_their_vectors(name, register, monkeypatch):
+    listings = []
+
+    def assemble(kernel):
+        listings.append(compiler.assembly(str(kernel), kernel.target))
+        return 0
+
+    monkeypatch.setattr(fusion, "load_kernel", assemble)
+    monkeypatch.setattr(fusion, "_compiled", {})
+    with using_target(getattr(target, name)):
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            assert Fused(gated_norm, *gated_norm_operands(300, 100, dtype)).regions
+    assert listings
+    assert all(register in listing for listing in listings)

@@ -1,0 +1,250 @@
+"""The launcher, the disk cache and the memory pool, when things go wrong too."""
+
+import errno
+import itertools
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from thunder_like.executors.cpu import native
+from thunder_like.executors.cpu.native import Kernel, cache, compile_kernel, compiler, pool
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and fork")
+_OFFSETS = itertools.count(1)
+
+
+def adding_kernel(offset):
+    """Adds the offset, an integer and a float to each task's element."""
+    f = Kernel()
+    values, integer, real = f.pointer("double"), f.integer(), f.real()
+    with f.loop(f.first, f.last) as task:
+        total = f.load(values + task) + f.cast("sitofp", integer, "double") + real + offset
+        f.store(values + task, total)
+    return f
+
+
+def check_kernel(offset, tasks=1000, **options):
+    values = torch.arange(tasks, dtype=torch.float64)
+    compile_kernel(adding_kernel(offset), **options)(tasks, values, -3, 0.5)
+    assert torch.equal(values, torch.arange(tasks, dtype=torch.float64) + offset - 2.5)
+
+
+def run_python(code, count=1, **variables):
+    environment = {**os.environ, **variables}
+    started = [
+        subprocess.Popen([sys.executable, "-c", code], env=environment) for _ in range(count)
+    ]
+    assert [process.wait(120) for process in started] == [0] * count
+
+
+@pytest.mark.parametrize("tasks", [0, 1, 5, 1001])
+@pytest.mark.parametrize("options", [{}, {"grain": 7}, {"grain": 7, "dynamic": True}], ids=str)
+def test_every_task_runs_once(tasks, options):
+    check_kernel(0, tasks, **options)
+
+
+def test_an_argument_of_the_wrong_type_raises():
+    launch = compile_kernel(adding_kernel(0))
+    with pytest.raises(TypeError):
+        launch(1, torch.zeros(1, dtype=torch.float64), "three", 0.5)
+    with pytest.raises(OverflowError):
+        launch(1, torch.zeros(1, dtype=torch.float64), 2**70, 0.5)
+
+
+def test_threads_can_launch_and_allocate_at_once():
+    launch, sums = compile_kernel(adding_kernel(0)), {}
+
+    def work(number):
+        for _ in range(20):
+            values = native.empty((50_000 + number,), torch.float64).zero_()
+            launch(len(values), values, number, 0.0)
+            sums.setdefault(number, set()).add(values.mean().item())
+
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sums == {number: {number} for number in range(4)}
+
+
+# The disk cache
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    check_kernel(0)  # so that the launcher is not among the entries
+    monkeypatch.setenv("THUNDER_LIKE_CACHE_DIR", str(tmp_path))
+    return cache.folder()
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Counts LLVM's jobs. Each load acts like that of a new process."""
+    jobs, compile_object, link = [], compiler.compile_object, compiler._link
+
+    class Forgetful(dict):
+        def __contains__(self, key):
+            return False
+
+    monkeypatch.setattr(compiler, "_loaded", Forgetful())
+    monkeypatch.setattr(compiler, "_link", lambda key, *a: link(f"{key}{next(_OFFSETS)}", *a))
+    monkeypatch.setattr(compiler, "compile_object", lambda *a: jobs.append(a) or compile_object(*a))
+    return jobs
+
+
+def test_a_cached_kernel_is_not_compiled_again(folder, compilations):
+    for offset in (1, 1, 2):
+        check_kernel(offset)
+    assert len(compilations) == len(list(folder.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-9], lambda data: data[:200] + b"\xcc" + data[201:]],
+    ids=["emptied", "cut short", "changed"],
+)
+def test_a_corrupt_entry_is_replaced(folder, compilations, damage):
+    check_kernel(1)
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    check_kernel(1)
+    check_kernel(1)
+    assert len(compilations) == 2
+
+
+def test_an_entry_under_another_name_is_not_used(folder, compilations):
+    check_kernel(1)
+    check_kernel(2)
+    first, second = folder.iterdir()
+    first.write_bytes(second.read_bytes())
+    check_kernel(1)
+    check_kernel(2)
+    assert len(compilations) == 3
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "code"),
+    [(os, "replace", errno.ENOSPC), (cache.tempfile, "mkstemp", errno.EROFS)],
+    ids=["full", "read-only"],
+)
+def test_a_failed_write_leaves_nothing(folder, compilations, monkeypatch, module, function, code):
+    def fail(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(module, function, fail)
+    check_kernel(1)
+    assert not list(folder.iterdir())
+
+
+def test_a_file_in_place_of_the_folder(folder, compilations):
+    folder.write_text("")
+    check_kernel(1)
+    assert len(compilations) == 1
+
+
+@posix_only
+def test_a_folder_that_others_can_write_to_is_not_used(folder, compilations):
+    check_kernel(1)
+    assert folder.stat().st_mode & 0o077 == 0
+    folder.chmod(0o777)
+    check_kernel(1)
+    check_kernel(2)
+    assert (len(compilations), len(list(folder.iterdir()))) == (3, 1)
+
+
+def test_the_entries_used_longest_ago_go_first(folder, monkeypatch):
+    monkeypatch.setattr(cache, "SIZE_LIMIT", 2500)
+    monkeypatch.setattr(cache, "_WRITES_BETWEEN_TRIMS", 1)
+    for age, key in enumerate("abc"):
+        cache.write(key, bytes(1000))
+        os.utime(folder / key, (age, age))
+    assert cache.read("a") == bytes(1000)
+    cache.write("d", bytes(1000))
+    assert {entry.name for entry in folder.iterdir()} == {"a", "c", "d"}
+
+
+def test_two_processes_share_a_folder(tmp_path):
+    code = "from tests.cpu.test_native import check_kernel\nfor n in range(30): check_kernel(n)"
+    run_python(code, count=2, THUNDER_LIKE_CACHE_DIR=str(tmp_path))
+    assert len(list((tmp_path / cache.FORMAT).iterdir())) == 31  # with the launcher
+
+
+@posix_only
+def test_a_forked_child_compiles_launches_and_allocates():
+    run_python(
+        """if True:
+        import os, signal, torch
+        from tests.cpu.test_native import adding_kernel, compile_kernel, native
+
+        def work(offset):
+            values = native.empty((100_000,), torch.float64)
+            values.numpy()[:] = 0
+            compile_kernel(adding_kernel(offset))(len(values), values, 0, 0.0)
+            assert (values.numpy() == offset).all()
+            return values
+
+        kept = work(1)
+        if os.fork() == 0:
+            signal.alarm(60)
+            del kept
+            work(2)
+            os._exit(0)
+        assert os.wait()[1] == 0 and (kept.numpy() == 1).all()
+        """
+    )
+
+
+# The pool
+
+
+@posix_only
+def test_a_block_is_reused_only_when_no_tensor_shows_it():
+    size = pool.SMALLEST_POOLED_BYTES
+    first = native.empty((size,), torch.uint8).fill_(1)
+    address, view = first.data_ptr(), first[5:]
+    del first
+    second = native.empty((size,), torch.uint8).fill_(2)
+    assert second.data_ptr() != address
+    assert (view == 1).all()
+    del view
+    assert native.empty((size,), torch.uint8).data_ptr() == address
+
+
+def test_a_pooled_tensor_is_an_ordinary_one(tmp_path):
+    x = native.empty((300, 400), torch.float32).normal_()
+    expected = x.clone()
+    assert x.data_ptr() % 64 == 0
+    torch.save(x, tmp_path / "x.pt")
+    assert torch.equal(torch.load(tmp_path / "x.pt"), expected)
+    assert torch.equal(x.resize_(900, 400)[:300], expected)
+    y = native.empty((300, 400), torch.float32).copy_(expected)
+    assert torch.equal(y.share_memory_(), expected)
+
+
+@posix_only
+def test_memory_stays_bounded_while_sizes_vary():
+    sizes = torch.randint(1 << 18, 1 << 22, (3000,)).tolist()
+    live, addresses = [], []
+    for size in sizes:
+        live = [*live[-7:], native.empty((size,), torch.uint8)]
+        addresses.append(live[-1].data_ptr() >> 22)
+    assert len(set(addresses[1000:])) <= len(set(addresses[:1000])) + 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident pages")
+def test_releasing_gives_back_only_what_is_free():
+    def resident_bytes():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    kept = native.empty((1 << 20,), torch.uint8).fill_(7)
+    native.empty((64 << 20,), torch.uint8).fill_(1)
+    before = resident_bytes()
+    native.release_memory()
+    assert resident_bytes() < before - (48 << 20)
+    assert (kept == 7).all()
