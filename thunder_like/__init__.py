@@ -1,0 +1,33 @@
+"""A JIT compiler for PyTorch."""
+
+from thunder_like.executors.base import Executor
+from thunder_like.executors.cpu.native import release_memory
+from thunder_like.inspection import (
+    cache_hits,
+    cache_misses,
+    last_backward_traces,
+    last_prologue_traces,
+    last_traces,
+)
+from thunder_like.ir import BoundSymbol, FloatProxy, IntegerProxy, Symbol, TensorProxy, Trace
+from thunder_like.jitting import jit, mark_dynamic
+from thunder_like.runtime.segments import GraphBreakError
+
+__all__ = [
+    "BoundSymbol",
+    "Executor",
+    "FloatProxy",
+    "GraphBreakError",
+    "IntegerProxy",
+    "Symbol",
+    "TensorProxy",
+    "Trace",
+    "cache_hits",
+    "cache_misses",
+    "jit",
+    "last_backward_traces",
+    "last_prologue_traces",
+    "last_traces",
+    "mark_dynamic",
+    "release_memory",
+]

@@ -200,3 +200,101 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
         return [tensor._version for tensor in tensors]
     except RuntimeError:
         return [version(tensor) for tensor in tensors]
+
+
+TensorGuards = _guards.TensorGuards
+OPERATOR_NAMESPACES = {
+    "torch": torch._C._VariableFunctions,
+    "torch._C._nn": torch._C._nn,
+    "torch._C._linalg": torch._C._linalg,
+    "torch._C._fft": torch._C._fft,  # type: ignore[attr-defined]
+    "torch._C._special": torch._C._special,
+}
+forward_ad = torch.autograd.forward_ad
+FORWARD_AD_LEVEL = "_current_level"
+get_tracing_state = torch._C._get_tracing_state
+
+
+def function_modes() -> tuple[Any, ...]:
+    """The active `__torch_function__` modes, with a device for each that only sets the default."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return tuple([mode.device if type(mode).__name__ == "DeviceContext" else None for mode in modes])
+
+
+def unusual_mode() -> str | None:
+    """What, if anything, makes torch calls mean something else than they usually do."""
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if getattr(forward_ad, FORWARD_AD_LEVEL) >= 0:
+        return "forward-mode differentiation"
+    if torch._C._len_torch_dispatch_stack():
+        return "a __torch_dispatch__ mode"
+    if None in function_modes():
+        return "a __torch_function__ mode"
+    return "torch.jit.trace" if get_tracing_state() else None
+
+
+def autocast_nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def is_state_query(function: Any) -> bool:
+    """Whether a C function of torch's only reports a setting."""
+    name = function.__name__.lstrip("_")
+    return function.__self__ is torch._C and name.startswith(("is_", "get_", "are_", "has_", "len_"))
+
+
+def attention_settings() -> tuple[bool, ...]:
+    return (
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_math_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+    )
+
+
+MODULE_CALL = torch.nn.Module.__call__
+MODULE_CALL_PARTS = {name: getattr(torch.nn.Module, name) for name in ("_call_impl", "_compiled_call_impl")}
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def has_global_module_hooks() -> bool:
+    module = torch.nn.modules.module
+    return bool(
+        module._global_forward_hooks
+        or module._global_forward_pre_hooks
+        or module._global_backward_hooks
+        or module._global_backward_pre_hooks
+    )
+
+
+def is_marked_native(function: Any) -> bool:
+    """`torch.compiler.disable` leaves this mark."""
+    return bool(vars(function).get("_torchdynamo_disable"))
+
+
+def marked_dimensions(tensor: torch.Tensor) -> set[int]:
+    """Those that `mark_dynamic`, ours or torch's, has named."""
+    marks = vars(tensor)
+    return {*marks.get(DYNAMIC_MARK, ()), *marks.get("_dynamo_dynamic_indices", ())}
+
+
+DYNAMIC_MARK = "_thunder_like_dynamic"
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether a traced tensor can stand for it."""
+    return (
+        type(tensor).__torch_function__ is no_torch_function or type(tensor) is torch.Tensor
+    ) and (
+        tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        and has_plain_memory(tensor)
+    )
+
+
+def active_bucket_bytes() -> int | None:
+    """The bucket size of the `DistributedDataParallel` whose forward is running, if there is one."""
+    wrapper = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    return None if wrapper is None else int(wrapper.bucket_bytes_cap)

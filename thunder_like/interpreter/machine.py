@@ -44,6 +44,9 @@ class Interpreter:
     def elements(self, sequence: Any) -> Sequence[Any]:
         return sequence  # type: ignore[no-any-return]
 
+    def namespace(self, frame: Frame) -> dict[str, Any]:
+        return frame.globals
+
     def passing(self, error: BaseException, frame: Frame) -> None:
         """An exception has arisen in a frame, or come up to it."""
         native.add_to_traceback(error, frame)
@@ -153,7 +156,7 @@ class Interpreter:
         frame.stack.append(instruction.argument)
 
     def _globals(self, frame: Frame, instruction: Instruction) -> None:
-        frame.stack.append(frame.globals)
+        frame.stack.append(self.namespace(frame))
 
     def _load(self, frame: Frame, instruction: Instruction) -> None:
         value = frame.variables[instruction.argument]

@@ -8,6 +8,7 @@ import enum
 import keyword
 import linecache
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -135,6 +136,9 @@ class Names:
         self._counts: dict[str, int] = {}
         self._taken = {"torch", "aten", "prims", "math", "saved", "numbers", "cotangents"}
 
+    def reserve(self, *names: str) -> None:
+        self._taken.update(names)
+
     def numbered(self, prefix: str) -> str:
         while True:
             count = self._counts.get(prefix, 0)
@@ -145,7 +149,7 @@ class Names:
 
     def like(self, wish: str) -> str:
         """A safe identifier that resembles any string of the user's."""
-        name = "".join(c if c.isascii() and c.isalnum() else "_" for c in wish).strip("_")[-60:]
+        name = "_".join(re.findall("[A-Za-z0-9]+", wish))[-60:].lstrip("_")
         if not name[:1].isalpha():
             name = f"v_{name}"
         if name in self._taken or name in _RESERVED:

@@ -1,0 +1,23 @@
+"""What makes the interpreter a tracer: sources, guards, effects and torch calls."""
+
+# Importing these registers their handlers.
+from thunder_like.capture import containers, modules, operators  # noqa: F401
+from thunder_like.capture.guards import Miss, why_missed
+from thunder_like.capture.handlers import substitute
+from thunder_like.capture.history import History
+from thunder_like.capture.segment import Break, Capture, capture, entry_frame
+from thunder_like.capture.tracer import frame_key, locate, slots
+
+__all__ = [
+    "Break",
+    "Capture",
+    "History",
+    "Miss",
+    "capture",
+    "entry_frame",
+    "frame_key",
+    "locate",
+    "slots",
+    "substitute",
+    "why_missed",
+]

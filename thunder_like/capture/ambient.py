@@ -1,0 +1,218 @@
+"""State that is no object's: torch's modes, and what only a getter can reach."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import os
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.capture.guards import Guards, Source, Stability, tuple_text
+from thunder_like.capture.handlers import DECLINED, handles, handles_each, natively
+from thunder_like.capture.pure import NotPlain, Unbuildable, plain
+from thunder_like.capture.values import is_constant, is_tensor
+from thunder_like.interpreter import NULL, Raised
+from thunder_like.ir import Unsupported
+
+if TYPE_CHECKING:
+    from thunder_like.capture.tracer import Tracer
+
+# Each setter with its getter, which takes the same arguments but the last.
+_SETTINGS: dict[Any, Callable[..., Any]] = {
+    torch_internals.set_grad_enabled: torch.is_grad_enabled,
+    torch.set_autocast_enabled: torch.is_autocast_enabled,
+    torch.set_autocast_dtype: torch.get_autocast_dtype,
+    torch.set_autocast_cache_enabled: torch.is_autocast_cache_enabled,
+}
+_GETTERS = (
+    torch.get_default_device, torch.cuda.is_available, torch.cuda.current_device,
+    torch.cuda.device_count, torch.cuda.is_bf16_supported, torch.cuda.get_device_capability,
+    torch.cuda.is_current_stream_capturing, torch.accelerator.current_accelerator,
+    torch.accelerator.is_available, torch.distributed.is_available, os.getenv, os.getpid,
+    sys.getrecursionlimit, threading.get_ident, threading.current_thread, weakref.ref.__call__,
+    *(getattr(torch.distributed, name, os.getenv) for name in ("is_initialized", "get_rank", "get_world_size")),
+)  # fmt: skip
+
+
+def _modes() -> dict[str, Any]:
+    devices = ("cpu", "cuda")
+    return {
+        "grad mode": torch.is_grad_enabled(),
+        **{f"autocast on {name}": torch.is_autocast_enabled(name) for name in devices},
+        **{f"the dtype of autocast on {name}": torch.get_autocast_dtype(name) for name in devices},
+        "the default dtype": torch.get_default_dtype(),
+        "the number of threads": torch.get_num_threads(),
+        "determinism": torch.are_deterministic_algorithms_enabled(),
+    }
+
+
+class Modes:
+    """Torch calls must be recorded under the modes that the program sets, so those are really set.
+
+    They are put back when tracing ends, and the segment sets them again after it has run.
+    """
+
+    def __init__(self, guards: Guards) -> None:
+        self._originals: dict[tuple[Any, ...], Any] = {}
+        self.nesting = 0
+        self.variables: dict[Any, Any] = {}  # context variables, with the token that set each
+        before = _modes()
+
+        def describe(names: dict[str, Any]) -> str:
+            changes = [f"{k} was {before[k]}, and is now {v}" for k, v in _modes().items() if v != before[k]]
+            return changes[0] if changes else "a global setting of torch's has changed"
+
+        check = guards.constant(torch_internals.GlobalStateGuard().check, "modes_are_as_traced")
+        guards.forbid(f"not {check}()", describe)
+        level = f"{guards.constant(torch_internals.forward_ad)}.{torch_internals.FORWARD_AD_LEVEL}"
+        guards.forbid(f"{level} >= 0", "forward-mode differentiation is on")
+        if modes := torch_internals.function_modes():
+            getter = guards.constant(torch_internals.function_modes)
+            guards.require_equal(Source(f"{getter}()", "the default device"), modes)
+
+    def set(self, setter: Any, args: tuple[Any, ...]) -> None:
+        before = natively(_SETTINGS[setter], *args[:-1])
+        natively(setter, *args)
+        self._originals.setdefault((setter, *args[:-1]), before)
+
+    def restore(self) -> list[tuple[Any, ...]]:
+        """Return the calls that lead from the original modes to the program's."""
+        calls = []
+        for (setter, *args), before in self._originals.items():
+            if (now := _SETTINGS[setter](*args)) != before:
+                setter(*args, before)
+                calls.append((setter, *args, now))
+        self._originals.clear()
+        step = torch.autocast_increment_nesting if self.nesting > 0 else _leave_autocast
+        return calls + [(step,)] * abs(self.nesting)
+
+
+def _leave_autocast() -> None:
+    if torch.autocast_decrement_nesting() == 0:
+        torch.clear_autocast_cache()
+
+
+@handles_each(*_SETTINGS)
+def _set(tracer: Tracer, setter: Any, *args: Any) -> None:
+    tracer.modes.set(setter, plain(tracer, args))
+
+
+@handles_each(*_SETTINGS.values(), torch_internals.is_any_autocast_enabled, torch.get_default_dtype)
+def _get(tracer: Tracer, getter: Any, *args: Any) -> Any:
+    return natively(getter, *plain(tracer, args))
+
+
+@handles_each(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
+def _nest(tracer: Tracer, function: Any) -> Any:
+    tracer.modes.nesting += 1 if function is torch.autocast_increment_nesting else -1
+    return ask(tracer, torch_internals.autocast_nesting) + tracer.modes.nesting
+
+
+@handles(torch.clear_autocast_cache)
+def _clear_autocast_cache(tracer: Tracer) -> None:
+    """While tracing it holds traced tensors, and compiled code does not use it."""
+    torch.clear_autocast_cache()
+
+
+@handles(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
+def _is_compiling(tracer: Tracer) -> bool:
+    return True
+
+
+@handles(torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_exporting)
+def _is_exporting(tracer: Tracer) -> bool:
+    return False
+
+
+def _spell(tracer: Tracer, value: Any) -> tuple[str, Any]:
+    known = tracer.outside.find(value)
+    if known is not None and not is_tensor(value) and not isinstance(value, list | tuple):
+        if known.is_changed:
+            raise NotPlain(f"{known.path} is given to native code after the trace has changed it")
+        return known.name, value
+    if type(value) is tuple and not is_constant(value):
+        parts = [_spell(tracer, item) for item in tracer.sequences.items(value)]
+        return tuple_text([text for text, _ in parts]), tuple([item for _, item in parts])
+    value = plain(tracer, value)
+    if not is_constant(value):
+        raise NotPlain(f"a {type(value).__name__} is given to native code")
+    return tracer.guards.literal(value), value
+
+
+@handles_each(*_GETTERS)
+def ask(tracer: Tracer, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that changes nothing. The prologue will call it too, and guard the answer."""
+    positional = [_spell(tracer, argument) for argument in args]
+    keywords = {name: _spell(tracer, argument) for name, argument in kwargs.items()}
+    known = tracer.outside.find(getter) or tracer.outside.trust(getter)
+    try:
+        answer = getter(*(x for _, x in positional), **{k: x for k, (_, x) in keywords.items()})
+    except Exception as error:
+        raise Unsupported(f"{known.path} raised {type(error).__name__}") from None
+    texts = [text for text, _ in positional] + [f"**{{{k!r}: {v}}}" for k, (v, _) in keywords.items()]
+    expression = f"{known.name}({', '.join(texts)})"
+    return tracer.outside.load(answer, Source(expression, expression, Stability.IN_LIBRARY))
+
+
+def is_getter(function: Any) -> bool:
+    if type(function) is types.BuiltinFunctionType:
+        return torch_internals.is_state_query(function)
+    return type(function) is type(functools.cache(len))
+
+
+class _Token:
+    def __init__(self, previous: Any) -> None:
+        self.previous = previous
+
+
+@handles(contextvars.ContextVar.get)
+def _get_variable(tracer: Tracer, variable: Any, *default: Any) -> Any:
+    known = tracer.outside.find(variable)
+    if known in tracer.modes.variables:
+        return tracer.modes.variables[known][0]
+    if known is None:
+        return DECLINED
+    found = ask(tracer, _variable_value, variable, bool(default))
+    if found is NULL and not default:
+        raise Raised(LookupError(variable))
+    return default[0] if found is NULL else found
+
+
+def _variable_value(variable: contextvars.ContextVar[Any], has_default: bool) -> Any:
+    try:
+        return variable.get(NULL) if has_default else variable.get()
+    except LookupError:
+        return NULL
+
+
+@handles(contextvars.ContextVar.set)
+def _set_variable(tracer: Tracer, variable: Any, value: Any) -> Any:
+    known = tracer.outside.find(variable)
+    if known is None:
+        return DECLINED
+    known.is_changed = True
+    token = _Token(tracer.modes.variables.get(known))
+    tracer.modes.variables[known] = value, token
+    tracer.unbuildable[id(token)] = "a context variable is set"
+    return token
+
+
+@handles(contextvars.ContextVar.reset)
+def _reset_variable(tracer: Tracer, variable: Any, token: Any) -> Any:
+    known, variables = tracer.outside.find(variable), tracer.modes.variables
+    if type(token) is not _Token or known not in variables:
+        return DECLINED
+    if variables[known][1] is not token:
+        raise Unbuildable(token, "context variables are reset out of order")
+    variables[known] = token.previous
+    if token.previous is None:
+        del variables[known]
+    return None

@@ -1,0 +1,458 @@
+"""The methods of the built-in containers, in terms of `Sequences` and `Mappings`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+import types
+from collections import OrderedDict, defaultdict, deque
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_like.capture import mappings, polyfills, sequences
+from thunder_like.capture.attributes import call_special
+from thunder_like.capture.handlers import (
+    DECLINED,
+    handles,
+    handles_each,
+    methods,
+    natively,
+    substitute,
+)
+from thunder_like.capture.pure import NotPlain, call_pure, plain
+from thunder_like.capture.values import (
+    View,
+    is_constant,
+    is_instance,
+    is_tensor,
+    make_size,
+    type_of,
+)
+from thunder_like.interpreter import NULL, Raised, semantics
+from thunder_like.ir import IntegerProxy, Unsupported
+
+if TYPE_CHECKING:
+    from thunder_like.capture.tracer import Tracer
+
+_ORDERED = (list, tuple, deque)
+_SETS = (set, frozenset)
+_MAPPINGS = (dict, OrderedDict, types.MappingProxyType)
+_PARTS = ("keys", "values", "items")
+_VIEWS = tuple(type(getattr(kind(), part)()) for kind in (dict, OrderedDict) for part in _PARTS)
+_SEQUENCE_ITERATORS = methods(sequences.BASES, "__iter__")
+_MAPPING_ITERATORS = methods(_MAPPINGS, "__iter__")
+
+for _function, _polyfill in [
+    (enumerate, polyfills.enumerate_), (zip, polyfills.zip_), (map, polyfills.map_),
+    (filter, polyfills.filter_), (any, polyfills.any_), (all, polyfills.all_),
+    (sorted, polyfills.sorted_), (functools.reduce, polyfills.reduce), (list.sort, polyfills.sort),
+    (list.remove, polyfills.remove), (dict.__init__, polyfills.update),
+    (OrderedDict.__init__, polyfills.update_ordered), (OrderedDict.update, polyfills.update_ordered),
+    (OrderedDict.copy, polyfills.copy_ordered), (defaultdict.__missing__, polyfills.fill_missing),
+    (defaultdict.__init__, polyfills.initialize_defaultdict),
+    (vars(itertools.chain)["from_iterable"], polyfills.chain_from),
+    *((method, polyfills.from_keys) for method in methods(_MAPPINGS, "fromkeys")),
+    *((method, polyfills.merged) for method in methods((dict, OrderedDict), "__or__")),
+    *((method, polyfills.merge_into) for method in methods((dict, OrderedDict), "__ior__")),
+    *((getattr(itertools, name), getattr(polyfills, name)) for name in
+      "accumulate chain count islice pairwise product repeat starmap zip_longest".split()),
+]:  # fmt: skip
+    substitute(_function, _polyfill)
+
+
+def ready_items(tracer: Tracer, iterable: Any) -> list[Any] | None:
+    """What iterating gives, if that takes no code of the program's."""
+    kind = type_of(iterable)
+    if type(iterable) is View:
+        if iterable.part == "keys":
+            return tracer.mappings.keys(iterable.mapping)
+        items = tracer.mappings.items(iterable.mapping)
+        return items if iterable.part == "items" else [value for _, value in items]
+    if kind is range or kind is str:
+        return list(plain(tracer, iterable))
+    method = tracer.classes.lookup(kind, "__iter__")
+    if method in _SEQUENCE_ITERATORS:
+        return tracer.sequences.items(iterable)
+    return tracer.mappings.keys(iterable) if method in _MAPPING_ITERATORS else None
+
+
+def _takes_items(position: int, *functions: Any) -> Any:
+    """Register a handler whose argument at `position` is an iterable that it wants as a list."""
+
+    def register(handler: Any) -> Any:
+        @handles_each(*functions)
+        def collect(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if len(args) <= position:
+                return handler(tracer, function, *args, **kwargs)
+            items = ready_items(tracer, args[position])
+            if items is None:
+                later = functools.partial(function, **kwargs) if kwargs else function
+                return tracer.call(polyfills.collecting, (later, position, args), {})
+            return handler(tracer, function, *args[:position], items, *args[position + 1 :], **kwargs)
+
+        return handler
+
+    return register
+
+
+# Making containers
+
+
+@handles_each(semantics.build_tuple, semantics.build_list, slice)
+def _build(tracer: Tracer, function: Any, *items: Any) -> Any:
+    return natively(function, *items)
+
+
+@handles(semantics.build_set)
+def _build_set(tracer: Tracer, *items: Any) -> Any:
+    return set(map(tracer.mappings.key, items))
+
+
+@handles(semantics.build_dict)
+def _build_dict(tracer: Tracer, *items: Any) -> Any:
+    return dict(zip(map(tracer.mappings.key, items[::2]), items[1::2], strict=True))
+
+
+@handles(semantics.build_dict_from_keys)
+def _build_dict_from_keys(tracer: Tracer, *items: Any) -> Any:
+    return dict(zip(plain(tracer, items[-1]), items, strict=False))
+
+
+@_takes_items(0, list, tuple, set, frozenset, torch.Size)
+def _from_items(tracer: Tracer, kind: Any, items: Any = ()) -> Any:
+    if kind is torch.Size:
+        is_plain = all(type_of(item) is int for item in items)
+        return make_size(items) if is_plain else call_pure(tracer, kind, (items,), {})
+    return kind(map(tracer.mappings.key, items) if kind in _SETS else items)
+
+
+@_takes_items(1, tuple.__new__)
+def _new_tuple(tracer: Tracer, function: Any, kind: type, items: Any = ()) -> Any:
+    return natively(function, kind, items)
+
+
+@_takes_items(1, *methods((list, deque, set), "__init__"))
+def _initialize(tracer: Tracer, method: Any, container: Any, items: Any = (), /, *args: Any, **kwargs: Any) -> Any:
+    if tracer.outside.find(container):
+        return DECLINED
+    items = map(tracer.mappings.key, items) if method is set.__init__ else items
+    return natively(method, container, items, *plain(tracer, args), **plain(tracer, kwargs))
+
+
+@handles(semantics.unpack, semantics.unpack_with_star)
+def _unpack(tracer: Tracer, iterable: Any, count: int, *after: int) -> Any:
+    items = ready_items(tracer, iterable)
+    if items is None:
+        return DECLINED
+    return natively(semantics.unpack_with_star if after else semantics.unpack, items, count, *after)
+
+
+@handles(semantics.call_unpacked)
+def _call_unpacked(tracer: Tracer, first: Any, second: Any, args: Any, kwargs: Any = NULL) -> Any:
+    function, kwargs = second if first is NULL else first, {} if kwargs is NULL else kwargs
+    items = ready_items(tracer, args)
+    if items is None or type(kwargs) is not dict:
+        return tracer.call(polyfills.call_with_copies, (function, args, kwargs), {})
+    keywords = dict(tracer.mappings.items(kwargs))
+    if not all(type(key) is str for key in keywords):
+        raise Raised(TypeError("keywords must be strings"))
+    return tracer.call(function, items, keywords)
+
+
+@_takes_items(0, sum, math.prod)
+def _fold(tracer: Tracer, function: Any, items: list[Any], start: Any = NULL) -> Any:
+    start = int(function is math.prod) if start is NULL else start
+    if is_constant((start, *items)):
+        return natively(function, items, start=start)
+    step = operator.add if function is sum else operator.mul
+    return tracer.call(polyfills.reduce, (step, items, start), {})
+
+
+@_takes_items(1, str.join)
+def _join(tracer: Tracer, method: Any, *args: Any) -> Any:
+    return call_pure(tracer, method, args, {})
+
+
+# Lists, tuples and deques
+
+
+@handles(*methods(sequences.BASES, "__len__"))
+def _length(tracer: Tracer, sequence: Any) -> Any:
+    return tracer.sequences.length(sequence)
+
+
+def _index(tracer: Tracer, value: Any) -> Any:
+    if is_tensor(value):
+        raise Unsupported("a tensor's value is used as an index of a Python sequence")
+    return plain(tracer, value)
+
+
+@handles_each(*methods((*_ORDERED, torch.Size), "__getitem__"))
+def _get_item(tracer: Tracer, method: Any, sequence: Any, index: Any) -> Any:
+    if type(index) is int or type(index) is IntegerProxy:
+        return tracer.sequences.item(sequence, index)
+    contents = tracer.sequences.contents(sequence)
+    found = natively(sequences.base_of(sequence).__getitem__, contents, _index(tracer, index))
+    return make_size(found) if method.__objclass__ is torch.Size and type(index) is slice else found
+
+
+@handles(list.append, deque.append)
+def _append(tracer: Tracer, sequence: Any, item: Any) -> None:
+    tracer.sequences.append(sequence, item)
+
+
+@_takes_items(1, *methods((list, deque), "extend __iadd__"))
+def _extend(tracer: Tracer, method: Any, sequence: Any, items: list[Any]) -> Any:
+    for item in items:
+        tracer.sequences.append(sequence, item)
+    return sequence if method.__name__ == "__iadd__" else None
+
+
+@handles_each(*methods((list, deque), "pop popleft clear reverse rotate __delitem__ __imul__"))
+def _rearrange(tracer: Tracer, method: Any, sequence: Any, *args: Any) -> Any:
+    indices = [_index(tracer, argument) for argument in args]
+    result = natively(method, tracer.sequences.contents(sequence, changing=True), *indices)
+    return sequence if method.__name__ == "__imul__" else result
+
+
+@handles_each(*methods((list, deque), "insert __setitem__ appendleft"))
+def _place(tracer: Tracer, method: Any, sequence: Any, *args: Any) -> Any:
+    indices, item = [_index(tracer, argument) for argument in args[:-1]], args[-1]
+    if indices and type(indices[0]) is slice and (item := ready_items(tracer, item)) is None:
+        return tracer.call(polyfills.collecting, (method, 2, (sequence, *args)), {})
+    return natively(method, tracer.sequences.contents(sequence, changing=True), *indices, item)
+
+
+@handles(list.copy)
+def _copy(tracer: Tracer, sequence: Any) -> Any:
+    return tracer.sequences.items(sequence)
+
+
+@handles_each(*methods((list, tuple, torch.Size), "__add__ __radd__ __mul__ __rmul__"))
+def _combine(tracer: Tracer, method: Any, sequence: Any, other: Any) -> Any:
+    base, items = sequences.base_of(sequence), tracer.sequences.items(sequence)
+    if not is_instance(other, base if "add" in method.__name__ else int):
+        return DECLINED if is_tensor(other) else NotImplemented
+    if "mul" in method.__name__:
+        items *= plain(tracer, other)
+    else:
+        more = tracer.sequences.items(other)
+        items = items + more if method.__name__ == "__add__" else more + items
+    is_size = method.__objclass__ is torch.Size and all(type_of(item) is int for item in items)
+    return make_size(items) if is_size else base(items)
+
+
+@handles(torch.Size.numel)
+def _number_of_elements(tracer: Tracer, size: Any) -> Any:
+    return math.prod(size)
+
+
+@handles_each(*methods(_ORDERED, "__contains__ index count"))
+def _search(tracer: Tracer, method: Any, sequence: Any, *args: Any) -> Any:
+    items, name = tracer.sequences.items(sequence), method.__name__
+    try:
+        return natively(getattr(list, name), *plain(tracer, (items, *args), comparing=True))
+    except NotPlain:
+        if len(args) != 1:
+            raise
+    searches = {"__contains__": polyfills.contains, "index": polyfills.index_of}
+    return tracer.call(searches.get(name, polyfills.count_of), (items, *args), {})
+
+
+@handles_each(*methods((list, tuple), "__eq__ __ne__"))
+def _equal(tracer: Tracer, method: Any, left: Any, right: Any) -> Any:
+    if not is_instance(right, method.__objclass__):
+        return NotImplemented
+    operands = tracer.sequences.items(left), tracer.sequences.items(right)
+    return tracer.call(polyfills.sequences_equal, (*operands, method.__name__ == "__eq__"), {})
+
+
+@handles(*_SEQUENCE_ITERATORS)
+def _iterate(tracer: Tracer, sequence: Any) -> Any:
+    base = sequences.base_of(sequence)
+    if base in _SETS:
+        sequence, base = tracer.sequences.items(sequence), list
+    return tracer.call(polyfills.iterate_sequence, (sequence, base), {})
+
+
+@handles(range.__iter__)
+def _iterate_range(tracer: Tracer, numbers: range) -> Any:
+    return tracer.call(polyfills.iterate_range, (numbers.start, numbers.stop, numbers.step), {})
+
+
+@handles(*methods((list, deque, *_MAPPINGS, *_VIEWS), "__reversed__"))
+def _iterate_backwards(tracer: Tracer, container: Any) -> Any:
+    items = container if type(container) is list else ready_items(tracer, container)
+    if items is None:
+        return DECLINED
+    return tracer.call(polyfills.iterate_backwards, (items, tracer.sequences.length(items)), {})
+
+
+# Sets
+
+
+@handles(*methods(_SETS, "__contains__"))
+def _has_member(tracer: Tracer, members: Any, item: Any) -> bool:
+    key, known = tracer.mappings.key(item), tracer.outside.find(members)
+    if known and not known.is_changed and type(members) in _SETS and is_constant(key):
+        test = f"{tracer.guards.literal(key)} {'not in' if key in members else 'in'} {known.name}"
+        tracer.guards.forbid(test, f"the contents of {known.path} changed")
+        return key in members
+    return bool(sequences.base_of(members).__contains__(tracer.sequences.contents(members), key))
+
+
+@handles_each(*methods(set, "add discard remove pop clear"))
+def _change_set(tracer: Tracer, method: Any, members: Any, *items: Any) -> Any:
+    keys = [tracer.mappings.key(item) for item in items]
+    return natively(method, tracer.sequences.contents(members, changing=True), *keys)
+
+
+_SET_CHANGES = "update difference_update intersection_update __ior__ __iand__ __isub__ __ixor__"
+_SET_ALGEBRA = """copy union difference intersection symmetric_difference isdisjoint issubset
+issuperset __or__ __and__ __sub__ __xor__ __ror__ __rand__ __rsub__ __rxor__"""
+
+
+@handles_each(*methods((*_SETS, *_VIEWS), f"{_SET_CHANGES} {_SET_ALGEBRA}"))
+def _set_algebra(tracer: Tracer, method: Any, members: Any, *others: Any) -> Any:
+    name, operands = method.__name__, []
+    for position, other in enumerate(others, 1):
+        if name.startswith("__") and method.__objclass__ in _SETS and not is_instance(other, _SETS):
+            return NotImplemented
+        if (items := ready_items(tracer, other)) is None:
+            return tracer.call(polyfills.collecting, (method, position, (members, *others)), {})
+        operands.append(set(map(tracer.mappings.key, items)))
+    if type(members) is View:
+        keys = set(map(tracer.mappings.key, ready_items(tracer, members) or ()))
+        return natively(getattr(keys, name), *operands)
+    if method.__objclass__ in _VIEWS:
+        return DECLINED
+    contents = tracer.sequences.contents(members, changing=name in _SET_CHANGES.split())
+    result = natively(method, contents, *operands)
+    return members if result is contents else result
+
+
+# Dictionaries
+
+
+@handles(*methods(_MAPPINGS, "__len__"))
+def _count_keys(tracer: Tracer, mapping: Any) -> Any:
+    return tracer.mappings.length(mapping)
+
+
+@handles(*methods(_MAPPINGS, "__contains__"))
+def _has_key(tracer: Tracer, mapping: Any, key: Any) -> bool:
+    return tracer.mappings.contains(mapping, key)
+
+
+@handles(*methods(_MAPPINGS, "get"))
+def _get(tracer: Tracer, mapping: Any, key: Any, default: Any = None) -> Any:
+    found = tracer.mappings.get(mapping, key)
+    return default if found is NULL else found
+
+
+@handles(*methods(_MAPPINGS, "__getitem__"))
+def _get_value(tracer: Tracer, mapping: Any, key: Any) -> Any:
+    found = tracer.mappings.get(mapping, key)
+    if found is not NULL:
+        return found
+    if tracer.classes.lookup(type(mapping), "__missing__") is not NULL:
+        return call_special(tracer, mapping, "__missing__", key)
+    raise Raised(KeyError(key))
+
+
+@handles(*methods(_MAPPINGS, "__setitem__"))
+def _put(tracer: Tracer, mapping: Any, key: Any, value: Any) -> None:
+    tracer.mappings.put(mapping, key, value)
+
+
+@handles(*methods(_MAPPINGS, "__delitem__"))
+def _delete(tracer: Tracer, mapping: Any, key: Any) -> None:
+    if not tracer.mappings.contains(mapping, key):
+        raise Raised(KeyError(key))
+    tracer.mappings.put(mapping, key, NULL)
+
+
+def _honours_overrides(method: Any, mapping: Any) -> bool:
+    return method.__objclass__ is OrderedDict and any(
+        getattr(type(mapping), name) is not getattr(OrderedDict, name)
+        for name in ("__getitem__", "__setitem__", "__delitem__", "__contains__")
+    )
+
+
+@handles_each(*methods(_MAPPINGS, "pop setdefault"))
+def _get_and_change(tracer: Tracer, method: Any, mapping: Any, key: Any, *default: Any) -> Any:
+    if _honours_overrides(method, mapping):
+        return DECLINED
+    found, popping = tracer.mappings.get(mapping, key), method.__name__ == "pop"
+    if found is not NULL:
+        if popping:
+            tracer.mappings.put(mapping, key, NULL)
+        return found
+    if popping and not default:
+        raise Raised(KeyError(key))
+    found = default[0] if default else None
+    if not popping:
+        tracer.mappings.put(mapping, key, found)
+    return found
+
+
+@handles(*methods(_MAPPINGS, "popitem"))
+def _pop_item(tracer: Tracer, mapping: Any, last: bool = True) -> Any:
+    keys = tracer.mappings.keys(mapping)
+    if not keys:
+        raise Raised(KeyError("dictionary is empty"))
+    key = keys[-1 if last else 0]
+    return key, _get_and_change(tracer, dict.pop, mapping, key)
+
+
+@handles(*methods(_MAPPINGS, "clear"))
+def _clear(tracer: Tracer, mapping: Any) -> None:
+    for key in tracer.mappings.keys(mapping):
+        tracer.mappings.put(mapping, key, NULL)
+
+
+@handles(dict.copy, types.MappingProxyType.copy)
+def _copy_dict(tracer: Tracer, mapping: Any) -> Any:
+    return dict(tracer.mappings.items(mapping))
+
+
+@handles_each(dict, dict.update, semantics.update_dict, semantics.merge_keywords)
+def _update(tracer: Tracer, function: Any, /, *args: Any, **more: Any) -> Any:
+    target, *sources = ({}, *args) if function is dict else args
+    if len(sources) > 1 or any(type(source) is not dict for source in sources):
+        return tracer.call(polyfills.update, args, more) if function is dict.update else DECLINED
+    for key, value in (*(tracer.mappings.items(*sources) if sources else ()), *more.items()):
+        if function is semantics.merge_keywords and tracer.mappings.contains(target, key):
+            raise Raised(TypeError(f"got multiple values for keyword argument '{key}'"))
+        tracer.mappings.put(target, key, value)
+    return target if function is dict else None
+
+
+@handles_each(*methods(_MAPPINGS, " ".join(_PARTS)))
+def _view(tracer: Tracer, method: Any, mapping: Any) -> View:
+    kind = _VIEWS[_PARTS.index(method.__name__) + 3 * (method.__objclass__ is OrderedDict)]
+    return View(mapping, method.__name__, kind)
+
+
+@handles(*_MAPPING_ITERATORS, *methods(_VIEWS, "__iter__"))
+def _iterate_mapping(tracer: Tracer, source: Any) -> Any:
+    if is_instance(source, _VIEWS) and type(source) is not View:
+        return DECLINED
+    mapping, part = (source.mapping, source.part) if type(source) is View else (source, "keys")
+    arguments = mapping, mappings.base_of(mapping), tracer.mappings.keys(mapping), part
+    return tracer.call(polyfills.iterate_mapping, arguments, {})
+
+
+@handles(*methods(_VIEWS, "__len__"))
+def _count_view(tracer: Tracer, view: Any) -> Any:
+    return tracer.mappings.length(view.mapping) if type(view) is View else DECLINED
+
+
+@handles(*methods(_VIEWS, "__contains__"))
+def _is_in_view(tracer: Tracer, view: Any, item: Any) -> Any:
+    if type(view) is View and view.part == "keys":
+        return tracer.mappings.contains(view.mapping, item)
+    return tracer.call(polyfills.contains, (view, item), {})

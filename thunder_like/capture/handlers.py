@@ -1,0 +1,79 @@
+"""The table of functions that the tracer carries out itself, instead of stepping through them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from thunder_like.interpreter import Raised
+from thunder_like.ir import Unsupported
+
+if TYPE_CHECKING:
+    from thunder_like.capture.tracer import Tracer
+
+# A handler takes the tracer and the call's arguments. It returns the result, a frame that will
+# give the result, or this, to have the call treated as if there were no handler.
+DECLINED = object()
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+# By identity, since not every callable can be hashed. The entry keeps the function alive.
+HANDLERS: dict[int, tuple[Any, Callable[..., Any]]] = {}
+
+
+class Failed(Unsupported):
+    """A call failed while it was traced. Only running it natively shows whose fault that is."""
+
+
+class Earlier(Exception):
+    """The segment must end at this step. See Note [Breaking earlier]."""
+
+    def __init__(self, step: int, reason: str, failed: bool = False) -> None:
+        super().__init__(reason)
+        self.step, self.failed = step, failed
+
+
+def handles(*functions: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update({id(function): (function, handler) for function in functions})
+        return handler
+
+    return register
+
+
+def handles_each(*functions: Any) -> Callable[[Handler], Handler]:
+    """Like `handles`, for a handler whose second parameter is the function that was called."""
+
+    def register(handler: Handler) -> Handler:
+        for function in functions:
+            handles(function)(_given(handler, function))
+        return handler
+
+    return register
+
+
+def _given(handler: Callable[..., Any], function: Any) -> Callable[..., Any]:
+    return lambda tracer, /, *args, **kwargs: handler(tracer, function, *args, **kwargs)
+
+
+def substitute(function: Any, replacement: Callable[..., Any]) -> None:
+    """Trace `replacement` wherever `function` is called."""
+
+    @handles(function)
+    def call_replacement(tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+        return tracer.call(replacement, args, kwargs)
+
+
+def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function on fresh values. What it raises, the program raises."""
+    try:
+        return function(*args, **kwargs)
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Raised(error.with_traceback(None)) from None
+
+
+def methods(kinds: Any, names: str) -> list[Any]:
+    """The methods with these names that each of the types itself defines."""
+    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
+    return [vars(kind)[name] for kind in kinds for name in names.split() if name in vars(kind)]

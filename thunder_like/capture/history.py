@@ -1,0 +1,38 @@
+"""Decides which numbers, sizes and strings are symbolic, from what earlier compilations saw."""
+
+from typing import Any
+
+from thunder_like.capture.guards import Source, Stability
+from thunder_like.capture.values import differs
+
+
+class History:
+    """Belongs to one place in the program, and outlives its compilations."""
+
+    def __init__(self, dynamic: bool | None) -> None:
+        self._dynamic = dynamic
+        self._first: dict[str, Any] = {}
+        self._current: dict[str, Any] = {}
+        self._changed: set[str] = set()
+
+    def begin(self) -> None:
+        """Values are compared between compilations, never within one."""
+        self._first = self._current | self._first
+        self._current = {}
+
+    def has_changed(self, path: str, value: Any) -> bool:
+        if path not in self._current:
+            self._current[path] = value
+            if differs(value, self._first.get(path, value)):
+                self._changed.add(path)
+        return self._dynamic is not False and path in self._changed
+
+    def is_symbolic(self, source: Source, value: Any) -> bool:
+        if self.has_changed(source.path, value):
+            return True
+        limit = Stability.IN_MODULE if type(value) is float else Stability.FREE
+        return bool(self._dynamic) and type(value) is not str and source.stability <= limit
+
+    @property
+    def allows_symbols(self) -> bool:
+        return self._dynamic is not False

@@ -1,0 +1,39 @@
+"""A short way through `Module.__call__`, for the usual case that there are no hooks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from thunder_like import torch_internals
+from thunder_like.capture import ambient, polyfills
+from thunder_like.capture.attributes import get_attribute
+from thunder_like.capture.handlers import DECLINED, handles
+from thunder_like.interpreter import Frame
+
+if TYPE_CHECKING:
+    from thunder_like.capture.tracer import Tracer
+
+
+@handles(torch_internals.MODULE_CALL)
+def _call_module(tracer: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stepping through it gives the same, with a dozen guards instead of one."""
+    known, parts = tracer.outside.find(module), torch_internals.MODULE_CALL_PARTS
+    if known is None or ambient.ask(tracer, torch_internals.has_global_module_hooks):
+        return DECLINED
+    namespace = tracer.outside.dict_of(module)
+    tables = [namespace.get(name) for name in torch_internals.MODULE_HOOKS]
+    if (
+        any(tracer.classes.lookup(type(module), name) is not parts[name] for name in parts)
+        or any(tracer.mappings.has_written(namespace, name) for name in (*parts, *torch_internals.MODULE_HOOKS))
+        or any(name in namespace for name in parts)
+        or any(table is None or table or tracer.mappings.has_written(table) for table in tables)
+    ):
+        return DECLINED
+    name = tracer.outside.find(namespace).name  # type: ignore[union-attr]
+    conditions = [f"{name}[{table!r}]" for table in torch_internals.MODULE_HOOKS]
+    conditions += [f"{part!r} in {name}" for part in parts]
+    tracer.guards.forbid(" or ".join(conditions), f"{known.source.path} now has a hook")
+    forward = get_attribute(tracer, module, "forward")
+    if type(forward) is Frame:
+        return tracer.call(polyfills.call_forward, (module, args, kwargs), {})
+    return tracer.call(forward, args, kwargs)

@@ -1,0 +1,207 @@
+"""The objects that existed before the segment. See Note [Real objects]."""
+
+from __future__ import annotations
+
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from thunder_like.capture.guards import Guards, Source, Stability, changed
+from thunder_like.capture.history import History
+from thunder_like.capture.values import (
+    DESCRIPTOR_TYPES,
+    Text,
+    instance_dict,
+    is_constant,
+    is_singleton,
+    is_unique_value,
+    make_size,
+)
+from thunder_like.interpreter import NULL, Deferred
+from thunder_like.interpreter.semantics import class_attribute
+from thunder_like.ir import NumberProxy
+from thunder_like.ir.numbers import Environment
+
+_SCALARS = (int, float, str)
+_BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
+
+
+@dataclass(eq=False, slots=True)
+class Known:
+    value: Any
+    name: str  # in the prologue
+    path: str
+    stability: Stability
+    is_pinned: bool = False  # whether guards make sure that it is this very object
+    is_compared: bool = False  # whether its identity has mattered
+    is_changed: bool = False  # whether the segment changes it
+
+    def reaching(self, expression: str, step: str) -> Source:
+        """The source of something inside it. `step` is what that adds to the path."""
+        return Source(expression, (self.path + step).removeprefix("."), self.stability)
+
+    @property
+    def source(self) -> Source:
+        return Source(self.name, self.path or "the module", self.stability)
+
+
+class Outside:
+    def __init__(self, guards: Guards, history: History) -> None:
+        self.guards, self.history = guards, history
+        self.environment = Environment()
+        self.numbers: dict[NumberProxy, str] = {}  # the variables, and their paths
+        self._known: dict[int, Known] = {}
+        self._loaded: dict[str, Any] = {}
+        self.owners: dict[int, Any] = {}  # the fresh object that each fresh `__dict__` is of
+
+    def find(self, value: Any) -> Known | None:
+        """None if the value is fresh or a constant."""
+        known = self._known.get(id(value))
+        return self.trust(value) if known is None and is_singleton(value) else known
+
+    def load(self, value: Any, source: Source) -> Any:
+        """Guard a value that has just been read, and return what frames hold for it."""
+        if source.expression not in self._loaded:
+            self._loaded[source.expression] = self._load(value, source)
+        return self._loaded[source.expression]
+
+    def defer(self, value: Any, source: Source) -> Any:
+        return NULL if value is NULL else Deferred(source, lambda: self.load(value, source))
+
+    def trust(self, value: Any, path: str = "") -> Known:
+        """Know an object whose identity is already certain."""
+        known = self._known.get(id(value))
+        if known is None:
+            name = self.guards.constant(value, path)
+            known = Known(value, name, path or name, Stability.IN_LIBRARY, is_pinned=True)
+            self._known[id(value)] = known
+        return self.pin(known)
+
+    def pin(self, known: Known) -> Known:
+        if not known.is_pinned:
+            known.is_pinned = True
+            self.guards.require_identical(known.source, known.value, self.guards.constant(known.value))
+        return known
+
+    def namespace(self, namespace: dict[str, Any]) -> Known:
+        """The globals of a module or function."""
+        if id(namespace) not in self._known:
+            name = str(namespace.get("__name__"))
+            known = self.trust(namespace, f"{name.rpartition('.')[2]}_globals")
+            known.path = "" if name == "__main__" else name
+            if name.partition(".")[0] != "torch":
+                known.stability = Stability.FREE
+        return self.pin(self._known[id(namespace)])
+
+    def dict_of(self, value: Any) -> Any:
+        namespace, known = instance_dict(value), self.find(value)
+        if known is None:
+            self.owners[id(namespace)] = value
+        elif issubclass(type(value), types.ModuleType):
+            self.namespace(namespace)
+        else:
+            getter = class_attribute(type(value), "__getattribute__")
+            plain = type(getter) is types.WrapperDescriptorType
+            expression = f"{known.name}.__dict__" if plain else f"instance_dict({known.name})"
+            if expression not in self._loaded:
+                self._loaded[expression] = namespace
+                self._add(namespace, known.reaching(expression, ""), f"{known.path}_attributes")
+        return namespace
+
+    def number(self, value: Any, source: Source, lower: int | None = None) -> NumberProxy:
+        """A new variable. The source must give a number of this type."""
+        prefix = "f" if type(value) is float else "i" if lower is None else "s"
+        name = self.guards.variable(source, self.guards.names.numbered(prefix))
+        proxy: NumberProxy
+        if lower is not None:
+            self.guards.forbid(f"{name} < {lower}", changed(source, value))
+            proxy = self.environment.integer(name, value, lower)
+        else:
+            proxy = (self.environment.float if prefix == "f" else self.environment.integer)(name, value)
+        self.numbers[proxy] = source.path
+        return proxy
+
+    def specialize_text(self, text: Text) -> str:
+        self.guards.require_equal(Source(text.expression, "a string"), text.hint)
+        return text.hint
+
+    def are_static(self, items: Any, source: Source) -> bool:
+        """Whether none of the constants in a tuple or list should be symbolic."""
+        symbolic = self.history.has_changed(f"len({source.path})", len(items))
+        for index, item in enumerate(items):
+            inner = source._replace(path=f"{source.path}[{index}]")
+            if type(item) in _SCALARS:
+                symbolic |= self.history.is_symbolic(inner, item)
+            elif type(item) in (tuple, torch.Size):
+                symbolic |= not self.are_static(item, inner)
+        return not symbolic
+
+    def _load(self, value: Any, source: Source) -> Any:
+        kind, guards = type(value), self.guards
+        if is_unique_value(value):
+            guards.require_identical(source, value, guards.literal(value))
+        elif kind in _SCALARS and self.history.is_symbolic(source, value):
+            guards.require_type(source, kind)
+            return Text(guards.variable(source), value) if kind is str else self.number(value, source)
+        elif is_constant(value) and (kind not in (tuple, torch.Size) or self.are_static(value, source)):
+            guards.require_equal(source, value)
+        elif kind is torch.Size or kind is slice:
+            return self._load_parts(value, source)
+        elif id(value) not in self._known and is_singleton(value):
+            guards.require_identical(source, value, self.trust(value).name)
+        elif kind in _BOUND_BUILTINS and not is_singleton(value):
+            return self._load_bound_builtin(value, source)
+        else:
+            self._add(value, source)
+        return value
+
+    def _add(self, value: Any, source: Source, wish: str = "") -> Known:
+        """With a `wish` for its name, the source is sure to give an object of this type."""
+        known = self._known.get(id(value))
+        if known is not None:
+            message = f"{source.path} is no longer the same object as {known.source.path}"
+            if source.expression != known.name:
+                self.guards.forbid(f"{source.expression} is not {known.name}", message)
+            return known
+        kind, stability, path = type(value), source.stability, source.path
+        name = self.guards.variable(source._replace(path=wish or path))
+        if not wish:
+            self.guards.require_type(source._replace(expression=name), kind)
+        if issubclass(kind, torch.nn.Module):
+            own = kind.__module__.startswith("torch.")
+            stability = Stability.IN_LIBRARY if own else Stability.IN_MODULE
+            path = "" if path == "function" else path
+        known = self._known[id(value)] = Known(value, name, path, stability)
+        return known
+
+    def _load_parts(self, value: Any, source: Source) -> Any:
+        known = self._add(value, source)
+        if type(value) is slice:
+            parts = [(getattr(value, name), f".{name}") for name in ("start", "stop", "step")]
+        else:
+            self.guards.require_equal(known.reaching(f"len({known.name})", ".length"), len(value))
+            parts = [(item, f"[{index}]") for index, item in enumerate(value)]
+        items = [self.load(item, known.reaching(known.name + step, step)) for item, step in parts]
+        return slice(*items) if type(value) is slice else make_size(items)
+
+    def _load_bound_builtin(self, method: Any, source: Source) -> Any:
+        """Bind it as a Python method is, so that calls see the object as their first argument."""
+        known = self._add(method, source)
+        descriptor = class_attribute(type(method.__self__), method.__name__)
+        if not isinstance(descriptor, DESCRIPTOR_TYPES):
+            return method
+        self.load(method.__name__, known.reaching(f"{known.name}.__name__", ".__name__"))
+        instance = self.load(method.__self__, known.reaching(f"{known.name}.__self__", ".__self__"))
+        return types.MethodType(descriptor, instance)
+
+    def guard_distinctness(self) -> None:
+        """Objects that were different must stay so, if a change or a comparison could tell."""
+        kinds = {type(known.value) for known in self._known.values() if known.is_changed}
+        group = [k for k in self._known.values() if k.is_compared or type(k.value) in kinds]
+        if len(group) > 1 and not all(known.is_pinned for known in group):
+            identities = ", ".join(f"id({known.name})" for known in group)
+            self.guards.forbid(
+                f"len({{{identities}}}) != {len(group)}", "two objects are now one and the same"
+            )

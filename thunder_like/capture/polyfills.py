@@ -1,0 +1,379 @@
+"""Built-in functions written in Python, so that the tracer can step through them.
+
+A break can leave one of these frames half done, so each must also be right when run natively.
+"""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from operator import add, index
+from typing import Any
+
+from thunder_like.interpreter import NULL
+from thunder_like.interpreter.semantics import class_attribute, special_method
+
+
+def enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The outermost frame of every jitted call."""
+    return function(*args, **kwargs)
+
+
+def forward_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def call_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return module.forward(*args, **kwargs)
+
+
+def construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    instance = kind.__new__(kind, *args, **kwargs)
+    if type.__subclasscheck__(kind, type(instance)):
+        initializer = class_attribute(type(instance), "__init__")
+        if initializer is not object.__init__:
+            result = special_method(instance, "__init__")(*args, **kwargs)
+            if result is not None:
+                raise TypeError(f"__init__() should return None, not '{type(result).__name__}'")
+        elif (args or kwargs) and kind.__new__ is object.__new__:
+            raise TypeError(f"{kind.__name__}() takes no arguments")
+    return instance
+
+
+def collecting(function: Any, position: int, args: tuple[Any, ...]) -> Any:
+    """Call a function with one of its arguments, an iterable, as a list."""
+    items = []
+    for item in args[position]:
+        items.append(item)
+    return function(*args[:position], items, *args[position + 1 :])
+
+
+def call_with_copies(function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*tuple(args), **dict(kwargs))
+
+
+def unless_absent(function: Any, args: Any, otherwise: Any, other_args: Any) -> Any:
+    try:
+        return function(*args)
+    except AttributeError:
+        pass
+    return otherwise(*other_args)
+
+
+def identity(value: Any) -> Any:
+    return value
+
+
+def has_attribute(value: Any, name: str) -> bool:
+    return getattr(value, name, NULL) is not NULL
+
+
+def then(after: Any, function: Any, *args: Any) -> Any:
+    return after(function(*args))
+
+
+def discarding(function: Any, *args: Any) -> None:
+    function(*args)
+
+
+def first_implemented(attempts: Any, left: Any, right: Any, symbol: str) -> Any:
+    """A binary operator. Each attempt is an operand, a method's name and the other operand."""
+    for operand, name, other in attempts:
+        result = special_method(operand, name)(other)
+        if result is not NotImplemented:
+            return result
+    if symbol in ("==", "!="):
+        return (left is right) == (symbol == "==")
+    kinds = f"'{type(left).__name__}' and '{type(right).__name__}'"
+    raise TypeError(f"unsupported operand type(s) for {symbol}: {kinds}")
+
+
+def not_equal(left: Any, right: Any) -> Any:
+    equal = special_method(left, "__eq__")(right)
+    return equal if equal is NotImplemented else not equal
+
+
+def is_any_instance(value: Any, kinds: Any) -> bool:
+    return any(isinstance(value, kind) for kind in kinds)
+
+
+def get_attributes(paths: tuple[str, ...], value: Any) -> Any:
+    found = tuple([reduce(getattr, path.split("."), value) for path in paths])
+    return found[0] if len(found) == 1 else found
+
+
+def get_items(keys: tuple[Any, ...], value: Any) -> Any:
+    return value[keys[0]] if len(keys) == 1 else tuple([value[key] for key in keys])
+
+
+# Iterators. All are generators, so that only one kind of object has to be rebuilt at a break.
+
+
+def iterate_sequence(sequence: Any, base: Any) -> Iterator[Any]:
+    position = 0
+    while position < base.__len__(sequence):
+        yield base.__getitem__(sequence, position)
+        position += 1
+
+
+def iterate_backwards(sequence: Any, position: int) -> Iterator[Any]:
+    while position > 0:
+        position -= 1
+        yield sequence[position]
+
+
+def iterate_by_index(sequence: Any) -> Iterator[Any]:
+    for position in count():
+        try:
+            item = sequence[position]
+        except (IndexError, StopIteration):
+            return
+        yield item
+
+
+def iterate_range(current: int, stop: int, step: int) -> Iterator[int]:
+    while current < stop if step > 0 else current > stop:
+        yield current
+        current += step
+
+
+def iterate_mapping(mapping: Any, base: Any, keys: list[Any], part: str) -> Iterator[Any]:
+    for key in keys:
+        if part == "keys":
+            yield key
+        else:
+            value = base.get(mapping, key)
+            yield value if part == "values" else (key, value)
+        if base.__len__(mapping) != len(keys):
+            raise RuntimeError("dictionary changed size during iteration")
+
+
+def next_or(iterator: Any, default: Any) -> Any:
+    try:
+        return next(iterator)
+    except StopIteration:
+        return default
+
+
+def enumerate_(iterable: Any, start: int = 0) -> Iterator[Any]:
+    return _zip([count(index(start)), iter(iterable)], False)
+
+
+def zip_(*iterables: Any, strict: bool = False) -> Iterator[Any]:
+    return _zip([iter(iterable) for iterable in iterables], strict)
+
+
+def _zip(iterators: list[Any], strict: bool) -> Iterator[Any]:
+    while iterators:
+        items: list[Any] = []
+        for iterator in iterators:
+            for item in iterator:
+                items.append(item)
+                break
+            else:
+                if strict and (items or any(next(x, NULL) is not NULL for x in iterators[1:])):
+                    raise ValueError("zip() arguments have different lengths")
+                return
+        yield tuple(items)
+
+
+def zip_longest(*iterables: Any, fillvalue: Any = None) -> Iterator[Any]:
+    iterators = [iter(iterable) for iterable in iterables]
+    while True:
+        items = [next(iterator, NULL) for iterator in iterators]
+        if all(item is NULL for item in items):
+            return
+        yield tuple([fillvalue if item is NULL else item for item in items])
+
+
+def map_(function: Any, first: Any, /, *others: Any) -> Iterator[Any]:
+    return starmap(function, zip_(first, *others))
+
+
+def starmap(function: Any, iterable: Any) -> Iterator[Any]:
+    return (function(*args) for args in iterable)
+
+
+def filter_(function: Any, iterable: Any) -> Iterator[Any]:
+    return (item for item in iterable if (item if function is None else function(item)))
+
+
+def chain(*iterables: Any) -> Iterator[Any]:
+    return chain_from(None, iterables)
+
+
+def chain_from(kind: Any, iterables: Any) -> Iterator[Any]:
+    return (item for iterable in iterables for item in iterable)
+
+
+def count(start: Any = 0, step: Any = 1) -> Iterator[Any]:
+    while True:
+        yield start
+        start = start + step
+
+
+def repeat(item: Any, times: int | None = None) -> Iterator[Any]:
+    return (item for _ in (count() if times is None else range(times)))
+
+
+def islice(iterable: Any, *limits: Any) -> Iterator[Any]:
+    wanted = slice(*limits)
+    start, step = wanted.start or 0, 1 if wanted.step is None else wanted.step
+    if start < 0 or step < 1 or (wanted.stop or 0) < 0:
+        raise ValueError("islice() needs limits that are not negative, and a positive step")
+    positions = count() if wanted.stop is None else range(max(start, wanted.stop))
+    pairs = zip_(positions, iterable)
+    return (x for position, x in pairs if position >= start and (position - start) % step == 0)
+
+
+def pairwise(iterable: Any) -> Iterator[Any]:
+    previous = NULL
+    for item in iterable:
+        if previous is not NULL:
+            yield previous, item
+        previous = item
+
+
+def product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
+    rows: list[Any] = [()]
+    for pool in [tuple(iterable) for iterable in iterables] * repeat:
+        rows = [(*row, item) for row in rows for item in pool]
+    return iter(rows)
+
+
+def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Iterator[Any]:
+    total = NULL if initial is None else initial
+    if initial is not None:
+        yield total
+    for item in iterable:
+        total = item if total is NULL else (func or add)(total, item)
+        yield total
+
+
+# Consumers of iterables
+
+
+def reduce(function: Any, iterable: Any, total: Any = NULL) -> Any:
+    for item in iterable:
+        total = item if total is NULL else function(total, item)
+    if total is NULL:
+        raise TypeError("reduce() of empty iterable with no initial value")
+    return total
+
+
+def any_(iterable: Any) -> bool:
+    for item in iterable:  # noqa: SIM110
+        if item:
+            return True
+    return False
+
+
+def all_(iterable: Any) -> bool:
+    for item in iterable:  # noqa: SIM110
+        if not item:
+            return False
+    return True
+
+
+def extreme(is_better: Any, iterable: Any, key: Any = None, default: Any = NULL) -> Any:
+    best = best_key = NULL
+    for item in iterable:
+        item_key = item if key is None else key(item)
+        if best is NULL or is_better(item_key, best_key):
+            best, best_key = item, item_key
+    if best is NULL and default is NULL:
+        raise ValueError("an empty iterable has no minimum or maximum")
+    return default if best is NULL else best
+
+
+def sorting_order(keys: list[Any], reverse: bool) -> list[int]:
+    return sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)
+
+
+def sorted_(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    items = list(iterable)
+    keys = items if key is None else [key(item) for item in items]
+    return [items[position] for position in sorting_order(keys, reverse)]
+
+
+def sort(items: list[Any], /, **options: Any) -> None:
+    list.__setitem__(items, slice(None), sorted_(list.copy(items), **options))
+
+
+def matches(items: Iterable[Any], wanted: Any) -> Iterator[int]:
+    return (position for position, item in enumerate(items) if item is wanted or item == wanted)
+
+
+def contains(items: Iterable[Any], wanted: Any) -> bool:
+    return next(matches(items, wanted), None) is not None
+
+
+def index_of(items: Iterable[Any], wanted: Any) -> int:
+    for position in matches(items, wanted):
+        return position
+    raise ValueError("the item is not in the sequence")
+
+
+def count_of(items: Iterable[Any], wanted: Any) -> int:
+    return len(list(matches(items, wanted)))
+
+
+def remove(items: list[Any], wanted: Any) -> None:
+    list.__delitem__(items, index_of(list.copy(items), wanted))
+
+
+def sequences_equal(left: list[Any], right: list[Any], equal: bool) -> bool:
+    same = len(left) == len(right) and all(a is b or a == b for a, b in zip_(left, right))
+    return same == equal
+
+
+# Dictionaries. `OrderedDict` honours the methods of its subclasses, and `dict` does not.
+
+
+def update(mapping: Any, source: Any = (), /, **more: Any) -> None:
+    _fill(mapping, source, more, dict.__setitem__)
+
+
+def update_ordered(mapping: Any, source: Any = (), /, **more: Any) -> None:
+    _fill(mapping, source, more, type(mapping).__setitem__)
+
+
+def _fill(mapping: Any, source: Any, more: dict[str, Any], put: Callable[..., None]) -> None:
+    if isinstance(source, dict) and type(source).__iter__ is dict.__iter__:
+        source = dict.items(source)
+    elif hasattr(source, "keys"):
+        source = [(key, source[key]) for key in source.keys()]  # noqa: SIM118
+    for key, value in source:
+        put(mapping, key, value)
+    for key, value in more.items():
+        put(mapping, key, value)
+
+
+def initialize_defaultdict(mapping: Any, factory: Any = None, /, *args: Any, **more: Any) -> None:
+    mapping.default_factory = factory
+    update(mapping, *args, **more)
+
+
+def fill_missing(mapping: collections.defaultdict[Any, Any], key: Any) -> Any:
+    if mapping.default_factory is None:
+        raise KeyError(key)
+    value = mapping[key] = mapping.default_factory()
+    return value
+
+
+def from_keys(kind: Any, keys: Any, value: Any = None) -> Any:
+    mapping = kind()
+    for key in keys:
+        mapping[key] = value
+    return mapping
+
+
+def merge_into(mapping: Any, other: Any) -> Any:
+    mapping.update(other)
+    return mapping
+
+
+def merged(mapping: Any, other: Any) -> Any:
+    return merge_into(mapping.copy(), other) if isinstance(other, dict) else NotImplemented
+
+
+def copy_ordered(mapping: Any) -> Any:
+    return type(mapping)(mapping)

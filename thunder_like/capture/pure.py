@@ -1,0 +1,200 @@
+"""Functions whose result depends on nothing but their arguments, and so can be called right away."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import re
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_like.capture import sequences
+from thunder_like.capture.guards import tuple_text
+from thunder_like.capture.handlers import natively
+from thunder_like.capture.values import (
+    DESCRIPTOR_TYPES,
+    SymbolicSize,
+    Text,
+    View,
+    is_constant,
+    is_singleton,
+    numpy_types,
+    type_of,
+)
+from thunder_like.ir import NumberProxy, Unsupported
+from thunder_like.ir.numbers import current, hint, specialize
+
+if TYPE_CHECKING:
+    from thunder_like.capture.tracer import Tracer
+
+_TYPES = (
+    int, float, complex, bool, str, bytes, range, slice, tuple, frozenset, list, dict, set,
+    types.NoneType, torch.Size, torch.dtype, torch.device, torch.finfo, torch.iinfo,
+    re.Pattern, re.Match,
+)  # fmt: skip
+_MODULES = {"math", "cmath", "unicodedata", "re", "fnmatch", "keyword", "textwrap"}
+_FUNCTIONS = (chr, ord, bin, oct, hex, torch.promote_types, torch.can_cast, str.maketrans)
+_CHANGING = set("append extend insert pop remove clear sort reverse add discard popitem".split())
+_NUMPY_IMPURE = re.compile(r"^_|save|load|file|text|txt|buffer|dump|empty|print|seterr|ctypes|show")
+_NUMPY_MODULES = ("numpy", "numpy.linalg", "numpy.fft", "numpy._core._multiarray_umath")
+
+
+class NotPlain(Unsupported):
+    """Native code could run the program's own code on this value, or would see a stand-in."""
+
+
+def is_pure(function: Any) -> bool:
+    """Whether it is pure *on plain values*. Methods that change them have handlers."""
+    kind, name = type(function), getattr(function, "__name__", "")
+    if kind in DESCRIPTOR_TYPES:
+        owner = function.__objclass__
+        if owner in (list, dict, set):
+            return name not in _CHANGING and "update" not in name and not name.startswith("__i")
+        return owner in _TYPES or is_numpy(function)
+    if issubclass(kind, type) and (function in _TYPES or issubclass(function, enum.Enum)):
+        return True
+    module = getattr(function, "__module__", None)
+    return module in _MODULES or any(function is pure for pure in _FUNCTIONS) or is_numpy(function)
+
+
+def is_numpy(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    if type(function) in DESCRIPTOR_TYPES:
+        is_own = function.__objclass__.__module__ == "numpy"
+        return is_own and (name.endswith("__") or not _NUMPY_IMPURE.search(name))
+    if issubclass(type(function), numpy_types("ufunc")):
+        return True
+    if issubclass(type(function), type):
+        return issubclass(function, numpy_types("generic", "dtype", "finfo", "iinfo"))
+    module = getattr(function, "__module__", None)
+    return module in _NUMPY_MODULES and not _NUMPY_IMPURE.search(name)
+
+
+def plain(tracer: Tracer, value: Any, comparing: bool = False) -> Any:
+    """The value as native code may see it, with every stand-in guarded and replaced.
+
+    A comparison needs less: number proxies guard its answer, and identity is comparison enough.
+    """
+    kind = type(value)
+    if is_constant(value):
+        return value
+    if issubclass(kind, NumberProxy):
+        return value if comparing else specialize(value)
+    if kind is Text:
+        return tracer.outside.specialize_text(value)
+    if kind in sequences.BASES or kind is SymbolicSize:
+        items = [plain(tracer, item, comparing) for item in tracer.sequences.items(value)]
+        return (tuple if comparing else torch.Size)(items) if kind is SymbolicSize else kind(items)
+    if kind is slice:
+        return slice(*plain(tracer, (value.start, value.stop, value.step), comparing))
+    if kind is dict or kind is collections.OrderedDict:
+        return kind(plain(tracer, tracer.mappings.items(value), comparing))
+    if kind is View:
+        pairs = tracer.mappings.items(value.mapping) if value.part != "keys" else None
+        keys = dict.fromkeys(plain(tracer, tracer.mappings.keys(value.mapping), comparing))
+        return getattr(keys if pairs is None else dict(plain(tracer, pairs, comparing)), value.part)()
+    if is_singleton(value) and not (kind is types.BuiltinFunctionType and not is_pure(value)):
+        return value
+    known = tracer.outside.find(value)
+    if known is None and issubclass(kind, numpy_types("ndarray", "finfo", "iinfo")):
+        return tracer.arrays.use(value)
+    if comparing and tracer.classes.lookup(type_of(value), "__eq__") is object.__eq__:
+        return tracer.mappings.key(value)
+    raise NotPlain(f"a {type_of(value).__name__} is given to native code")
+
+
+def call_pure(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if text := _symbolic_text(tracer, function, args, kwargs):
+        return text
+    if type(function) in DESCRIPTOR_TYPES:
+        args = [_as_base(tracer, argument, function.__objclass__) for argument in args]
+    args, kwargs = plain(tracer, tuple(args)), plain(tracer, dict(kwargs))
+    result = natively(function, *args, **kwargs)
+    if hasattr(type(result), "__next__"):
+        return tracer.call(iter, [natively(list, result)], {})
+    return result
+
+
+def _as_base(tracer: Tracer, value: Any, base: Any) -> Any:
+    """A built-in type's own methods see only the built-in part of an instance of a subclass."""
+    if type_of(value) is base or is_constant(value) or not issubclass(type(value), base):
+        return value
+    if base in sequences.BASES:
+        return base(tracer.sequences.items(value))
+    if base in (int, float, str) and (known := tracer.outside.find(value)):
+        getter = tracer.guards.constant(base.__getnewargs__)
+        source = known.reaching(f"{getter}({known.name})[0]", "")
+        return tracer.outside.load(base.__getnewargs__(value)[0], source)
+    return value
+
+
+def _symbolic_text(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> Text | None:
+    """Putting a size in a message, which is often never shown, must not make it a constant."""
+    owner = getattr(function, "__objclass__", None)
+    if kwargs or not (owner is str or function in (str, repr, format, ascii)):
+        return None
+    symbols: list[Any] = []
+    try:
+        expressions, hints = _spelled(tracer, args, symbols)
+        result = function(*hints) if symbols else None
+    except Exception:
+        return None
+    if type(result) is not str:
+        return None
+    name = tracer.guards.constant(function)
+    return Text(f"{name}({', '.join(expressions)})", result)
+
+
+def _spelled(tracer: Tracer, values: Any, symbols: list[Any]) -> tuple[list[str], list[Any]]:
+    """An expression and a hint for each value."""
+    expressions, hints = [], []
+    for value in values:
+        value = current(value) if issubclass(type(value), NumberProxy) else value
+        kind = type(value)
+        if is_constant(value):
+            expression = tracer.guards.literal(value)
+        elif kind is Text or issubclass(kind, NumberProxy):
+            symbols.append(value)
+            expression, value = (value.expression, value.hint) if kind is Text else (value.text, hint(value))
+        elif kind in (tuple, list, SymbolicSize):
+            parts, items = _spelled(tracer, tracer.sequences.items(value), symbols)
+            expression = f"{tracer.guards.constant(type_of(value))}({tuple_text(parts)})"
+            value = type_of(value)(items)
+        else:
+            raise NotPlain(f"a {type_of(value).__name__} is not text")
+        expressions.append(expression)
+        hints.append(value)
+    return expressions, hints
+
+
+class Arrays:
+    """NumPy arrays that the segment has made from constants."""
+
+    def __init__(self) -> None:
+        self._shared: list[Any] = []
+
+    def share(self, array: Any) -> None:
+        """A tensor has been made of it, and from now on they could change each other."""
+        self._shared.append(array)
+
+    def use(self, array: Any) -> Any:
+        if self.is_shared(array):
+            raise Unbuildable(array, "a NumPy array is used after a tensor was made of it")
+        return array
+
+    def is_shared(self, array: Any) -> bool:
+        return any(_owner(array) is _owner(other) for other in self._shared)
+
+
+def _owner(array: Any) -> Any:
+    return array if getattr(array, "base", None) is None else array.base
+
+
+class Unbuildable(Unsupported):
+    """A fresh value cannot leave the trace, so the call that made it must run natively."""
+
+    def __init__(self, value: Any, reason: str) -> None:
+        super().__init__(reason)
+        self.identity = id(value)

@@ -1,0 +1,212 @@
+"""Traces from live frames as far as possible.
+
+Note [Breaking earlier]
+Usually a segment ends just before the instruction that cannot be traced. But that instruction may
+have been half recorded, or the frames may hold something that cannot be rebuilt. Tracing is
+deterministic and changes nothing, so the remedy is always the same: trace again, and stop at the
+earlier step that caused the trouble.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.capture import polyfills
+from thunder_like.capture.guards import Source, changed
+from thunder_like.capture.handlers import Earlier, Failed
+from thunder_like.capture.history import History
+from thunder_like.capture.pure import Unbuildable
+from thunder_like.capture.rebuilding import Epilogue
+from thunder_like.capture.torch_calls import grouped_by_call
+from thunder_like.capture.tracer import Tracer
+from thunder_like.interpreter import Frame, Operation, decode
+from thunder_like.ir import Location, Names, Tag, TensorProxy, Trace, Unsupported, building
+from thunder_like.ir.printing import Listing
+from thunder_like.ir.proxies import tensors_in
+
+MOST_OPERATORS = 50_000
+MOST_STEPS_WITHOUT_OPERATORS = 300_000
+
+
+class Break(NamedTuple):
+    """Why a segment ends before its call does."""
+
+    class Kind(enum.Enum):
+        STEP = "one instruction runs natively"
+        FAILURE = "so does one that may well raise"
+        FRAME = "the rest of the innermost function runs natively"
+        ERROR = "the call raises, so all of it runs natively"
+
+    reason: str
+    location: Location | None
+    kind: Break.Kind = Kind.STEP
+
+
+@dataclass
+class Capture:
+    trace: Trace | None  # None if the segment is to run natively
+    frozen: dict[TensorProxy, torch.Tensor]
+    epilogue: Listing | None
+    stop: Break | None
+    # Passes can still add guards, so the prologue is written after them.
+    write_prologue: Callable[[], Listing]
+
+
+def entry_frame(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
+    return Frame(decode(polyfills.enter.__code__), vars(polyfills), [function, args, kwargs], [])
+
+
+@contextlib.contextmanager
+def capture(frames: Sequence[Frame], history: History, freeze: bool) -> Iterator[Capture]:
+    """The frames are left as they are."""
+    history.begin()
+    limit: tuple[int, str, Break.Kind] | None = None
+    while True:
+        with building(Names()) as built, torch_internals.without_saved_tensor_hooks():
+            tracer = Tracer(built, history)
+            try:
+                captured = _capture(tracer, frames, limit, freeze)
+            except Earlier as earlier:  # see Note [Breaking earlier]
+                step = min(earlier.step, limit[0] - 1) if limit else earlier.step
+                limit = max(step, 0), str(earlier), Break.Kind.FAILURE if earlier.failed else Break.Kind.STEP
+                tracer.close()
+                continue
+            except BaseException:
+                tracer.close()
+                raise
+        try:
+            yield captured
+        finally:
+            tracer.close()
+        return
+
+
+def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) -> Capture:
+    parameters = tracer.begin(frames)
+    if frames[0].position == 0:
+        tracer.sequences.argument_names = _parameter_names(frames[0].variables[0])
+    stop = _run(tracer, limit)
+    modes = tracer.modes.restore()
+    trace, epilogue, kept = None, None, []
+    if stop is None or stop.kind is not Break.Kind.ERROR:
+        if (step := tracer.tensors.first_conflict()) is not None:
+            raise Earlier(step, "a tensor that is written shares memory with another input")
+        rebuilt = Epilogue(tracer)
+        with _blaming(tracer):
+            epilogue = rebuilt.listing(modes)
+        trace, kept = _trace(tracer, rebuilt), list(rebuilt.kept)
+    tracer.outside.guard_distinctness()
+    frozen = tracer.tensors.add_guards(freeze)
+
+    def write_prologue() -> Listing:
+        _add_number_guards(tracer)
+        inputs = [proxy.name for proxy in trace.inputs] if trace else []
+        return tracer.guards.listing(parameters, inputs, kept)
+
+    return Capture(trace, frozen, epilogue, stop, write_prologue)
+
+
+@contextlib.contextmanager
+def _blaming(tracer: Tracer) -> Iterator[None]:
+    try:
+        yield
+    except Unbuildable as error:
+        raise Earlier(tracer.births.get(error.identity, (0,))[0], str(error)) from None
+    except RecursionError:
+        raise Earlier(0, "a value is nested too deeply") from None
+
+
+def _run(tracer: Tracer, limit: tuple[int, str, Break.Kind] | None) -> Break | None:
+    lines, recorder = tracer.builder.lines, tracer.tensors.recorder
+    entered: list[int] = []  # the step that pushed each frame
+    productive = 0
+    while tracer.frames:
+        frame = tracer.frames[-1]
+        entered[len(tracer.frames) :] = []
+        entered += [tracer.steps - 1] * (len(tracer.frames) - len(entered))
+        count, writes, position = len(lines), recorder.writes, frame.position
+        stop = None
+        if limit is not None and tracer.steps >= limit[0]:
+            stop = limit[1:]
+        elif count > MOST_OPERATORS and frame.code.instructions[position].operation is Operation.JUMP:
+            stop = f"the trace has reached {MOST_OPERATORS:,} operators", Break.Kind.STEP
+        elif tracer.steps - productive > MOST_STEPS_WITHOUT_OPERATORS:
+            stop = _busy_loop(entered, (tracer.steps + productive) // 2)
+        else:
+            try:
+                tracer.step()
+            except Unbuildable as error:
+                raise Earlier(tracer.births.get(error.identity, (0,))[0], str(error)) from None
+            except Unsupported as error:
+                failed = isinstance(error, Failed)
+                effects = Tag.RANDOM | Tag.EFFECT | Tag.MAY_RAISE
+                if recorder.writes != writes or any(line.has(effects) for line in lines[count:]):
+                    raise Earlier(tracer.steps, str(error), failed) from None
+                stop = str(error), Break.Kind.FAILURE if failed else Break.Kind.STEP
+        if stop is not None:
+            frame.position = position + 1
+            location = tracer.location()
+            frame.position = position
+            return Break(stop[0], location, stop[1])
+        tracer.steps += 1
+        if len(lines) > count:
+            productive = tracer.steps
+    if tracer.error is not None:
+        return Break(f"{type(tracer.error).__name__} is raised", None, Break.Kind.ERROR)
+    return None
+
+
+def _busy_loop(entered: list[int], halfway: int) -> tuple[str, Break.Kind]:
+    """Leave to CPython the innermost function that has been running for most of the time."""
+    reason = "a long stretch of Python uses no tensors"
+    step = max(step for step in entered if step <= halfway)
+    if step >= 0:
+        raise Earlier(step, reason)
+    return reason, Break.Kind.FRAME
+
+
+def _trace(tracer: Tracer, epilogue: Epilogue) -> Trace:
+    built, tensors = tracer.builder, tracer.tensors
+    built.location = None
+    output = tuple(tensors.recorder.finish(epilogue.tensors))
+    used = {*(x for line in built.lines for x in line.inputs), *tensors_in(output)}
+    inputs = [entry.proxy for entry in tensors.inputs.values() if entry.proxy in used]
+    numbers = list(tracer.outside.numbers) if built.lines else []
+    trace = Trace("computation", [*inputs, *numbers], built.lines, output, built.names, "As captured")
+    trace.differentiable = any(proxy.requires_grad for proxy in inputs)
+    return grouped_by_call(trace, tracer.calls)
+
+
+def _add_number_guards(tracer: Tracer) -> None:
+    variables = tracer.outside.numbers
+    for condition, location in tracer.outside.environment.guards.items():
+        words = set(compile(condition, "<guard>", "eval").co_names)
+        parts = [changed(Source(x.name, path), x.hint) for x, path in variables.items() if x.name in words]
+
+        def describe(names: dict[str, Any], condition: str = condition, parts: Any = parts) -> str:
+            changes = [text for part in parts if "another object" not in (text := part(names))]
+            return f"`{condition}` no longer holds: {'; '.join(changes)}"
+
+        tracer.guards.add_located(f"not ({condition})", location, describe)
+
+
+def _parameter_names(function: Any) -> tuple[str, ...]:
+    """Only to give a call's arguments their names in traces."""
+    skipped = 0
+    if issubclass(type(function), torch.nn.Module):
+        function, skipped = type(function).forward, 1
+    elif type(function) is types.MethodType:
+        function, skipped = function.__func__, 1
+    while type(function) is types.FunctionType and "__wrapped__" in vars(function):
+        function = vars(function)["__wrapped__"]
+    if type(function) is not types.FunctionType:
+        return ()
+    return function.__code__.co_varnames[skipped : function.__code__.co_argcount]

@@ -1,0 +1,155 @@
+"""Lists, tuples, deques and sets, whether outside or fresh."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, field
+from typing import Any
+
+from thunder_like.capture.guards import Source, changed
+from thunder_like.capture.outside import Known, Outside
+from thunder_like.capture.values import is_constant
+from thunder_like.interpreter import Raised
+from thunder_like.ir import IntegerProxy
+from thunder_like.ir.numbers import current, hint
+
+BASES = (list, tuple, collections.deque, set, frozenset)
+
+
+def base_of(sequence: Any) -> Any:
+    kind = type(sequence)
+    return kind if kind in BASES else next(base for base in BASES if issubclass(kind, base))
+
+
+@dataclass
+class Shadow:
+    """What the segment has done to an outside sequence."""
+
+    known: Known
+    contents: Any = None  # a fresh copy, once all of it has been read
+    appended: list[Any] = field(default_factory=list)  # until then
+
+
+class Sequences:
+    def __init__(self, outside: Outside) -> None:
+        self._outside = outside
+        self.shadows: dict[int, Shadow] = {}
+        self.argument_names: tuple[str, ...] = ()
+
+    def contents(self, sequence: Any, changing: bool = False) -> Any:
+        """A fresh container of the same base type, on which that type's methods can be used."""
+        shadow = self._shadow(sequence)
+        if shadow is None:
+            return sequence
+        shadow.known.is_changed |= changing
+        if shadow.contents is None:
+            base = base_of(sequence)
+            items = self._load_all(shadow.known, base) + shadow.appended
+            if base is collections.deque:
+                limit = shadow.known.reaching(f"{shadow.known.name}.maxlen", ".maxlen")
+                self._outside.guards.require_equal(limit, sequence.maxlen)
+                shadow.contents = base(items, sequence.maxlen)
+            else:
+                shadow.contents = base(items)
+            shadow.appended = []
+        return shadow.contents
+
+    def items(self, sequence: Any) -> list[Any]:
+        base, shadow = base_of(sequence), self._shadow(sequence)
+        if base in (set, frozenset) and shadow and not shadow.known.is_changed:
+            return self._load_all(shadow.known, base)  # a copy could have another order
+        return list(base.__iter__(self.contents(sequence)))
+
+    def append(self, sequence: Any, item: Any) -> None:
+        """Nothing is read, so a growing log causes no recompilation."""
+        shadow = self._shadow(sequence)
+        if shadow is None or shadow.contents is not None:
+            base_of(sequence).append(self.contents(sequence, changing=True), item)
+        else:
+            shadow.known.is_changed = True
+            shadow.appended.append(item)
+
+    def length(self, sequence: Any) -> Any:
+        base, shadow = base_of(sequence), self._shadow(sequence)
+        if shadow is None or shadow.contents is not None or (shadow.appended and base is not list):
+            return base.__len__(self.contents(sequence))
+        return load_length(self._outside, shadow.known, base) + len(shadow.appended)
+
+    def item(self, sequence: Any, index: Any) -> Any:
+        index = current(index)
+        if type(index) is IntegerProxy and type(sequence) is tuple and is_constant(sequence):
+            self._outside.trust(sequence, "items")  # so that a loop over it can close
+        base, shadow = base_of(sequence), self._shadow(sequence)
+        if shadow is not None and shadow.contents is None:
+            if shadow.appended and base is list and -len(shadow.appended) <= index < 0:
+                return shadow.appended[index]
+            if not shadow.appended and -base.__len__(sequence) <= hint(index) < base.__len__(sequence):
+                return self._load_item(shadow.known, base, index)
+        contents = self.contents(sequence)
+        try:
+            return base.__getitem__(contents, index)
+        except IndexError as error:
+            raise Raised(error) from None
+
+    def _shadow(self, sequence: Any) -> Shadow | None:
+        if id(sequence) not in self.shadows:
+            known = self._outside.find(sequence)
+            if known is None:
+                return None
+            self.shadows[id(sequence)] = Shadow(known)
+        return self.shadows[id(sequence)]
+
+    def _load_item(self, known: Known, base: Any, index: Any) -> Any:
+        expression = f"{known.name}[{index}]"
+        if type(known.value).__getitem__ is not base.__getitem__:
+            expression = f"{self._outside.guards.constant(base)}.__getitem__({known.name}, {index})"
+        source = known.reaching(expression, f"[{index if type(index) is int else '...'}]")
+        if known.path == "args" and type(index) is int and 0 <= index < len(self.argument_names):
+            source = source._replace(path=self.argument_names[index])
+        return self._outside.load(base.__getitem__(known.value, hint(index)), source)
+
+    def _load_all(self, known: Known, base: Any) -> list[Any]:
+        if base is list or base is tuple:
+            count = base.__len__(known.value)
+            length = _length_source(self._outside, known, base)
+            self._outside.guards.forbid(f"{length.expression} != {count}", changed(length, count))
+            return [self._load_item(known, base, index) for index in range(count)]
+        return load_members(self._outside, known, base)
+
+
+def _length_source(outside: Outside, known: Known, base: Any) -> Source:
+    expression = f"len({known.name})"
+    if type(known.value).__len__ is not base.__len__:
+        expression = f"{outside.guards.constant(base)}.__len__({known.name})"
+    return Source(expression, f"len({known.path})")
+
+
+def load_length(outside: Outside, known: Known, base: Any) -> Any:
+    count, source = base.__len__(known.value), _length_source(outside, known, base)
+    if outside.history.has_changed(source.path, count):
+        return outside.load(count, source)
+    outside.guards.forbid(f"{source.expression} != {count}", changed(source, count))
+    return count
+
+
+def load_members(outside: Outside, known: Known, base: Any) -> list[Any]:
+    """What iterating over a set, deque or dictionary gives. Constants stay constants."""
+    members = list(base.__iter__(known.value))
+    guards, iterator = outside.guards, known.name
+    if type(known.value).__iter__ is not base.__iter__:
+        iterator = f"{guards.constant(base)}.__iter__({known.name})"
+    source = Source(f"[*{iterator}]", f"list({known.path})", known.stability)
+    if all(type(member) is str for member in members):
+        guards.forbid(f"{source.expression} != {members!r}", f"the contents of {known.path} changed")
+        return members
+    name = guards.variable(source)
+    guards.forbid(f"len({name}) != {len(members)}", f"the size of {known.path} changed")
+    for index, member in enumerate(members):
+        inner = Source(f"{name}[{index}]", f"{source.path}[{index}]", known.stability)
+        if is_constant(member) and base is not collections.deque:
+            guards.require_equal(inner, member)
+        else:
+            members[index] = outside.load(member, inner)
+            if base is not collections.deque and (found := outside.find(member)):
+                found.is_compared = True
+    return members

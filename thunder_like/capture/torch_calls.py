@@ -1,0 +1,207 @@
+"""Hands a torch call to the recorder, and its results back to the frames."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.capture.guards import Source
+from thunder_like.capture.handlers import Failed
+from thunder_like.capture.pure import NotPlain, plain
+from thunder_like.capture.values import (
+    Text,
+    is_constant,
+    is_instance,
+    is_singleton,
+    is_tensor,
+    make_size,
+    numpy_types,
+    type_of,
+)
+from thunder_like.ir import BoundSymbol, NumberProxy, Symbol, Trace, Unsupported
+from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
+from thunder_like.ops.recording import TracedTensor, unwrap
+from thunder_like.ops.symbolic import SYMBOLIC_TYPES, from_torch, to_torch
+
+if TYPE_CHECKING:
+    from thunder_like.capture.tracer import Tracer
+
+# These use a tensor's memory, identity or place in autograd's graph, of which a trace has none.
+_NATIVE = set(
+    """apply_ as_subclass backward const_data_ptr data_ptr detach_ from_file frombuffer is_pinned
+    is_set_to is_shared is_inference map2_ map_ module_load numpy pin_memory record_stream
+    register_hook register_post_accumulate_grad_hook retain_grad set_ share_memory_ storage
+    storage_type untyped_storage __array__ __array_wrap__ __deepcopy__ __dir__ __dlpack__
+    __dlpack_device__ __format__ __reduce_ex__ __repr__ __setstate__""".split()
+)
+_READ_VALUES = {"item", "__bool__", "__int__", "__float__", "__index__", "int", "float", "nonzero"}
+_PYTHON_MODULES = {"torch.nn.functional": "torch.nn.functional", "torch.functional": "torch"}
+
+
+@functools.cache
+def _operations() -> dict[int, tuple[Any, str]]:
+    """Every function that the recorder can follow, with a name that reaches it."""
+    found: dict[str, Any] = {}
+    for prefix, namespace in torch_internals.OPERATOR_NAMESPACES.items():
+        names = [name for name in dir(namespace) if not name.startswith("__")]
+        found |= {f"{prefix}.{name}": getattr(namespace, name) for name in names}
+    for prefix, module in [("torch.linalg", torch.linalg), ("torch.special", torch.special),
+                           ("torch.fft", torch.fft), ("torch.nn.functional", torch.nn.functional),
+                           ("torch", torch.functional)]:  # fmt: skip
+        known = set(map(id, found.values()))
+        for name, value in vars(module).items():
+            is_own = getattr(value, "__module__", None) in _PYTHON_MODULES and name[0] != "_"
+            if id(value) in known or (type(value) is types.FunctionType and is_own):
+                found[f"{prefix}.{name}"] = value
+    for name in dir(torch.Tensor):
+        method = getattr(torch.Tensor, name)
+        owner = getattr(method, "__objclass__", None)
+        is_own = owner is torch_internals.TensorBase or type(method) is types.FunctionType
+        if is_own and (name[0] != "_" or name.endswith("__") or hasattr(torch.ops.aten, name)):
+            found[f"torch.Tensor.{name}"] = method
+    return {id(value): (value, name) for name, value in found.items() if callable(value)}
+
+
+def is_torch_operation(function: Any) -> bool:
+    kinds = (torch_internals.OpOverload, torch_internals.OpOverloadPacket)
+    return id(function) in _operations() or issubclass(type(function), kinds)
+
+
+def is_operand(value: Any) -> bool:
+    """Whether an operator between it and a tensor is torch's to carry out."""
+    return is_tensor(value) or is_instance(value, (int, float)) or is_constant(value)
+
+
+def _symbol(function: Any) -> Symbol | None:
+    if id(function) in _operations():
+        name = _operations()[id(function)][1]
+        if functools.reduce(lambda x, part: getattr(x, part, None), name.split(".")[1:], torch) is function:
+            return Symbol(name, function)
+    elif getattr(operator, getattr(function, "__name__", ""), None) is function:
+        return Symbol(f"operator.{function.__name__}", function)
+    return None
+
+
+class _Arguments:
+    """Turns what frames hold into what torch's own code can take."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.wrappers: list[TracedTensor] = []
+
+    def convert(self, value: Any) -> Any:
+        tracer, kind = self._tracer, type(value)
+        if is_constant(value):
+            return value
+        if is_tensor(value):
+            self.wrappers.append(tracer.tensors.wrapper(value, tracer.steps))
+            return self.wrappers[-1]
+        if issubclass(kind, NumberProxy):
+            return to_torch(value)
+        if issubclass(kind, list | tuple):
+            items = [self.convert(item) for item in tracer.sequences.items(value)]
+            return items if issubclass(kind, list) else tuple(items)
+        if kind is slice:
+            return slice(*self.convert((value.start, value.stop, value.step)))
+        if kind is Text or (is_singleton(value) and (is_instance(value, type) or not callable(value))):
+            return plain(tracer, value)
+        known = tracer.outside.find(value)
+        if kind is torch.Generator and known:
+            return tracer.outside.pin(known).value
+        if issubclass(kind, numpy_types("ndarray")) and not known:
+            tracer.arrays.share(value)
+            return value.copy("K")
+        raise NotPlain(f"a {type_of(value).__name__} is given to a torch function")
+
+
+def _result(tracer: Tracer, value: Any) -> Any:
+    kind = type(value)
+    if kind is TracedTensor:
+        visible = tracer.tensors.visible(value)
+        if visible is value and value.requires_grad and value.alias.parent is None and value.is_leaf:
+            raise Unsupported("a new leaf tensor requires a gradient")
+        return visible
+    if kind in SYMBOLIC_TYPES:
+        return from_torch(value)
+    if kind is torch.Size:
+        return make_size([from_torch(size) for size in value])
+    if issubclass(kind, list | tuple):
+        return kind([_result(tracer, item) for item in value])
+    if not is_constant(value):
+        raise Unsupported(f"a torch function returned a {kind.__name__} that cannot be traced")
+    return value
+
+
+def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    if name in _NATIVE:
+        raise Unsupported(f"{name} needs a real tensor")
+    if "attention" in name:
+        getter = tracer.guards.constant(torch_internals.attention_settings)
+        source = Source(f"{getter}()", "the choice of attention kernels")
+        tracer.guards.require_equal(source, torch_internals.attention_settings())
+    arguments, built, recorder = _Arguments(tracer), tracer.builder, tracer.tensors.recorder
+    args = [arguments.convert(argument) for argument in args]
+    kwargs = {key: arguments.convert(argument) for key, argument in kwargs.items()}
+    built.location, writes = tracer.location(), recorder.writes
+    try:
+        with recorder:
+            operands = map_leaves(unwrap, (args, kwargs))
+            start = len(built.lines)
+            result = function(*args, **kwargs)
+            visible = _result(tracer, result)
+    except Unsupported as error:
+        if name in _READ_VALUES:
+            raise Unsupported(f"{name.strip('_')}() needs a tensor's values") from None
+        raise Failed(f"{name or function}: {error}") from None
+    except Exception as error:
+        raise Failed(f"{name or function} raised {type(error).__name__}: {error}") from None
+    for proxy in recorder.placed:
+        entry = next(x for x in tracer.tensors.inputs.values() if x.proxy is proxy)
+        require_no_offset(tracer, entry.wrapper)
+    recorder.placed.clear()
+    if recorder.writes != writes:
+        tracer.tensors.note_writes(arguments.wrappers, tracer.steps)
+    elif len(built.lines) > start and not torch_internals.is_any_autocast_enabled():
+        children = tuple(built.lines[start:])
+        if (symbol := _symbol(function)) and all(type(x) is TracedTensor for x in leaves(result)):
+            output = map_leaves(unwrap, result)
+            line = BoundSymbol(symbol, tuple(operands[0]), operands[1], output, children, built.location)
+            line.tracked, line.recompute = children[0].tracked, built.recompute
+            tracer.calls.append(line)
+    return visible
+
+
+def require_no_offset(tracer: Tracer, wrapper: TracedTensor) -> None:
+    """A trace takes every input to start where its storage starts."""
+    if entry := tracer.tensors.input_under(wrapper):
+        offset = entry.known.value.storage_offset()
+        tracer.guards.forbid(
+            f"{'not ' if offset else ''}{entry.known.name}.storage_offset()",
+            f"{entry.known.path} starts elsewhere in its storage",
+        )
+        if offset:
+            raise Unsupported(f"the place of {entry.known.path} in its storage is used")
+
+
+def grouped_by_call(trace: Trace, calls: list[BoundSymbol]) -> Trace:
+    """Show the user's calls, wherever the rest of the trace needs nothing but their results."""
+    returned = set(tensors_in(trace.output))
+    parents: dict[BoundSymbol, BoundSymbol] = {}
+    for call in calls:
+        inside = set(call.children)
+        made = {x for child in call.children for x in child.outputs}
+        hidden = made.difference(call.outputs)
+        is_closed = made.issuperset(call.outputs) and returned.isdisjoint(hidden)
+        is_uniform = all(child.tracked == call.tracked for child in call.children)
+        if is_closed and is_uniform and all(inside.issuperset(trace.consumers.get(x, ())) for x in hidden):
+            parents.update(dict.fromkeys(call.children, call))
+    lines = list(dict.fromkeys(parents.get(line, line) for line in trace.lines))
+    return trace.derive(trace.stage, lines)
+
+

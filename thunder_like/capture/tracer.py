@@ -1,0 +1,159 @@
+"""The interpreter that traces: it runs on guarded values, and changes nothing outside."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from thunder_like.capture import calls
+from thunder_like.capture.ambient import Modes
+from thunder_like.capture.classes import Classes
+from thunder_like.capture.guards import Guards, Source, Stability
+from thunder_like.capture.history import History
+from thunder_like.capture.mappings import Mappings
+from thunder_like.capture.outside import Known, Outside
+from thunder_like.capture.pure import Arrays
+from thunder_like.capture.sequences import Sequences
+from thunder_like.capture.tensors import Tensors
+from thunder_like.capture.values import is_constant
+from thunder_like.interpreter import NULL, Code, Frame, Generator, Interpreter
+from thunder_like.ir import BoundSymbol, Location, Unsupported
+from thunder_like.ir.symbols import Builder
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+def slots(frame: Frame) -> list[Any]:
+    """All the values that a frame holds."""
+    return [*frame.variables, *frame.stack, frame.handled, frame.generator]
+
+
+def frame_key(frame: Frame | None) -> Any:
+    """All about a frame but its values."""
+    if frame is None:
+        return None
+    unbound = tuple([value is NULL for value in frame.variables])
+    return frame.code, id(frame.globals), frame.position, frame.generator is None, unbound
+
+
+@functools.lru_cache(maxsize=8192)
+def _interest(code: Code) -> int:
+    """People want to see their own line; failing that, torch's; and never ours."""
+    file = code.original.co_filename
+    if file.startswith((_OWN_FOLDER, "<frozen")) or file.endswith("contextlib.py"):
+        return 0
+    return 1 if file.startswith(_TORCH_FOLDER) else 2
+
+
+def locate(frames: Sequence[Frame]) -> Location | None:
+    best, interest = None, 0
+    for frame in reversed(frames):
+        if _interest(frame.code) > interest:
+            best, interest = frame, _interest(frame.code)
+            if interest == 2:
+                break
+    return best and Location(best.code.original.co_filename, best.line)
+
+
+class Tracer(Interpreter):
+    def __init__(self, builder: Builder, history: History) -> None:
+        super().__init__([])
+        self.builder = builder
+        self.steps = 0
+        self.guards = Guards(builder.names, self.location)
+        self.outside = Outside(self.guards, history)
+        self.outside.environment.locate = self.location
+        self.classes = Classes(self.outside)
+        self.sequences = Sequences(self.outside)
+        self.mappings = Mappings(self.outside, self.classes, self.sequences)
+        self.tensors = Tensors(self.outside)
+        self.modes = Modes(self.guards)
+        self.arrays = Arrays()
+        self.calls: list[BoundSymbol] = []  # the torch calls, each with its lines
+        self.cell_writes: dict[Known, Any] = {}
+        self.field_writes: dict[tuple[Known, Any], Any] = {}
+        self.generator_shadows: dict[Known, Generator] = {}
+        self.new_generators: list[Generator] = []
+        self.births: dict[int, tuple[int, Any]] = {}  # the step that made each fresh value
+        self.unbuildable: dict[int, str] = {}  # stand-ins that cannot leave the trace, and why
+
+    def begin(self, frames: Sequence[Frame]) -> list[str]:
+        """Take up real frames. Returns the prologue's parameters, one for each of their slots."""
+        parameters = []
+        for real in frames:
+            labels = [*real.code.names, *["stacked"] * len(real.stack), "handled", "generator"]
+            names = [self.guards.names.like(label) for label in labels]
+            sources = [Source(name, name) for name in names]
+            frame = self._shadow_frame(real, sources)
+            if real.generator is not None:
+                known = self.outside.find(self.outside.load(real.generator, sources[-1]))
+                assert known is not None
+                frame.generator = self.generator_shadows[known] = Generator(frame)
+            self.frames.append(frame)
+            parameters += names
+        return parameters
+
+    def _shadow_frame(self, real: Frame, sources: list[Source]) -> Frame:
+        *values, handled, _ = map(self.outside.defer, slots(real), sources)
+        count = len(real.variables)
+        return Frame(real.code, real.globals, values[:count], values[count:], real.position, handled)
+
+    def generator(self, generator: Generator) -> Generator:
+        """One that can be advanced without changing anything outside."""
+        known = self.outside.find(generator)
+        if known is None:
+            return generator
+        if known not in self.generator_shadows:
+            real, guards = generator.frame, self.guards
+            key = f"{guards.constant(frame_key)}({known.name}.frame)"
+            guards.forbid(f"{key} != {guards.constant(frame_key(real), 'place')}", f"{known.path} has moved on")
+            frame = None
+            if real is not None:
+                if real.generator is not None:
+                    raise Unsupported("a generator is resumed while it runs")
+                guards.constant(real.globals)  # the key holds only its identity
+                name = guards.variable(known.reaching(f"{guards.constant(slots)}({known.name}.frame)", ".slots"))
+                paths = [f"{known.path}.{index}" for index in range(len(slots(real)))]
+                sources = [Source(f"{name}[{i}]", path, Stability.FREE) for i, path in enumerate(paths)]
+                frame = self._shadow_frame(real, sources)
+            known.is_changed = True
+            self.generator_shadows[known] = Generator(frame)
+        return self.generator_shadows[known]
+
+    def new_generator(self, frame: Frame) -> Generator:
+        self.new_generators.append(Generator(frame))
+        return self.new_generators[-1]
+
+    def location(self) -> Location | None:
+        return locate(self.frames)
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = calls.dispatch(self, function, args, kwargs)
+        if type(result) is not Frame and id(result) not in self.births and not is_constant(result):
+            self.births[id(result)] = self.steps, result
+        return result
+
+    def elements(self, sequence: Any) -> Sequence[Any]:
+        return self.sequences.items(sequence)
+
+    def passing(self, error: BaseException, frame: Frame) -> None:
+        self.births.setdefault(id(error), (self.steps, error))
+
+    def namespace(self, frame: Frame) -> dict[str, Any]:
+        if id(frame.globals) not in calls.OWN_NAMESPACES:
+            self.outside.namespace(frame.globals)
+        return frame.globals
+
+    def close(self) -> None:
+        """Let go of the program's objects now, and not at the next garbage collection."""
+        self.modes.restore()
+        for generator in (*self.new_generators, *self.generator_shadows.values()):
+            generator.frame = None  # or its finalizer would run traced code natively
+        self.outside.environment.locate = lambda: None
+        for part in (self.outside, self.tensors, self.guards, self):
+            vars(part).clear()

@@ -1,0 +1,142 @@
+"""The kinds of values in traced frames.
+
+Note [Real objects]
+Frames hold the program's real objects. One that existed before the segment is *outside*: it is
+read only through guards and never changed while tracing. One that the segment made is *fresh*,
+and is used directly. Only what cannot be real has a stand-in: traced tensors, number proxies
+and the classes here.
+"""
+
+import enum
+import re
+import sys
+import threading
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.ir import FloatProxy, IntegerProxy, NumberProxy
+from thunder_like.ops.recording import TracedTensor
+
+
+class SymbolicSize(tuple[Any, ...]):
+    """A `torch.Size` that holds a number proxy."""
+
+
+def make_size(items: Any) -> Any:
+    symbolic = any(isinstance(item, NumberProxy) for item in items)
+    return SymbolicSize(items) if symbolic else torch.Size(items)
+
+
+@dataclass(eq=False)
+class Text:
+    """A string that changes between calls. It is guarded only if the program looks into it."""
+
+    expression: str
+    hint: str
+
+
+@dataclass(eq=False)
+class View:
+    """The keys, values or items of a dictionary."""
+
+    mapping: Any
+    part: str
+    kind: type
+
+
+_REAL_TYPES: dict[type, type] = {
+    TracedTensor: torch.Tensor,
+    IntegerProxy: int,
+    FloatProxy: float,
+    SymbolicSize: torch.Size,
+    Text: str,
+}
+
+
+def type_of(value: Any) -> type:
+    """The type that the value has in eager."""
+    kind = type(value)
+    return value.kind if kind is View else _REAL_TYPES.get(kind, kind)  # type: ignore[no-any-return]
+
+
+def is_instance(value: Any, kinds: Any) -> bool:
+    """Unlike `isinstance`, it never runs code of the value's."""
+    return issubclass(type_of(value), kinds)
+
+
+def is_tensor(value: Any) -> bool:
+    return torch.Tensor in type(value).__mro__
+
+
+DESCRIPTOR_TYPES = (
+    types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType,
+)  # fmt: skip
+_SINGLETON_TYPES = (
+    type, types.ModuleType, enum.Enum, types.CodeType, *DESCRIPTOR_TYPES,
+    torch_internals.OpOverload, torch_internals.OpOverloadPacket,
+)  # fmt: skip
+_UNIQUE_VALUE_TYPES = {
+    types.NoneType, bool, types.EllipsisType, types.NotImplementedType,
+    torch.dtype, torch.layout, torch.memory_format,
+}  # fmt: skip
+_VALUE_TYPES = {
+    int, float, complex, str, bytes, range, torch.device, torch.Size, torch.finfo, torch.iinfo,
+    re.Pattern, re.Match, types.GenericAlias, types.UnionType, *_UNIQUE_VALUE_TYPES,
+}  # fmt: skip
+
+
+def is_unique_value(value: Any) -> bool:
+    """Whether it is a constant that `is` can compare."""
+    return type(value) in _UNIQUE_VALUE_TYPES
+
+
+def is_singleton(value: Any) -> bool:
+    """Whether it is an object, such as a class, that guards know by its identity."""
+    kind = type(value)
+    if kind is types.BuiltinFunctionType:
+        return value.__self__ is None or isinstance(value.__self__, type | types.ModuleType)
+    return (
+        issubclass(kind, _SINGLETON_TYPES)
+        or kind.__module__ == "typing"
+        or (kind.__module__ == "numpy" and callable(value) and not hasattr(value, "shape"))
+    )
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it is immutable all through, so that only its value matters."""
+    kind = type(value)
+    if kind in _VALUE_TYPES:
+        return True
+    if kind is tuple or kind is frozenset:
+        return all(map(is_constant, value))
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    return issubclass(kind, numpy_types("number", "bool_", "dtype"))
+
+
+def numpy_types(*names: str) -> tuple[type, ...]:
+    numpy = sys.modules.get("numpy")  # if the program has not imported it, there are none
+    return tuple([getattr(numpy, name) for name in names]) if numpy else ()
+
+
+def differs(value: Any, constant: Any) -> bool:
+    """Unlike `!=`, it tells 1 from 1.0 and True, tells the zeros apart, and accepts a NaN."""
+    kind = type(constant)
+    if type(value) is not kind:
+        return True
+    if kind is tuple or kind is list:
+        return len(value) != len(constant) or any(map(differs, value, constant))
+    if kind is int or kind is str or kind is bytes:
+        return bool(value != constant)
+    return value is not constant and repr(value) != repr(constant)
+
+
+def instance_dict(value: Any) -> Any:
+    """`value.__dict__`, without running code of its class."""
+    if issubclass(type(value), threading.local):
+        return threading.local.__getattribute__(value, "__dict__")
+    return object.__getattribute__(value, "__dict__")

@@ -1,0 +1,75 @@
+"""A compiled stretch of a call: guards, a program, and what to do with its results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from thunder_like import torch_internals
+from thunder_like.capture import Break, History, Miss, capture, locate
+from thunder_like.executors.base import Executor
+from thunder_like.interpreter import Frame
+from thunder_like.ir import Location
+from thunder_like.ir.printing import Listing
+from thunder_like.runtime.pipeline import Compilation, Transform
+from thunder_like.runtime.program import Program
+
+
+@dataclass(frozen=True)
+class Options:
+    executors: Sequence[Executor] | None = None
+    transforms: Sequence[Transform] = ()
+    dynamic: bool | None = None
+    fullgraph: bool = False
+    freeze: bool = False
+
+
+class GraphBreakError(RuntimeError):
+    """Under `fullgraph=True`, a call is not one trace."""
+
+    def __init__(self, stop: Break) -> None:
+        where = f'\n  File "{stop.location.file}", line {stop.location.line}\n    {stop.location}' if stop.location else ""
+        super().__init__(f"fullgraph=True, but the call is not one trace: {stop.reason}{where}")
+
+
+class Segment:
+    __slots__ = (
+        "alone", "cause", "compilation", "epilogue", "guards", "location", "program", "prologue",
+        "run", "stop",
+    )  # fmt: skip
+
+    def __init__(self, frames: Sequence[Frame], history: History, options: Options) -> None:
+        self.location: Location | None = locate(frames)
+        self.cause: Miss | None = None  # why the one before it was not enough
+        self.alone = (self,)
+        self.compilation = Compilation(options.executors, options.transforms)
+        self.program: Program | None = None
+        self.run: Callable[..., Any] = lambda *inputs: ()
+        with self.compilation.timing("capture"), capture(frames, history, options.freeze) as captured:
+            self.stop = stop = captured.stop
+            if stop and options.fullgraph:
+                if stop.kind in (Break.Kind.STEP, Break.Kind.FRAME):
+                    raise GraphBreakError(stop)
+            elif captured.trace is not None and not captured.trace.lines:
+                self.compilation.stages.append(captured.trace)
+            elif captured.trace is not None:
+                self.compilation.frozen = captured.frozen
+                self.compilation.bucket_bytes = torch_internals.active_bucket_bytes()
+                self.program = Program(captured.trace, self.compilation)
+                self.run, self.compilation.frozen = self.program.function, {}
+            self.guards: Listing = captured.write_prologue()
+            self.prologue = self.guards.function
+            is_usable = captured.epilogue is not None and not (stop and options.fullgraph)
+            self.epilogue: Any = captured.epilogue.function if captured.epilogue and is_usable else None
+        seconds = self.compilation.seconds
+        seconds["capture"] -= sum(seconds.values()) - seconds["capture"]
+
+
+@dataclass
+class Place:
+    """A point in a program, with the segments that start there, oldest first."""
+
+    history: History
+    segments: list[Segment] = field(default_factory=list)
+    is_native: bool = False  # whether compiling has been given up
