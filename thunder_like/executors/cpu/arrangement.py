@@ -147,8 +147,9 @@ class _Arrangement:
     def _loops_around_rows(self) -> list[Loop]:
         """From the parallel one inward. See Note [Two kinds of reduction]."""
         stage, lane = self.stage, self.lane
-        outer = [stage.share] if stage.share else []
-        outer += [a for a in self.axes if a is not lane and a not in stage.reduced | stage.shared]
+        # In the order of memory, so that a thread meets the same data as in the kernel before.
+        places = dict.fromkeys(stage.share if a in stage.shared else a for a in self.axes)
+        outer = [a for a in places if a and a is not lane and a not in stage.reduced]
         inner = []
         if stage.shared - stage.reduced:
             inner.append(Loop([a for a in self.axes if a in stage.shared], part=stage.share))

@@ -40,6 +40,14 @@ def generate(body: Sequence[Statement], arguments: Arguments) -> Kernel:
     return generator.f
 
 
+def _unravel(flat: Value, extents: Sequence[Value]) -> list[Value]:
+    point = []
+    for extent in reversed(extents[1:]):
+        point.append(flat % extent)
+        flat = flat // extent
+    return [flat, *reversed(point)]
+
+
 class _Generator:
     def __init__(self, arguments: Arguments) -> None:
         self.f = Kernel()
@@ -127,13 +135,9 @@ class _Generator:
             return
         *outer, length = extents
         with f.when(start < stop), f.loop(start // length, (stop - 1) // length + 1) as row:
-            point, rest = [], row
-            for extent in reversed(outer[1:]):
-                point.append(rest % extent)
-                rest = rest // extent
-            passed = row * length
+            point, passed = _unravel(row, outer), row * length
             with f.loop(f.maximum(start - passed, 0), f.minimum(stop - passed, length)) as index:
-                yield [rest, *reversed(point), index]
+                yield [*point, index]
 
     def vector_loop(self, loop: Loop, start: Value, stop: Value, extent: Value) -> None:
         """See Note [Ragged ends]."""
@@ -215,9 +219,9 @@ class _Generator:
                 f.fail_if(f.any(f.compare("uge", index, self.size(member.data))))
                 return index
         operands = [self.values[operand] for operand in member.operands]
-        if member.operation in COMPARISONS and self.counts_lanes(member.operands[0]):
-            if operands[1].lanes == 1:
-                return self.compare_counter(member.operation, member.operands[0], operands[1])
+        is_against_scalar = member.operation in COMPARISONS and operands[1].lanes == 1
+        if is_against_scalar and self.counts_lanes(member.operands[0]):
+            return self.compare_counter(member.operation, member.operands[0], operands[1])
         source = member.operands[-1].dtype
         if member.operation == "convert":
             return elements.convert(operands[0], source, member.dtype)
