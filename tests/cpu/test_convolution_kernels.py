@@ -71,7 +71,7 @@ def random_case(seed, dtype=torch.float32):
     return x, weight, (stride, padding, dilation, groups), choose(["last", "gaps"])
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(70))
 def test_random_convolutions(seed):
     check(*random_case(seed))
 

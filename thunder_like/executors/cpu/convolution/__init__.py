@@ -1,10 +1,13 @@
 """Convolution and pooling in the channels-last layout."""
 
+from dataclasses import replace
+
 from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.convolution import symbols
+from thunder_like.executors.cpu.convolution.functions import with_recipe
 from thunder_like.executors.cpu.convolution.fusion import fuse_epilogues, with_frozen_weights
 from thunder_like.executors.cpu.convolution.routes import prefers_channels_last, use_our_kernels
-from thunder_like.ir import BoundSymbol, Symbol, Trace
+from thunder_like.ir import BoundSymbol, NumberProxy, Symbol, Trace
 from thunder_like.transforms.freeze import fold_constants
 from thunder_like.transforms.layout import prefer_channels_last
 
@@ -18,4 +21,7 @@ def after_grad(trace: Trace, context: Context) -> Trace:
 
 
 def implement(line: BoundSymbol) -> Symbol | None:
-    return line.symbol if line.symbol in symbols.ALL else None
+    symbol = line.symbol
+    if symbol not in symbols.WITH_EPILOGUE or any(isinstance(n, NumberProxy) for n in line.uses):
+        return symbol if symbol in symbols.ALL else None
+    return replace(symbol, function=with_recipe(symbol.function, *line.args, **line.kwargs))

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from thunder_like.executors.cpu.convolution.epilogue import Epilogue, Writer
+from thunder_like.executors.cpu.convolution.epilogue import Writer
 from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep, flattened
 from thunder_like.executors.cpu.convolution.records import (
     Number,
@@ -25,14 +26,15 @@ from thunder_like.executors.cpu.convolution.records import (
     in_vectors,
     look_up,
     parts,
-    thread_scratch,
+    rounded_up,
 )
-from thunder_like.executors.cpu.convolution.weights import Packing, Weight, packed
+from thunder_like.executors.cpu.convolution.steps import Step
+from thunder_like.executors.cpu.convolution.weights import panel_format
 from thunder_like.executors.cpu.convolution.windows import Staging, Windows, window_size
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.native.emitter import Variable
+from thunder_like.executors.cpu.native.recipes import Table
 from thunder_like.executors.cpu.products.matrices import Matrix
-from thunder_like.executors.cpu.products.resources import Table
 from thunder_like.executors.cpu.products.tiles import Sums, Tile, choose_tile, multiplies_pairs
 
 _BLOCK_DEPTH = 512
@@ -50,65 +52,51 @@ class _Blocks(NamedTuple):
     panels: Number
     blocks: Number
     depth: Number
-    task_panels: Number
+    splits: Number  # of the panels, among the tasks of one window
     block_panels: Number
     source_start: Number
     staged_words: Number  # zero if the source is read in place
     thread_words: Number
 
 
-@dataclass(frozen=True)
-class Direct:
-    """One sweep, ready to run."""
-
-    launch: Callable[..., None]
-    tasks: int
-    packing: Packing
-    thread_words: int
-    numbers: tuple[int, ...]
-
-    def __call__(
-        self, source: torch.Tensor, weight: Weight, result: torch.Tensor, epilogue: Epilogue
-    ) -> None:
-        panels, scratch = packed(weight, self.packing), thread_scratch(self.thread_words)
-        self.launch(self.tasks, source, panels, scratch, result, *epilogue, *self.numbers)
-
-
-def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Direct:
+def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
     pairs = _can_pair(sweep, target)
     tile = choose_tile(target, 1 << 20, 1 << 20, pairs)
-    packing = Packing.of(sweep, tile)
+    form = panel_format(sweep, tile)
     sweep = flattened(_in_words(sweep) if pairs else sweep)
     source = sweep.source
     in_place = source.dtype == torch.float32 and source.has_adjacent_channels
     staged = bool(sweep.taps) and (sweep.needs_padding or not in_place)
     panels = _panels(sweep, tile)
-    lines, width, task_panels = _split(sweep, tile, len(panels), staged, threads)
+    lines, width, splits = _split(sweep, tile, len(panels), staged, threads)
     staging = Staging.of(sweep, width)
     windows = Windows.over(sweep, lines, width, staging if staged else None)
     line, pixel = (staging.staged_line, staging.channels) if staged else source.strides[2:]
     blocks = _blocks(sweep, line, pixel)
     depths = [sum(words for _, words in block) for block in blocks]
-    block_panels = even_part(task_panels, _BLOCK_WORDS // (max(*depths, 1) * tile.columns))
+    block_panels = even_part(
+        parts(len(panels), splits), _BLOCK_WORDS // (max(*depths, 1) * tile.columns)
+    )
     runs = list(itertools.accumulate(map(len, blocks), initial=0))
     block_rows = zip(runs, runs[1:], itertools.accumulate(depths, initial=0), strict=False)
     staged_words = staging.words(lines) if staged else 0
     partial_tiles = parts(lines * width, tile.rows) * block_panels if len(blocks) > 1 else 0
     words = 2 * windows.table_words + staged_words + partial_tiles * tile.rows * tile.columns
     plan = _Blocks(
-        *(Table(itertools.chain(*rows)) for rows in (panels, itertools.chain(*blocks), block_rows)),
+        panel_table=Table(itertools.chain(*panels)),
+        run_table=Table(itertools.chain(*itertools.chain(*blocks))),
+        block_table=Table(itertools.chain(*block_rows)),
         panels=len(panels),
         blocks=len(blocks),
         depth=sum(depths),
-        task_panels=task_panels,
+        splits=splits,
         block_panels=block_panels,
         source_start=sweep.down.origin * line + sweep.across.origin * pixel,
         staged_words=staged_words,
         thread_words=words,
     )
     launch = _kernel(tile, source.dtype, sweep.result.dtype, curve)
-    tasks = windows.total * parts(len(panels), task_panels)
-    return Direct(launch, tasks, packing, words, (*windows, *staging, *plan))
+    return Step(launch, windows.total * splits, form, words, (*windows, *staging, *plan))
 
 
 def _can_pair(sweep: Sweep, target: Target) -> bool:
@@ -139,7 +127,7 @@ def _panels(sweep: Sweep, tile: Tile) -> list[tuple[int, int, int]]:
 def _split(
     sweep: Sweep, tile: Tile, panels: int, staged: bool, threads: int
 ) -> tuple[int, int, int]:
-    """The lines and the width of a window, and how many panels a task takes."""
+    """The lines and the width of a window, and how many tasks share its panels."""
     pixels = sweep.source.shape[0] * sweep.down.count * sweep.across.count
     depth = max(len(sweep.taps) * sweep.filter.summed, 4)
     work = pixels * depth * sweep.result.shape[1]
@@ -153,7 +141,10 @@ def _split(
         most = min(most, max(parts(pixels, wanted), 2 * tile.rows))
     lines, width = window_size(sweep, most, tile.rows)
     windows = Windows.over(sweep, lines, width, None).total
-    return lines, width, parts(panels, min(parts(wanted, windows), panels))
+    splits = parts(wanted, windows)
+    if 1 < windows * splits < 2 * threads * _TASKS_PER_THREAD:  # or some threads would wait long
+        splits = rounded_up(splits, threads // math.gcd(windows, threads))
+    return lines, width, min(splits, panels)
 
 
 def _blocks(sweep: Sweep, line: int, pixel: int) -> list[list[tuple[int, int]]]:
@@ -211,8 +202,8 @@ class _Builder:
             with k.when(plan.staged_words > 0):
                 staged = Matrix(self.staged, torch.float32, 1)
                 base.set(self.staging.copy(k, self.source, window, staged))
-            first = task // self.windows.total * plan.task_panels
-            last = k.minimum(first + plan.task_panels, plan.panels)
+            split = task // self.windows.total
+            first, last = (plan.panels * n // plan.splits for n in (split, split + 1))
             with k.loop(first, last, plan.block_panels) as start, k.loop(0, plan.blocks) as block:
                 stop = k.minimum(start + plan.block_panels, last)
                 self._multiply_block(base.get(), pixels, start, stop, block)
@@ -282,13 +273,12 @@ class _Builder:
 
         def write(at: Value, lanes: int) -> None:
             starts = range(0, tile.rows * tile.columns, tile.columns)
-            values = [k.load(self.finished + start + at, lanes) for start in starts]
-            writer.write(pixels, channel + at, values)
+            values = [[k.load(self.finished + start + at, lanes)] for start in starts]
+            writer.write(pixels, [channel + at], values)
 
-        with k.when(writer.is_plain & count.equals(tile.columns)) as otherwise:
-            for pixel, values in zip(pixels, sums, strict=True):
-                for vector, value in enumerate(values):
-                    writer.result.store(pixel, channel + vector * tile.lanes, value)
+        with k.when(count.equals(tile.columns)) as otherwise:
+            starts = [channel + start for start in range(0, tile.columns, tile.lanes)]
+            writer.write(pixels, starts, sums)
             otherwise()
             tile.store(self.finished, tile.columns, sums)
             in_vectors(k, count, write)

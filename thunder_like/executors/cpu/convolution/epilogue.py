@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from thunder_like.executors.cpu import mathematics
 from thunder_like.executors.cpu.convolution.records import declare_tensor
 from thunder_like.executors.cpu.native import Kernel, Value
+from thunder_like.executors.cpu.products.tiles import Sums
 
 
 def _hardswish(x: Value) -> Value:
@@ -45,12 +47,18 @@ class Writer:
         self._k, self._curve = k, CURVES.get(curve, self._clamp)
         self.result = declare_tensor(k, dtype)
         self._scale, self._shift = k.pointer("float"), k.pointer("float")
-        self._residual = declare_tensor(k, dtype)
+        residual = declare_tensor(k, dtype)
         self._low, self._high = (k.cast("fptrunc", k.real(), "float") for _ in range(2))
-        self._has_residual = self._residual.pointer.differs(0)
+        self._has_residual = residual.pointer.differs(0)
+        # One vector that adds nothing stands in for all of an absent residual.
+        nothing = replace(residual, pointer=k.stack(residual.pointer.pointee, k.target.lanes(4)))
+        nothing.store(0, 0, k.constant(-0.0, "float", k.target.lanes(4)))
+        chosen = k.select(self._has_residual, residual.pointer, nothing.pointer)
+        self._residual = replace(residual, pointer=chosen)
+        self._residual_mask = k.cast("sext", self._has_residual, "i64")
         by_channel = self._scale.differs(0) | self._shift.differs(0)
         clamps = (self._low > -math.inf) | (self._high < math.inf)
-        self.is_plain = ~(by_channel | clamps | self._has_residual | bool(curve))
+        self._is_plain = ~(by_channel | clamps | self._has_residual | bool(curve))
 
     def prefetch(self, pixels: Sequence[Value], channel: Value, count: int) -> None:
         k = self._k
@@ -63,17 +71,27 @@ class Writer:
                 for start in starts:
                     k.prefetch(self._residual.at(pixel, start))
 
-    def write(self, pixels: Sequence[Value], channel: Value, sums: Sequence[Value]) -> None:
-        """Store one vector of channels for each pixel's offset, in order."""
-        k, lanes = self._k, sums[0].lanes
-        scale = self._by_channel(self._scale, channel, lanes, 1.0)
-        shift = self._by_channel(self._shift, channel, lanes, -0.0)
-        values = [k.variable(k.fma(value, scale, shift)) for value in sums]
-        with k.when(self._has_residual):
-            for pixel, value in zip(pixels, values, strict=True):
-                value.set(value.get() + self._residual.load(pixel, channel, lanes))
-        for pixel, value in zip(pixels, values, strict=True):
-            self.result.store(pixel, channel, self._curve(value.get()))
+    def write(self, pixels: Sequence[Value], channels: Sequence[Value], sums: Sums) -> None:
+        """Store, for each pixel's offset in order, the vectors that start at `channels`."""
+        k, lanes = self._k, sums[0][0].lanes
+
+        def store(finish: Callable[[Value, Value, Value], Value]) -> None:
+            for pixel, vectors in zip(pixels, sums, strict=True):
+                for channel, vector in zip(channels, vectors, strict=True):
+                    self.result.store(pixel, channel, finish(vector, pixel, channel))
+
+        with k.when(self._is_plain) as otherwise:
+            store(lambda vector, *place: vector)
+            otherwise()
+            scales = {n: self._by_channel(self._scale, n, lanes, 1.0) for n in channels}
+            shifts = {n: self._by_channel(self._shift, n, lanes, -0.0) for n in channels}
+
+            def finish(vector: Value, pixel: Value, channel: Value) -> Value:
+                affine = k.fma(vector, scales[channel], shifts[channel])
+                residual = self._residual.load((pixel + channel) & self._residual_mask, 0, lanes)
+                return self._curve(affine + residual)
+
+            store(finish)
 
     def _clamp(self, x: Value) -> Value:
         return self._k.minimum(self._high, self._k.maximum(self._low, x))

@@ -25,18 +25,20 @@ from thunder_like.executors.cpu.convolution.geometry import (
 )
 from thunder_like.executors.cpu.convolution.records import planner
 from thunder_like.executors.cpu.convolution.sliding import plan_sliding, plan_sliding_gradient
+from thunder_like.executors.cpu.convolution.steps import Step
 from thunder_like.executors.cpu.convolution.strips import (
     describe_strips,
     gradient_suits_strips,
     suits_strips,
 )
 from thunder_like.executors.cpu.convolution.weight_gradient import plan_weight_gradient
-from thunder_like.executors.cpu.convolution.weights import Weight
+from thunder_like.executors.cpu.convolution.weights import Weight, as_tensor
 from thunder_like.executors.cpu.convolution.winograd import plan_winograd, suits_winograd
 from thunder_like.executors.cpu.convolution.winograd_gradient import plan_winograd_gradient
 from thunder_like.executors.cpu.native import Target, current_target, empty_strided
+from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
 
-Step = Callable[..., None]
+Run = Callable[..., None]
 Described = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and strides
 
 
@@ -57,13 +59,36 @@ def convolve_transposed(
 def _sweep(
     x: torch.Tensor, weight: Weight, settings: Any, sizes: Pair | None, curve: str, finish: Epilogue
 ) -> torch.Tensor:
-    operands = (x.shape, x.stride()), (weight.shape, weight.stride()), x.dtype
+    operands = (x.shape, x.stride()), (weight.shape, as_tensor(weight).stride()), x.dtype
     machine = current_target(), torch.get_num_threads()
     layout, steps = _plan_sweeps(*operands, settings, sizes, curve, *machine)
     result = empty_strided(*layout)
     for step in steps:
         step(x, weight, result, finish)
     return result
+
+
+def with_recipe(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
+    """`convolve` or `convolve_transposed`, for proxies with static layouts: see Note [Recipes].
+
+    A run that may have to be done again has no recipe.
+    """
+    x, weight, settings, sizes = (*args, None)[:4]
+    operands = (x.shape, x.strides), (weight.shape, weight.strides), x.dtype, settings, sizes
+    machine = current_target(), torch.get_num_threads()
+    layout, runs = _plan_sweeps(*operands, kwargs.get("curve", ""), *machine)
+    steps = [run for run in runs if isinstance(run, Step)]
+
+    def recipe(source: Any, filters: Any, *rest: Any, curve: str = "", **epilogue: Any) -> Recipe:
+        result, finish = Fresh(*layout), Epilogue(**epilogue)
+        launches = [
+            each for step in steps for each in step.launches(source, filters, result, finish)
+        ]
+        return Recipe(launches, [result])
+
+    planned: Any = functools.partial(function)
+    planned.recipe = recipe
+    return planned if steps == runs else function
 
 
 def weight_gradient(
@@ -87,7 +112,7 @@ def _plan_sweeps(
     curve: str,
     target: Target,
     threads: int,
-) -> tuple[Layout, list[Step]]:
+) -> tuple[Layout, list[Run]]:
     x, weight = (Layout(tuple(shape), strides, dtype) for shape, strides in (source, filters))
     settings = Settings(*settings)
     if sizes is None:
@@ -104,7 +129,7 @@ def _plan_sweeps(
     return result, [_plan_sweep(sweep, curve, target, threads) for sweep in sweeps]
 
 
-def _plan_sweep(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
+def _plan_sweep(sweep: Sweep, curve: str, target: Target, threads: int) -> Run:
     exact = functools.partial(plan_direct, sweep, curve, target, threads)
     if not suits_winograd(sweep, target):
         return exact()
@@ -120,7 +145,7 @@ def _plan_weight_gradient(
     settings: Any,
     target: Target,
     threads: int,
-) -> Step:
+) -> Run:
     gradient, x, result = (Layout(tuple(a), b, dtype) for a, b in (first, second, third))
     settings = Settings(*settings)
     sweep = forward_sweep(x, result, gradient, settings)
@@ -138,7 +163,7 @@ def _plan_weight_gradient(
     return _if_finite(lambda first, second, sums: swapped(second, first, sums), exact)
 
 
-def _if_finite(quick: Step, plan_exact: Callable[[], Step]) -> Step:
+def _if_finite(quick: Run, plan_exact: Callable[[], Run]) -> Run:
     """Infinities and NaNs must reach just the results that they reach in eager."""
 
     def step(*operands: Any) -> None:

@@ -32,7 +32,7 @@ from thunder_like.executors.cpu.native import (
     current_target,
     empty_strided,
 )
-from thunder_like.executors.cpu.products.resources import Table
+from thunder_like.executors.cpu.native.recipes import Table
 
 Windows: TypeAlias = tuple[Pair, Pair, Pair] | None  # size, stride and padding; None if adaptive
 # An average's: a number, or whether to count "padded" windows or just what is "inside" the image.

@@ -5,21 +5,23 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from thunder_like.executors.cpu.convolution.epilogue import Epilogue, Writer
+from thunder_like.executors.cpu.convolution.epilogue import Writer
 from thunder_like.executors.cpu.convolution.records import (
+    Number,
     declare,
     declare_tensor,
     fail_unless_finite,
     look_up,
     parts,
 )
+from thunder_like.executors.cpu.convolution.steps import Step
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, Pattern, Places, Strips, Walk
-from thunder_like.executors.cpu.convolution.weights import Weight, packed
+from thunder_like.executors.cpu.convolution.weights import Format
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel, empty
 from thunder_like.executors.cpu.products.matrices import Matrix
 
@@ -27,63 +29,36 @@ _AHEAD = 256  # elements past the next strip
 _MOVED_WORDS = 1 << 12  # by one task of the kernels that rearrange weights
 
 
-@dataclass(frozen=True)
-class _Vectors:
-    """A format of weights."""
-
-    places: Places
-    launch: Callable[..., None]
-
-    def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        places = self.places
-        vectors = empty((places.vectors * places.steps * places.lanes,), torch.float32)
-        _move(self.launch, places, weight, vectors, 1)
-        return vectors
+class _Moving(NamedTuple):
+    lane_offsets: Number
+    step_offsets: Number
+    tasks: Number
+    vectors: Number
+    steps: Number
 
 
-def _move(
-    launch: Callable[..., None],
-    places: Places,
-    weight: torch.Tensor,
-    vectors: torch.Tensor,
-    copies: int,
-) -> None:
-    count, steps = places.vectors, places.steps
-    tasks = parts(count * steps * places.lanes, _MOVED_WORDS)
-    launch(
-        tasks,
-        weight,
-        vectors,
-        places.lane_offsets,
-        places.step_offsets,
-        tasks,
-        count,
-        steps,
-        copies,
-    )
+def _moving_plan(places: Places) -> _Moving:
+    tasks = parts(places.vectors * places.steps * places.lanes, _MOVED_WORDS)
+    return _Moving(places.lane_offsets, places.step_offsets, tasks, places.vectors, places.steps)
 
 
-def plan_sliding(strips: Strips, curve: str, target: Target) -> Callable[..., None]:
-    (pattern, walk, places), tasks, dtype = strips, strips.tasks, strips.places.filter.dtype
-    launch = _kernel(pattern, dtype, curve, target)
-    form = _Vectors(places, _moving_kernel(pattern.lanes, dtype, True, target))
-
-    def run(source: torch.Tensor, weight: Weight, result: torch.Tensor, epilogue: Epilogue) -> None:
-        launch(tasks, source, packed(weight, form), *walk, result, *epilogue)
-
-    return run
+def plan_sliding(strips: Strips, curve: str, target: Target) -> Step:
+    (pattern, walk, places), dtype = strips, strips.places.filter.dtype
+    moving, pack = _moving_plan(places), _moving_kernel(pattern.lanes, dtype, True, target)
+    form = Format(places, walk.vectors * walk.vector_words, pack, moving.tasks, moving)
+    return Step(_kernel(pattern, dtype, curve, target), strips.tasks, form, 0, walk)
 
 
 def plan_sliding_gradient(strips: Strips, target: Target) -> Callable[..., None]:
     """The function raises IndexError if a sum is not finite, which padding may have caused."""
     (pattern, walk, places), tasks, dtype = strips, strips.tasks, strips.places.filter.dtype
     launch = _gradient_kernel(pattern, dtype, target)
-    add_parts = _moving_kernel(pattern.lanes, dtype, False, target)
+    moving, add_parts = _moving_plan(places), _moving_kernel(pattern.lanes, dtype, False, target)
 
     def run(factors: torch.Tensor, source: torch.Tensor, result: torch.Tensor) -> None:
         sums = empty((walk.splits * walk.vectors * walk.vector_words,), torch.float32)
-        launch(tasks, source, sums, *walk, factors)
-        _move(add_parts, places, result, sums, walk.splits)
+        launch(tasks, source, sums, factors, *walk)
+        add_parts(moving.tasks, result, sums, *moving, walk.splits)
 
     return run
 
@@ -95,21 +70,19 @@ def _moving_kernel(
     """Packs a weight, or else adds up copies of a packed one and unpacks their sum."""
     k = Kernel()
     weight, vectors = declare_tensor(k, dtype), k.pointer("float")
-    lane_offsets, step_offsets, tasks, count, steps, copies = (k.integer() for _ in range(6))
+    lane_offsets, step_offsets, tasks, count, steps = declare(k, _Moving)
     probe = k.variable(k.constant(0, "float", lanes))
     with k.loop(count * k.first // tasks, count * k.last // tasks) as vector:
         rows = [weight.starting_at(offset, 0) for offset in look_up(lane_offsets, vector, lanes)]
         with k.loop(0, steps) as step:
-            (offset,), place = (
-                look_up(step_offsets, step),
-                vectors + (vector * steps + step) * lanes,
-            )
+            (offset,) = look_up(step_offsets, step)
+            place = vectors + (vector * steps + step) * lanes
             if packs:
                 for lane, row in enumerate(rows):
                     k.store(place + lane, row.load(offset, 0))
             else:
                 total = k.variable(k.load(place, lanes))
-                with k.loop(1, copies) as copy:
+                with k.loop(1, k.integer()) as copy:
                     total.set(total.get() + k.load(place + copy * count * steps * lanes, lanes))
                 probe.set(k.fma(total.get(), 0.0, probe.get()))
                 for lane, row in enumerate(rows):
@@ -127,12 +100,10 @@ class _Strip(NamedTuple):
 
 
 class _Walker:
-    """Declares a kernel's source, its weights and a `Walk`, and emits the loops."""
+    """Declares a `Walk` as a kernel's next arguments, and emits its loops."""
 
-    def __init__(self, pattern: Pattern, dtype: torch.dtype) -> None:
-        self.k = k = Kernel()
-        self.pattern = pattern
-        self.source, self.weights = declare_tensor(k, dtype), k.pointer("float")
+    def __init__(self, k: Kernel, pattern: Pattern, source: Matrix) -> None:
+        self.k, self.pattern, self.source = k, pattern, source
         self.walk = declare(k, Walk)
         self.zeros = k.cast("inttoptr", self.walk.zeros, "ptr")
         self._columns = [column for column, _ in pattern.uses]
@@ -216,10 +187,10 @@ class _Walker:
             for n in range(pattern.shuffles):
                 body(weights + offset + n * step_words, self._uses(pointers, source_channel, n))
             if not pattern.shuffles:
-                with k.loop(0, self.walk.summed) as n:
+                with k.loop(0, self.walk.summed) as channel:
                     body(
-                        weights + offset + n * step_words,
-                        self._uses(pointers, source_channel + n, 0),
+                        weights + offset + channel * step_words,
+                        self._uses(pointers, source_channel + channel, 0),
                     )
 
     def _uses(self, pointers: Value, channel: Value, pick: int) -> Iterator[tuple[Value, int, int]]:
@@ -245,9 +216,10 @@ def at_address(like: Matrix, pointer: Value) -> Matrix:
 def _kernel(
     pattern: Pattern, dtype: torch.dtype, curve: str, target: Target
 ) -> Callable[..., None]:
-    walker = _Walker(pattern, dtype)
-    k, walk, lanes = walker.k, walker.walk, pattern.lanes
-    writer = Writer(k, dtype, curve)
+    k = Kernel()
+    source, weights, _ = declare_tensor(k, dtype), k.pointer("float"), k.pointer("float")
+    writer, walker = Writer(k, dtype, curve), _Walker(k, pattern, source)
+    walk, lanes = walker.walk, pattern.lanes
     with walker.tasks() as (split, first, last), walker.strips(split) as strip:
         # Pixels past the edge go to the last place inside it, where the right one then follows.
         columns = [
@@ -259,30 +231,24 @@ def _kernel(
             walker.prefetch(strip, vector, writer.result, write=True)
             sums = [k.variable(k.constant(0, "float", lanes)) for _ in pixels]
 
-            def multiply(weights: Value, uses: Iterator[tuple[Value, int, int]]) -> None:
-                factor = functools.cache(lambda tap: k.load(weights + tap * lanes, lanes))
+            def multiply(taps: Value, uses: Iterator[tuple[Value, int, int]]) -> None:
+                factor = functools.cache(lambda tap: k.load(taps + tap * lanes, lanes))
                 for values, pixel, tap in uses:
                     sums[pixel].set(k.fma(values, factor(tap), sums[pixel].get()))
 
-            walker.slide(
-                strip, walker.weights + vector * walk.vector_words, source_channel, multiply
-            )
-            results = [total.get() for total in reversed(sums)]
-            with k.when(writer.is_plain) as otherwise:
-                for pixel, result in zip(pixels, results, strict=True):
-                    writer.result.store(pixel, channel, result)
-                otherwise()
-                writer.write(pixels, channel, results)
+            walker.slide(strip, weights + vector * walk.vector_words, source_channel, multiply)
+            writer.write(pixels, [channel], [[total.get()] for total in reversed(sums)])
     return compile_kernel(k)
 
 
 @functools.cache
 def _gradient_kernel(pattern: Pattern, dtype: torch.dtype, target: Target) -> Callable[..., None]:
-    walker = _Walker(pattern, dtype)
-    k, walk, lanes = walker.k, walker.walk, pattern.lanes
-    tensor = declare_tensor(k, dtype)
+    k = Kernel()
+    source, copies, tensor = declare_tensor(k, dtype), k.pointer("float"), declare_tensor(k, dtype)
+    walker = _Walker(k, pattern, source)
+    walk, lanes = walker.walk, pattern.lanes
     with walker.tasks() as (split, first, last):
-        sums = walker.weights + split * walk.vectors * walk.vector_words
+        sums = copies + split * walk.vectors * walk.vector_words
         with k.loop(first * walk.vector_words, last * walk.vector_words, lanes) as at:
             k.store(sums + at, k.constant(0, "float", lanes))
         with walker.strips(split) as strip:

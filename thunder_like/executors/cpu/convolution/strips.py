@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 from thunder_like.executors.cpu.convolution.geometry import Filter, Layout, Settings, filter_of
 from thunder_like.executors.cpu.convolution.records import Number, even_part
 from thunder_like.executors.cpu.native import Target
-from thunder_like.executors.cpu.products.resources import Table, parts
+from thunder_like.executors.cpu.native.recipes import Table
+from thunder_like.executors.cpu.products.resources import parts
 
 MOST_TAPS = 32  # along one axis
 _NARROW = 8  # channels in a group

@@ -37,8 +37,8 @@ from thunder_like.executors.cpu.native import (
     current_target,
     empty,
 )
+from thunder_like.executors.cpu.native.recipes import Table
 from thunder_like.executors.cpu.products.matrices import Matrix
-from thunder_like.executors.cpu.products.resources import Table
 from thunder_like.executors.cpu.products.tiles import Tile, choose_tile, multiplies_pairs
 
 _ROW_PANEL = 48  # a multiple of every tile's rows and every vector's lanes

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
-from thunder_like.executors.cpu.convolution.geometry import Filter, Sweep
+from thunder_like.executors.cpu.convolution.geometry import Sweep
 from thunder_like.executors.cpu.convolution.records import (
     Number,
     declare,
@@ -18,24 +18,36 @@ from thunder_like.executors.cpu.convolution.records import (
     parts,
 )
 from thunder_like.executors.cpu.elements import widen
-from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel, empty
+from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel, empty_strided
+from thunder_like.executors.cpu.native.recipes import Table
 from thunder_like.executors.cpu.products.matrices import Matrix
-from thunder_like.executors.cpu.products.resources import Table
 from thunder_like.executors.cpu.products.tiles import Tile
 
 _STREAMS = 8  # more rows than this, a power of two apart, would evict one another
 _TASK_WORDS = 1 << 13
 
 
-class Format(Protocol):
-    def pack(self, weight: torch.Tensor) -> torch.Tensor: ...
+@dataclass(frozen=True)
+class Format:
+    """A layout of weights, which `launch(tasks, weight, packed, *numbers)` writes."""
+
+    key: Hashable  # equal for formats that lie alike
+    words: int
+    launch: Callable[..., None] = field(compare=False)
+    tasks: int = field(compare=False)
+    numbers: tuple[int, ...] = field(compare=False)
+
+    def pack(self, weight: torch.Tensor) -> torch.Tensor:
+        packed = empty_strided((self.words,), (1,), torch.float32)
+        self.launch(self.tasks, weight, packed, *self.numbers)
+        return packed
 
 
 class FrozenWeight:
     """A weight that never changes, and so is packed once for each format."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.shape, self.stride = tensor, tensor.shape, tensor.stride
+        self.tensor, self.shape, self.strides = tensor, tensor.shape, tensor.stride()
         self.packed: dict[Format, torch.Tensor] = {}
 
 
@@ -67,37 +79,22 @@ class _Plan(NamedTuple):
     task_columns: Number
 
 
-@dataclass(frozen=True)
-class Packing:
-    """The layout [group][panel][tap][summed word][column]. Equal ones pack alike."""
-
-    filter: Filter
-    tap_offsets: tuple[int, ...]
-    tile: Tile
-    _run: tuple[Callable[..., None], int, int, _Plan] = field(compare=False)
-
-    @staticmethod
-    def of(sweep: Sweep, tile: Tile) -> Packing:
-        matrix, offsets = sweep.filter, tuple(offset for *_, offset in sweep.taps)
-        summed = matrix.summed // (1 + tile.pairs)
-        columns = parts(matrix.results, tile.columns) * tile.columns
-        if matrix.result_stride < matrix.summed_stride:
-            steps = _STREAMS * max(_TASK_WORDS // (_STREAMS * columns * max(len(offsets), 1)), 1)
-            task = steps, columns
-        else:
-            panels = max(_TASK_WORDS // (max(summed * len(offsets), 1) * tile.columns), 1)
-            task = summed, min(panels * tile.columns, columns)
-        sizes = summed, matrix.summed_stride, matrix.results, matrix.result_stride
-        plan = _Plan(Table(offsets), len(offsets), *sizes, matrix.group_stride, columns, *task)
-        tasks = matrix.groups * parts(summed, task[0]) * parts(columns, task[1])
-        words = matrix.groups * columns * len(offsets) * summed
-        return Packing(matrix, offsets, tile, (_kernel(tile, matrix.dtype), tasks, words, plan))
-
-    def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        launch, tasks, words, plan = self._run
-        panels = empty((words,), torch.float32)
-        launch(tasks, weight, panels, *plan)
-        return panels
+def panel_format(sweep: Sweep, tile: Tile) -> Format:
+    """The layout [group][panel][tap][summed word][column]."""
+    matrix, offsets = sweep.filter, tuple(offset for *_, offset in sweep.taps)
+    summed = matrix.summed // (1 + tile.pairs)
+    columns = parts(matrix.results, tile.columns) * tile.columns
+    if matrix.result_stride < matrix.summed_stride:
+        steps = _STREAMS * max(_TASK_WORDS // (_STREAMS * columns * max(len(offsets), 1)), 1)
+        task = steps, columns
+    else:
+        panels = max(_TASK_WORDS // (max(summed * len(offsets), 1) * tile.columns), 1)
+        task = summed, min(panels * tile.columns, columns)
+    sizes = summed, matrix.summed_stride, matrix.results, matrix.result_stride
+    plan = _Plan(Table(offsets), len(offsets), *sizes, matrix.group_stride, columns, *task)
+    tasks = matrix.groups * parts(summed, task[0]) * parts(columns, task[1])
+    words = matrix.groups * columns * len(offsets) * summed
+    return Format((matrix, offsets, tile), words, _kernel(tile, matrix.dtype), tasks, plan)
 
 
 def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:

@@ -26,7 +26,7 @@ from thunder_like.executors.cpu.convolution.records import (
     rounded_up,
     thread_scratch,
 )
-from thunder_like.executors.cpu.convolution.weights import Weight, as_tensor, gather, packed
+from thunder_like.executors.cpu.convolution.weights import Format, Weight, as_tensor, gather, packed
 from thunder_like.executors.cpu.convolution.winograd_transforms import (
     PATCH,
     PLANES,
@@ -132,20 +132,6 @@ class Taps(NamedTuple):
                 on_both_axes(k, from_taps, 3, read, write)
 
 
-@dataclass(frozen=True)
-class _Transformed:
-    """A format of weights."""
-
-    taps: Taps
-    launch: Callable[..., None]
-
-    def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        count = self.taps.panels * self.taps.chunks
-        planes = empty((count * self.taps.chunk_words,), torch.float32)
-        self.launch(count, weight, planes, *self.taps)
-        return planes
-
-
 class _Plan(NamedTuple):
     height: Number
     width: Number
@@ -163,7 +149,7 @@ class Winograd:
 
     launch: Callable[..., None]
     tasks: int
-    form: _Transformed | None  # of the shared weight
+    form: Format | None  # of the shared weight
     share_inputs: Callable[..., None] | None
     patches: Patches
     planes: Planes
@@ -210,7 +196,8 @@ def plan_winograd(sweep: Sweep, curve: str, target: Target, threads: int) -> Win
         return Winograd(
             launch, tasks, None, planes_kernel(dtype, 6, target), patches, planes, taps, plan
         )
-    form = _Transformed(taps, _taps_kernel(matrix.dtype, target))
+    count, transform = taps.panels * taps.chunks, _taps_kernel(matrix.dtype, target)
+    form = Format(taps, count * taps.chunk_words, transform, count, taps)
     return Winograd(launch, tasks, form, None, patches, planes, taps, plan)
 
 
@@ -307,7 +294,9 @@ def _write_patch(
             down = k.minimum(top + row, plan.height - 1)
             line = image * plan.image_stride + down * plan.line_stride
             probe.set(k.fma((values[0] + values[1]) + (values[2] + values[3]), 0.0, probe.get()))
-            writer.write([line + column for column in columns], channel, values[::-1])
+            writer.write(
+                [line + column for column in columns], [channel], [[n] for n in values[::-1]]
+            )
 
         on_both_axes(k, to_results, 6, read, write)
     fail_unless_finite(k, probe.get())

@@ -23,8 +23,8 @@ from thunder_like.executors.cpu.convolution.records import (
     parts,
 )
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
+from thunder_like.executors.cpu.native.recipes import Table
 from thunder_like.executors.cpu.products.matrices import Matrix
-from thunder_like.executors.cpu.products.resources import Table
 
 PLANES = 36
 PATCH = 4
