@@ -16,7 +16,7 @@ LAYOUTS = ["rows", "columns", "padded rows", "padded columns", "sparse", "repeat
 
 @pytest.fixture(autouse=True)
 def _no_library(monkeypatch):
-    monkeypatch.setattr(planning, "_prefers_library", lambda *_: False)
+    monkeypatch.setattr(planning, "prefers_library", lambda *_: False)
 
 
 def operand(shape, layout="rows", dtype=torch.float32):

@@ -21,6 +21,7 @@ def improve_products(trace: Trace) -> Trace:
 
 class _Rules:
     def __init__(self, trace: Trace) -> None:
+        self._slices: dict[Any, TensorProxy] = {}
         returned = set(tensors_in(trace.output))
         self._only_reader = {
             x: lines[0]
@@ -48,7 +49,10 @@ class _Rules:
         if product is None or not where or 4 * line.output.bytes_hint > 3 * x.bytes_hint:
             return None
         operands, dim = list(product.args), views.wrap_dim(where[0], 2)
-        operands[dim] = aten.slice.Tensor(operands[dim], *where)
+        key = operands[dim], repr(where)
+        if key not in self._slices:
+            self._slices[key] = aten.slice.Tensor(operands[dim], *where)
+        operands[dim] = self._slices[key]
         return aten.mm.default(*operands)
 
     def _one_long_sum(self, line: BoundSymbol, producers: Producers) -> Any:

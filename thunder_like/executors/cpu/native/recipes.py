@@ -23,7 +23,7 @@ from thunder_like import torch_internals
 from thunder_like.executors.cpu.native import pool
 from thunder_like.executors.cpu.native.emitter import Value
 from thunder_like.executors.cpu.native.launch import Kernel, compile_kernel
-from thunder_like.executors.cpu.native.target import host_target, using_target
+from thunder_like.executors.cpu.native.target import host_target
 
 _SPINS_BEFORE_YIELDING = 1000
 _KERNEL, _TASKS, _SHARES, _WAITS, _COUNT, _HEADER_WORDS = range(6)  # the words that start a step
@@ -111,8 +111,7 @@ def _base_and_offset(argument: Any) -> tuple[int, int]:
 @functools.cache
 def _sequence_kernel() -> Callable[..., None]:
     """Its tasks are the shares of every step, so it is right for a team of any size."""
-    with using_target(host_target()):
-        k = Kernel()
+    k = Kernel(host_target())
     step, team, shared = k.variable(k.pointer("i64")), k.integer(), k.pointer("i64")
     arguments = k.instruction(f"alloca i64, {k.integer()}", "ptr", pointee="i64")
     bases = k.parameters[0].pointing_to("i64") + 4  # the arguments that follow

@@ -10,6 +10,7 @@ from thunder_like.executors.cpu.products.attention.planning import (
 from thunder_like.executors.cpu.products.layouts import planned
 from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import plan_product
+from thunder_like.executors.cpu.products.prepacking import prepack
 from thunder_like.ir import BoundSymbol, Symbol, Tag, Trace
 from thunder_like.ops import attention
 from thunder_like.ops.registry import aten
@@ -41,4 +42,4 @@ def before_grad(trace: Trace, context: Context) -> Trace:
 
 
 def after_grad(trace: Trace, context: Context) -> Trace:
-    return improve_products(trace)
+    return prepack(improve_products(trace), context.frozen)

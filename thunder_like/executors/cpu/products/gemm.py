@@ -73,8 +73,7 @@ def write_gemm(variant: Variant) -> Kernel:
 class _Writer:
     def __init__(self, variant: Variant) -> None:
         self.variant, self.tile = variant, variant.tile
-        k = self.k = Kernel()
-        k.target = variant.tile.target
+        k = self.k = Kernel(variant.tile.target)
         arguments = Arguments(k)
         scratch = k.pointer("float")
         self.sizes = Sizes(*(arguments.number() for _ in Sizes._fields))
@@ -216,15 +215,12 @@ class _Writer:
         sums = tile.multiply(
             tile.zeros(k), strip.rows, strip.step, panel, panel_step, self.steps, strip.each_round
         )
-        with k.when(self.is_first) as otherwise:
-            tile.store(place, stride, sums)
-            otherwise()
-            tile.add_to(place, stride, sums)
+        tile.accumulate(place, stride, sums, ~self.is_first)
         if finishes:
             with k.when(self.is_last):
                 results = [result.starting_at(row, column) for result in self.results]
                 width = k.minimum(self.width - column, tile.columns)
-                self._finish(Matrix(place, torch.float32, stride), results, height, width)
+                self.tile.finish(Matrix(place, torch.float32, stride), results, height, width)
 
     def _finish_transposed(self) -> None:
         k, columns = self.k, self.tile.columns
@@ -233,26 +229,7 @@ class _Writer:
             count = k.minimum(self.height - top, columns)
             pack(k, self.slab, sums.starting_at(0, top), self.width, count, columns)
             results = [result.transposed.starting_at(0, top) for result in self.results]
-            self._finish(Matrix(self.slab, torch.float32, columns), results, self.width, count)
-
-    def _finish(self, sums: Matrix, results: list[Matrix], height: Value, width: Value) -> None:
-        """Write rows of at most a tile's width."""
-        k, tile = self.k, self.tile
-        out, *addends = results
-
-        def finish(row: Value, column: Value | int, lanes: int) -> None:
-            value = sums.load(row, column, lanes)
-            for addend in addends:
-                value += addend.load(row, column, lanes)
-            out.store(row, column, value)
-
-        with k.when(width.equals(tile.columns)) as otherwise:
-            with k.loop(0, height) as row:
-                for column in range(0, tile.columns, tile.lanes):
-                    finish(row, column, tile.lanes)
-            otherwise()
-            with k.loop(0, height) as row:
-                along_row(k, width, functools.partial(finish, row))
+            self.tile.finish(Matrix(self.slab, torch.float32, columns), results, self.width, count)
 
 
 class _Strip(NamedTuple):

@@ -115,12 +115,12 @@ def _suits_our_kernels(problem: Problem, dtype: torch.dtype, target: Target) -> 
     batches, rows, columns, depth, results, *_ = problem
     if not batches * rows * columns * depth or any(strides.column != 1 for strides in results):
         return False
-    return not _prefers_library(problem, dtype, target)
+    return not prefers_library(rows, columns, dtype, target)
 
 
-def _prefers_library(problem: Problem, dtype: torch.dtype, target: Target) -> bool:
+def prefers_library(rows: int, columns: int, dtype: torch.dtype, target: Target) -> bool:
     """For large float32 products the libraries are well tuned, except on AMD's processors."""
-    is_large = dtype == torch.float32 and min(problem.rows, problem.columns) > _SMALL_SIDE
+    is_large = dtype == torch.float32 and min(rows, columns) > _SMALL_SIDE
     is_amd = "sse4a" in target.features
     return has_matrix_unit(target, dtype) or (is_large and not is_amd)
 

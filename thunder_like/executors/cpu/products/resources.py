@@ -12,7 +12,7 @@ import torch
 from thunder_like.executors.cpu.native import empty
 from thunder_like.executors.cpu.native.recipes import Fresh, Recipe, Scratch, Table
 
-_WORK_PER_THREAD = 150_000  # in multiplications: less is not worth waking a thread for
+_WORK_PER_THREAD = 100_000  # in multiplications: less is not worth waking a thread for
 _LARGEST_KEPT_WORDS = 4 << 20
 
 

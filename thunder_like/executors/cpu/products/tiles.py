@@ -5,16 +5,19 @@ Tiles read 32-bit words, through pointers to "float". A word is one float32, or,
 `pairs`, two bfloat16 values that are neighbours along the summed dimension. Sums are float32.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from thunder_like.executors.cpu.native import Function, Target, Value
+from thunder_like.executors.cpu.native import Function, Kernel, Target, Value
+from thunder_like.executors.cpu.products.matrices import Matrix, along_row
 
 Sums: TypeAlias = list[list[Value]]  # by row, then by vector
 
 UNROLL = 4
+SUM_DEPTH = 256  # longer sums are added up in parts, so that they round as little as a library's
 LINE_WORDS = 16  # in a cache line
 _BUSY_SUMS = 8  # fewer independent sums than this leave the multipliers waiting
 
@@ -119,6 +122,32 @@ class Tile:
     def add_to(self, pointer: Value, stride: Value | int, sums: Sums) -> None:
         pairs = zip(sums, self.load(pointer, stride), strict=True)
         self.store(pointer, stride, [list(map(operator.add, new, old)) for new, old in pairs])
+
+    def accumulate(self, pointer: Value, stride: Value | int, sums: Sums, adds: Value) -> None:
+        """Store the sums, or add them to what is there."""
+        with pointer.function.when(adds) as otherwise:
+            self.add_to(pointer, stride, sums)
+            otherwise()
+            self.store(pointer, stride, sums)
+
+    def finish(self, sums: Matrix, results: list[Matrix], height: Value, width: Value) -> None:
+        """Write rows of at most a tile's width to the first result, adding the others."""
+        k, (out, *addends) = sums.pointer.function, results
+        assert isinstance(k, Kernel)
+
+        def finish(row: Value, column: Value | int, lanes: int) -> None:
+            value = sums.load(row, column, lanes)
+            for addend in addends:
+                value += addend.load(row, column, lanes)
+            out.store(row, column, value)
+
+        with k.when(width.equals(self.columns)) as otherwise:
+            with k.loop(0, height) as row:
+                for column in range(0, self.columns, self.lanes):
+                    finish(row, column, self.lanes)
+            otherwise()
+            with k.loop(0, height) as row:
+                along_row(k, width, functools.partial(finish, row))
 
 
 def multiplies_pairs(target: Target) -> bool:

@@ -1,0 +1,175 @@
+"""Packs a right operand ahead of time, where it is frozen or serves several products.
+
+That pays only for products with few rows, since the others spend little of their time packing.
+Their kernel takes one panel after another, and sweeps each with all the strips of `left`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel, current_target
+from thunder_like.executors.cpu.native.recipes import Fresh
+from thunder_like.executors.cpu.products import dots
+from thunder_like.executors.cpu.products.layouts import Layout, planned
+from thunder_like.executors.cpu.products.matrices import Arguments, Matrix
+from thunder_like.executors.cpu.products.packing import pack
+from thunder_like.executors.cpu.products.planning import prefers_library
+from thunder_like.executors.cpu.products.resources import cache_bytes, launching, parts, workers_for
+from thunder_like.executors.cpu.products.tiles import LINE_WORDS, SUM_DEPTH, Tile, choose_tile
+from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
+from thunder_like.ir.numbers import bounds, hint, same
+from thunder_like.ir.strides import contiguous_strides
+from thunder_like.ops import aten, structure
+from thunder_like.transforms.freeze import frozen_value
+from thunder_like.transforms.rewrite import Producers, rewrite
+
+_MOST_ROWS = 256
+_FEWEST_USES = 4
+_FEWEST_STRIPS = 8  # with fewer, fetching a panel takes longer than using it
+
+
+def prepack(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
+    """For a trace whose gradients are already known."""
+    tiles = {line.output: tile for line in trace.lines if (tile := _tile_for(line))}
+    uses = Counter((trace.producers[x].args[-1], tile) for x, tile in tiles.items())
+    values = {right: frozen_value(trace, frozen, right) for right, _ in uses}
+    wanted = {
+        key for key, count in uses.items() if count >= _FEWEST_USES or values[key[0]] is not None
+    }
+    if not wanted:
+        return trace
+    packed: dict[Any, TensorProxy] = {}
+
+    def use_panels(line: BoundSymbol, producers: Producers) -> Any:
+        tile = tiles.get(line.outputs[0]) if line.outputs else None
+        key = tile and (trace.producers[line.output].args[-1], tile)
+        if not tile or key not in wanted:
+            return None
+        *addends, left, right = line.args
+        if key not in packed:
+            packed[key] = _panels(right, values[key[0]], tile)
+        operands = [*addends, left, packed[key]]
+        plan = planned(_plan_product, (tile, right.shape[1], uses[key] >= _FEWEST_USES), operands)
+        return Symbol("cpu_packed_mm", plan, lambda *_: line.output.fresh(), tags=Tag.EXACT_LAYOUT)(
+            *operands
+        )
+
+    return rewrite(trace, "Weights packed", use_panels)
+
+
+def _tile_for(line: BoundSymbol) -> Tile | None:
+    if line.symbol not in (aten.mm.default, aten.addmm.default) or line.kwargs:
+        return None
+    (*by_rows, right), target = line.args, current_target()
+    rows, columns = line.output.shape
+    if right.dtype != torch.float32 or right.device.type != "cpu" or right.variables:
+        return None
+    widths = [columns] * (len(by_rows) - 1) + [right.shape[0]]
+    for x, width in zip(by_rows, widths, strict=True):
+        if not same((*x.shape[-1:], *x.strides[-1:]), (width, 1)):
+            return None
+    if not (dots.MOST_ROWS < hint(rows) <= _MOST_ROWS and bounds(rows)[0] > 0 and right.numel):
+        return None
+    if prefers_library(hint(rows), columns, right.dtype, target):
+        return None
+    return choose_tile(target, hint(rows), columns)
+
+
+def _panels(right: TensorProxy, value: torch.Tensor | None, tile: Tile) -> TensorProxy:
+    plan = planned(_plan_packing, (tile,), [right])
+    if value is not None:
+        return structure.constant(plan(value))
+    shape = _packed_shape(tile, *map(hint, right.shape))
+    symbol = Symbol("cpu_pack", plan, lambda x: x.fresh(shape), tags=Tag.EXACT_LAYOUT)
+    return symbol(right)  # type: ignore[no-any-return]
+
+
+def _packed_shape(tile: Tile, depth: int, columns: int) -> tuple[int, int, int]:
+    return parts(columns, tile.columns), depth, tile.columns
+
+
+def _plan_packing(tile: Tile, right: Layout) -> Any:
+    shape = _packed_shape(tile, *right.shape)
+    unit_axis = next((axis for axis in (1, 0) if right.strides[axis] == 1), None)
+    workers = min(workers_for(16 * shape[0] * shape[1] * shape[2]), shape[0])
+    result = Fresh(shape, contiguous_strides(shape), torch.float32)
+    numbers = (workers, *right.shape, *right.strides)
+    return launching(_packing_kernel(tile, unit_axis), workers, numbers, 0, [result])
+
+
+def _share(k: Kernel, sharers: Value, size: Value, unit: int) -> tuple[Value, Value]:
+    """A worker's part of `range(size)`, which is all of it if there is one sharer."""
+    units = (size + (unit - 1)) // unit
+    first, last = (n * units // sharers * unit for n in (k.first, k.last))
+    return k.select(sharers > 1, first, 0), k.minimum(last, size)
+
+
+@functools.cache
+def _packing_kernel(tile: Tile, unit_axis: int | None) -> Callable[..., None]:
+    k = Kernel(tile.target)
+    arguments, _, panels = Arguments(k), k.pointer("float"), k.pointer("float")
+    workers, depth, columns = (arguments.number() for _ in range(3))
+    right = arguments.batch(torch.float32, unit_axis, rank=2).at()
+    first, last = _share(k, workers, columns, tile.columns)
+    pack(k, panels + first * depth, right.starting_at(0, first), depth, last - first, tile.columns)
+    return compile_kernel(k)
+
+
+def _plan_product(tile: Tile, columns: int, is_reused: bool, *layouts: Layout) -> Any:
+    *addends, left, panels = layouts
+    rows, depth = left.shape
+    strips = max(cache_bytes() // 8 // depth // tile.rows, _FEWEST_STRIPS)
+    block_rows = parts(parts(rows, parts(rows, strips * tile.rows)), tile.rows) * tile.rows
+    workers = workers_for(max(rows, 8) * columns * depth)
+    # Neighbouring kernels share out rows too, so then no core has to wait for another's results.
+    by_rows = (
+        is_reused and 8 * columns * depth <= cache_bytes() and rows % (workers * tile.rows) == 0
+    )
+    workers = workers if by_rows else min(workers, panels.shape[0])
+    sharers = (workers, 1) if by_rows else (1, workers)
+    strides = [n for x in (*addends, left) for n in x.expanded(range(2))]
+    numbers = (*sharers, rows, columns, depth, block_rows, columns, 1, *strides)
+    result = Fresh((rows, columns), (columns, 1), torch.float32)
+    return launching(_product_kernel(tile, len(addends)), workers, numbers, 0, [result])
+
+
+@functools.cache
+def _product_kernel(tile: Tile, addends: int) -> Callable[..., None]:
+    k = Kernel(tile.target)
+    arguments, _ = Arguments(k), k.pointer("float")
+    down, across, rows, columns, depth, block_rows = (arguments.number() for _ in range(6))
+    *results, left = (arguments.batch(torch.float32, 1, rank=2).at() for _ in range(2 + addends))
+    panels, sums = k.pointer("float"), k.stack("float", tile.rows * tile.columns)
+    first_row, last_row = _share(k, down, rows, tile.rows)
+    first, last = _share(k, across, columns, tile.columns)
+    with (
+        k.loop(first_row, last_row, block_rows) as top,
+        k.loop(first, last, tile.columns) as column,
+    ):
+        panel, bottom = panels + column * depth, k.minimum(top + block_rows, last_row)
+        # Each strip fetches its part of the next panel, a little in every round.
+        strips = (bottom - top + (tile.rows - 1)) // tile.rows
+        pace = (strips + (tile.columns - 1)) // strips
+        with k.loop(top, bottom, tile.rows) as row:
+            height = k.minimum(bottom - row, tile.rows)
+            ahead = panel + (pace * ((row - top) // tile.rows) + tile.columns) * depth
+            with k.loop(0, depth, SUM_DEPTH) as done:
+
+                def fetch(step: Value) -> None:
+                    for line in range(parts(tile.columns, 2 * LINE_WORDS // 4)):
+                        k.prefetch(ahead + (done + step) * pace + line * LINE_WORDS, level=2)
+
+                strip = tile.row_pointers(left.at(row, done), left.row_stride, height)
+                steps, start = k.minimum(depth - done, SUM_DEPTH), panel + done * tile.columns
+                part = tile.multiply(tile.zeros(k), strip, 1, start, tile.columns, steps, fetch)
+                tile.accumulate(sums, tile.columns, part, done > 0)
+            places = [x.starting_at(row, column) for x in results]
+            width = k.minimum(last - column, tile.columns)
+            tile.finish(Matrix(sums, torch.float32, tile.columns), places, height, width)
+    return compile_kernel(k)
