@@ -17,8 +17,11 @@ from thunder_like.executors.cpu.merging import merge_stages
 from thunder_like.executors.cpu.native import Target, current_target, pool
 from thunder_like.executors.cpu.native.launch import launcher, load_kernel
 from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
+from thunder_like.executors.cpu.reuse import reuse_memory
 from thunder_like.executors.cpu.stages import Stage, Staging
 from thunder_like.ir import FloatProxy, TensorProxy, Trace
+from thunder_like.ir.numbers import hint
+from thunder_like.ir.numbers import same
 from thunder_like.ir.printing import Listing
 
 _ALONE = 1 << 60  # a grain that no number of tasks reaches
@@ -38,16 +41,18 @@ class _Launch(NamedTuple):
     grain: int
     threads_if: str  # where sizes decide whether to use threads, the condition
     arguments: list[Any]  # the number of tasks comes first
+    grain_in_sequence: int  # where the threads are already waiting
 
 
 def compile_region(region: Trace) -> Callable[..., Any]:
     """The function has the attributes `loop_ir` and `code`, the second in LLVM IR."""
     with interning():
         staging = Staging(region)
-        stages = merge_stages(staging.stages)
+        spent = {staging.inputs[x] for x in region.spent}
+        stages, donors = reuse_memory(merge_stages(staging.stages), spent, current_target().lanes())
         launches = [_launch(stage) for stage in stages]
     overwritten = [b for b in staging.inputs.values() if b in staging.outputs]
-    listing = _Caller(region, staging).listing(launches, overwritten)
+    listing = _Caller(region, staging, donors).listing(launches, overwritten)
     function: Any = listing.function
     kernels = [n.loops.replace("kernel", f"kernel{i}", 1) for i, n in enumerate(launches)]
     function.loop_ir = "\n\n".join([listing.text, *kernels])
@@ -64,7 +69,7 @@ def _recipe(inputs: list[Any], outputs: Any, launches: list[_Launch], *tensors: 
     values = {x: Fresh(x.shape, x.strides, x.dtype) for x in buffers}
     values.update(zip(inputs, tensors, strict=True))
     calls = [
-        (launcher(n.code.address, n.grain), *(values.get(x, x) for x in n.arguments))
+        (launcher(n.code.address, n.grain_in_sequence), *(values.get(x, x) for x in n.arguments))
         for n in launches
     ]
     return Recipe(calls, [values[x] for x in outputs])
@@ -81,12 +86,14 @@ def _launch(stage: Stage) -> _Launch:
     is_large = at_most(nest.fewest_for_threads, nest.elements)
     is_settled = is_large or isinstance(nest.elements, int)
     threads_if = "" if is_settled else f"{nest.elements} >= {nest.fewest_for_threads}"
-    return _Launch(loops, _compiled[loops, target], 1 if is_large else _ALONE, threads_if, values)
+    share = hint(nest.tasks) * nest.fewest_for_threads // 16 // max(hint(nest.elements), 1)
+    grain = 1 if is_large else _ALONE
+    return _Launch(loops, _compiled[loops, target], grain, threads_if, values, share + 1)
 
 
 class _Caller:
-    def __init__(self, region: Trace, staging: Staging) -> None:
-        self.region, self.staging = region, staging
+    def __init__(self, region: Trace, staging: Staging, donors: dict[Buffer, Buffer]) -> None:
+        self.region, self.staging, self.donors = region, staging, donors
         self.numbers = {x.name for x in region.inputs if not isinstance(x, TensorProxy)}
         self.namespace: dict[str, Any] = {"math": math, "torch": torch}
 
@@ -122,13 +129,18 @@ class _Caller:
         return Listing("cpu_fusion", f"def cpu_fusion({parameters}):\n{body}", self.namespace)
 
     def allocation(self, buffer: Buffer) -> str:
+        layout = f"{self.value(buffer.shape)}, {self.value(buffer.strides)}"
+        if donor := self.donors.get(buffer):
+            if same((buffer.shape, buffer.strides), (donor.shape, donor.strides)):
+                return f"{self.value(buffer)} = {self.value(donor)}"
+            reinterpret = self.function("reinterpret", torch_internals.reinterpret_tensor)
+            return f"{self.value(buffer)} = {reinterpret}({self.value(donor)}, {layout}, 0)"
         is_static = all(isinstance(size, int) for size in buffer.shape)
         if is_static and buffer.elements_hint * buffer.dtype.itemsize < pool.SMALLEST_POOLED_BYTES:
             allocate = self.function("empty_strided", torch_internals.empty_strided_cpu)
         else:
             allocate = self.function("pooled", pool.empty_strided)
-        layout = f"{self.value(buffer.shape)}, {self.value(buffer.strides)}, {buffer.dtype}"
-        return f"{self.value(buffer)} = {allocate}({layout})"
+        return f"{self.value(buffer)} = {allocate}({layout}, {buffer.dtype})"
 
     def function(self, wish: str, function: Any) -> str:
         self.namespace[self.name(wish)] = function

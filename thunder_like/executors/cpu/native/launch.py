@@ -15,7 +15,7 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.executors.cpu.native import compiler
 from thunder_like.executors.cpu.native.emitter import Function, Value, module_text
-from thunder_like.executors.cpu.native.target import current_target, host_target
+from thunder_like.executors.cpu.native.target import Target, current_target, host_target
 
 _METH_FASTCALL = 0x80
 _TYPE_SLOT = object.__basicsize__ // 8 - 1
@@ -36,9 +36,9 @@ class Kernel(Function):
     Each call of `pointer`, `integer` or `real` declares the next argument of its launcher.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target | None = None) -> None:
         super().__init__("kernel", "i64", ["ptr", "i64", "i64", "i64"])
-        self.target = current_target()
+        self.target = target or current_target()
         self._arguments, self.first, self.last, self.thread = self.parameters
         self._argument_count = 0
 
