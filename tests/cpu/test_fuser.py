@@ -1,6 +1,7 @@
 """What the fuser makes of the patterns that models are built from."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -231,6 +232,16 @@ def test_a_write_waits_for_the_readers_of_what_it_overwrites(update):
         return before, x + y
 
     assert_fuses(function, torch.randn(131, 131), torch.randn(131, 131))
+
+
+def test_a_result_takes_the_place_of_an_operand_only_if_that_is_spent():
+    def function(x, w):
+        first, second, third = x @ w, x @ w.t(), w @ x
+        return (first.relu() @ w).view(4, 16, 64).tanh(), second.sin(), second, third + third.t()
+
+    fused = assert_fuses(function, torch.randn(64, 64), torch.randn(64, 64))
+    calls = "".join(region.loop_ir.split("\n\n")[0] for region in fused.regions)
+    assert (len(re.findall(r"out\d = in", calls)), calls.count("reinterpret(")) == (1, 1)
 
 
 def test_dropout_keeps_the_right_share_and_the_backward_drops_the_same():

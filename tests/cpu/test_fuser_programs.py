@@ -57,6 +57,7 @@ def _step(chance, x, y):
         lambda x, y: x.softmax(dim) + x,
         lambda x, y: F.layer_norm(x, x.shape[dim:], eps=1.0),
         lambda x, y: x + y.mean(),
+        *[lambda x, y: x @ torch.eye(x.shape[-1], dtype=x.dtype) if x.shape[-1] <= 700 else -x] * 4,
     ]
     if x.ndim == y.ndim and all(
         a == b or 1 in (a, b) for a, b in zip(x.shape, y.shape, strict=True)

@@ -55,8 +55,8 @@ class Executor:
 
         The inputs are tensors, then every number variable that the region mentions. Each output
         is a new tensor with its proxy's strides, and never a view; only the result of a
-        `prims.write` is the tensor that it overwrote. If this raises, the region's lines go to
-        the executors further down the chain.
+        `prims.write` is the tensor that it overwrote. It may take the memory of an input in
+        `region.spent`. If this raises, the region's lines go to the executors further down.
         """
         raise NotImplementedError(f"{self.name} fuses lines but does not compile them")
 

@@ -59,10 +59,17 @@ class _Claim:
             symbol = replace(symbol, tags=symbol.tags | kept)
         return replace(line, symbol=symbol, executor=self.executor.name)
 
+    def is_own(self, line: BoundSymbol | None) -> bool:
+        """An executor can be sure only of its own results that nobody else holds them."""
+        if line is None or line.has(Tag.CONSTANT):
+            return False
+        return line.executor == self.executor.name if line.executor else self.executor.can_fuse(line)
+
     def fuse(self, region: Region, trace: Trace) -> list[BoundSymbol]:
         name = self.executor.name
         location = next((line.location for line in region.lines if line.location), None)
-        body = Trace("region", region.inputs, region.lines, region.outputs, trace.names)
+        spent = frozenset(x for x in region.dying if self.is_own(trace.producers.get(x)))
+        body = Trace("region", region.inputs, region.lines, region.outputs, trace.names, spent=spent)
         key = _structure(body)
         if key not in self.compiled:
             try:
@@ -88,7 +95,7 @@ def _structure(region: Trace) -> Any:
     numbers: dict[TensorProxy, int] = {}
 
     def describe(x: TensorProxy) -> Any:
-        return numbers.setdefault(x, len(numbers)), x.signature
+        return numbers.setdefault(x, len(numbers)), x.signature, x in region.spent
 
     lines = [(line.symbol, line.args, line.kwargs, line.output) for line in region.lines]
     key = structure_key((region.inputs, lines, region.output), describe)

@@ -6,6 +6,7 @@ one that waits, so regions are acyclic by construction. Views and fills cost not
 kernel, so they *float*: each region, and the trace around them, gets its own copy of those it uses.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class Region(NamedTuple):
     lines: list[BoundSymbol]
     inputs: list[Proxy]
     outputs: tuple[TensorProxy, ...]
+    dying: list[TensorProxy]  # the inputs whose memory no other input and no later line shows
 
 
 def partition(trace: Trace, can_fuse: Callable[[BoundSymbol], bool]) -> list[BoundSymbol | Region]:
@@ -200,6 +202,7 @@ def _with_floating_lines(
     placed += bring(tensors_in(trace.output), outside)
 
     needed: set[Proxy] = set(tensors_in(trace.output))
+    alive = set(map(trace.storage, tensors_in(trace.output)))
     result: list[BoundSymbol | Region] = []
     for step in reversed(placed):
         if isinstance(step, list):
@@ -209,10 +212,12 @@ def _with_floating_lines(
                 for x in line.outputs
                 if x not in floating and (x in needed or line.has(Tag.WRITES))
             )
-            region = Region(step, free_proxies(step, outputs), outputs)
-            needed.update(region.inputs)
-            result.append(region)
+            inputs = free_proxies(step, outputs)
+            shown = Counter(map(trace.storage, tensors_in(inputs)))
+            dying = [x for x in tensors_in(inputs) if shown[x] == 1 and x not in alive]
+            result.append(Region(step, inputs, outputs, dying))
         else:
-            needed.update(step.inputs)
             result.append(step)
+        needed.update(result[-1].inputs)
+        alive.update(map(trace.storage, tensors_in(result[-1].inputs)))
     return result[::-1]

@@ -27,6 +27,7 @@ class Trace:
     groups: dict[str, list[Proxy]] = field(default_factory=dict)
     differentiable: bool = False  # whether autograd may watch it run, so that `tracked` matters
     frees: bool = False  # whether `del` follows each tensor's last use
+    spent: frozenset[TensorProxy] = frozenset()  # inputs whose memory it may reuse for its results
 
     def derive(self, stage: str, lines: list[BoundSymbol], **changes: Any) -> Trace:
         return replace(self, stage=stage, lines=lines, **changes)

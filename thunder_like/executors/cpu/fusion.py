@@ -20,8 +20,7 @@ from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
 from thunder_like.executors.cpu.reuse import reuse_memory
 from thunder_like.executors.cpu.stages import Stage, Staging
 from thunder_like.ir import FloatProxy, TensorProxy, Trace
-from thunder_like.ir.numbers import hint
-from thunder_like.ir.numbers import same
+from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.printing import Listing
 
 _ALONE = 1 << 60  # a grain that no number of tasks reaches

@@ -67,7 +67,9 @@ class Stage:
     reduced: frozenset[Node] = frozenset()
     shared: frozenset[Node] = frozenset()
     share: Node | None = None
-    overwrites: frozenset[Buffer] = frozenset()  # the inputs that it stores to
+    overwrites: frozenset[Buffer] = (
+        frozenset()
+    )  # what it stores to in place of values that it may load
 
     @cached_property
     def nodes(self) -> list[Node]:

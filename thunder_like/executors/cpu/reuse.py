@@ -1,0 +1,59 @@
+"""Lets a kernel put a result where an operand was that nobody needs again.
+
+That memory is in the cache already, so the kernel saves reading it in just to overwrite it.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from thunder_like.executors.cpu.expressions import Buffer, exact_quotient
+from thunder_like.executors.cpu.stages import Stage
+from thunder_like.ir.numbers import hint, same
+from thunder_like.ir.strides import is_dense
+
+_LONG_AXIS = 512  # beside which a scalar loop at its end does not matter
+
+
+def reuse_memory(
+    stages: Sequence[Stage], spent: Collection[Buffer], lanes: int
+) -> tuple[list[Stage], dict[Buffer, Buffer]]:
+    """Also return whose memory each buffer takes. Temporaries and `spent` inputs give theirs."""
+    last_reader = {buffer: stage for stage in stages for buffer in stage.loads}
+    store_counts = Counter(store.buffer for stage in stages for store in stage.stores)
+    result: list[Stage] = []
+    donors: dict[Buffer, Buffer] = {}
+    for stage in stages:
+        dying = [
+            buffer
+            for buffer in stage.loads
+            if last_reader[buffer] is stage
+            and (buffer.is_temporary or (buffer in spent and buffer not in store_counts))
+        ]
+        taking = set()
+        for buffer, indices in (
+            stage.stored.items() if _can_do_without_redoing(stage, lanes) else ()
+        ):
+            fitting = (d for d in dying if stage.loads[d] == indices and _fits(buffer, d))
+            is_whole = store_counts[buffer] == 1 and buffer not in stage.overwrites
+            if is_whole and (donor := next(fitting, None)):
+                donors[buffer] = donor
+                dying.remove(donor)
+                taking.add(buffer)
+        result.append(replace(stage, overwrites=stage.overwrites | taking) if taking else stage)
+    return result, donors
+
+
+def _can_do_without_redoing(stage: Stage, lanes: int) -> bool:
+    """See Note [Ragged ends]."""
+    extent = stage.axes[-1].extent if stage.axes else 1
+    return hint(extent) >= _LONG_AXIS or exact_quotient(extent, lanes) is not None
+
+
+def _fits(buffer: Buffer, donor: Buffer) -> bool:
+    return (
+        buffer.dtype == donor.dtype
+        and same(math.prod(buffer.shape), math.prod(donor.shape))
+        and all(is_dense(x.shape, x.strides) for x in (buffer, donor))
+    )
