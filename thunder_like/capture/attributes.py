@@ -218,7 +218,9 @@ def get_attribute(tracer: Tracer, value: Any, name: Any, *default: Any) -> Any:
         raise _absent(value, name)
     if found is NULL:
         return default[0]
-    return finish(tracer, _or_else(found, Pending(polyfills.identity, default)) if default else found)
+    return finish(
+        tracer, _or_else(found, Pending(polyfills.identity, default)) if default else found
+    )
 
 
 @handles(hasattr)
@@ -296,7 +298,9 @@ def _set_plainly(tracer: Tracer, value: Any, name: Any, item: Any = NULL) -> Fra
         if setter is property.__set__ or setter is property.__delete__:
             function = _part(tracer, found, "fdel" if item is NULL else "fset")
             if function is None:
-                raise Raised(AttributeError(f"property '{name}' of '{kind.__name__}' has no setter"))
+                raise Raised(
+                    AttributeError(f"property '{name}' of '{kind.__name__}' has no setter")
+                )
             return tracer.call(polyfills.discarding, (function, *args), {})  # type: ignore[no-any-return]
         return tracer.call(polyfills.discarding, (setter, found, *args), {})  # type: ignore[no-any-return]
     elif issubclass(kind, type):
@@ -320,7 +324,9 @@ def _write_field(tracer: Tracer, descriptor: Any, value: Any, item: Any) -> None
     )
     if is_tensor(value):
         tensor_methods.write_property(tracer, value, name, item)
-    elif name in ("__class__", "__dict__") or is_constant(value) or type_of(value) is not type(value):
+    elif (
+        name in ("__class__", "__dict__") or is_constant(value) or type_of(value) is not type(value)
+    ):
         raise Unsupported(f"{name} of a {type_of(value).__name__} is written")
     elif known is None:
         if item is NULL:

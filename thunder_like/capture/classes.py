@@ -54,7 +54,9 @@ class ClassWatch:
         return f"{self.kind.__name__}.{' and '.join(self._differences())} has changed"
 
     def _differences(self) -> list[str]:
-        return [n for n, found in self.expected.items() if class_attribute(self.kind, n) is not found]
+        return [
+            n for n, found in self.expected.items() if class_attribute(self.kind, n) is not found
+        ]
 
 
 class Classes:

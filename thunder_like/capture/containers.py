@@ -91,7 +91,9 @@ def _takes_items(position: int, *functions: Any) -> Any:
             if items is None:
                 later = functools.partial(function, **kwargs) if kwargs else function
                 return tracer.call(polyfills.collecting, (later, position, args), {})
-            return handler(tracer, function, *args[:position], items, *args[position + 1 :], **kwargs)
+            return handler(
+                tracer, function, *args[:position], items, *args[position + 1 :], **kwargs
+            )
 
         return handler
 
@@ -135,7 +137,9 @@ def _new_tuple(tracer: Tracer, function: Any, kind: type, items: Any = ()) -> An
 
 
 @_takes_items(1, *methods((list, deque, set), "__init__"))
-def _initialize(tracer: Tracer, method: Any, container: Any, items: Any = (), /, *args: Any, **kwargs: Any) -> Any:
+def _initialize(
+    tracer: Tracer, method: Any, container: Any, items: Any = (), /, *args: Any, **kwargs: Any
+) -> Any:
     if tracer.outside.find(container):
         return DECLINED
     items = map(tracer.mappings.key, items) if method is set.__init__ else items

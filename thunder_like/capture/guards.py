@@ -126,7 +126,9 @@ class Guards:
             condition = f"differs({expression}, {self.literal(value)})"
         else:
             same = self.constant(value, "same")
-            condition = f"(found := {expression}) is not {same} and differs(found, {self.literal(value)})"
+            condition = (
+                f"(found := {expression}) is not {same} and differs(found, {self.literal(value)})"
+            )
         self.forbid(condition, changed(source, value))
 
     def require_type(self, source: Source, kind: type) -> None:
@@ -167,7 +169,9 @@ def why_missed(prologue: Listing, values: Sequence[Any]) -> Miss | None:
         traceback = getattr(sys.exception(), "__traceback__", None)
         raised = traceback is not None and traceback.tb_frame is frame
         check: Check = prologue.origins[traceback.tb_lineno if raised else frame.f_lineno]  # type: ignore[union-attr]
-        misses.append(Miss(check.describe({**prologue.namespace, **frame.f_locals}), check.location))
+        misses.append(
+            Miss(check.describe({**prologue.namespace, **frame.f_locals}), check.location)
+        )
 
     types.FunctionType(prologue.function.__code__, {**prologue.namespace, "miss": miss})(*values)
     return misses[0] if misses else None

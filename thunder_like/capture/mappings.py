@@ -76,7 +76,11 @@ class Mappings:
         if overlay is None:
             return base_of(mapping).get(mapping, self.key(key), NULL)
         known = overlay.known
-        if not overlay.writes and type(key) is Text and dict.get(mapping, key.hint, NULL) is not NULL:
+        if (
+            not overlay.writes
+            and type(key) is Text
+            and dict.get(mapping, key.hint, NULL) is not NULL
+        ):
             # A loop over the keys can close only if the lookup is left to run time.
             source = known.reaching(self._item_text(known, key.expression), "[...]")
             return self._outside.load(dict.get(mapping, key.hint), source)

@@ -186,7 +186,9 @@ def _truth(tracer: Tracer, value: Any = False) -> Any:
     if type(value) in _NUMBER_TYPES or value is None:
         return bool(value)
     if type(value) is Text:
-        tracer.guards.forbid(f"bool({value.expression}) is not {bool(value.hint)}", "a string is empty")
+        tracer.guards.forbid(
+            f"bool({value.expression}) is not {bool(value.hint)}", "a string is empty"
+        )
         return bool(value.hint)
     if tracer.classes.lookup(type_of(value), "__bool__") is not NULL:
         return call_special(tracer, value, "__bool__")
@@ -225,7 +227,11 @@ def _mathematics(tracer: Tracer, function: Any, *args: Any) -> Any:
 
 @handles(pow)
 def _power(tracer: Tracer, *args: Any) -> Any:
-    return _arithmetic(tracer, operator.pow, *args) if len(args) == 2 else call_pure(tracer, pow, args, {})
+    return (
+        _arithmetic(tracer, operator.pow, *args)
+        if len(args) == 2
+        else call_pure(tracer, pow, args, {})
+    )
 
 
 @handles(divmod)
@@ -241,9 +247,13 @@ def _extreme(tracer: Tracer, function: Any, *args: Any, **options: Any) -> Any:
     if len(args) > 1 and not options and all(type(x) in _NUMBER_TYPES for x in args):
         if all(type_of(x) is int for x in args):
             return functools.reduce(numbers.minimum if smallest else numbers.maximum, args)
-        return functools.reduce(functools.partial(numbers.apply, "min" if smallest else "max"), args)
+        return functools.reduce(
+            functools.partial(numbers.apply, "min" if smallest else "max"), args
+        )
     iterable = args[0] if len(args) == 1 else args
-    return tracer.call(polyfills.extreme, (operator.lt if smallest else operator.gt, iterable), options)
+    return tracer.call(
+        polyfills.extreme, (operator.lt if smallest else operator.gt, iterable), options
+    )
 
 
 @handles_each(str, repr, ascii, format)

@@ -82,7 +82,9 @@ class Outside:
     def pin(self, known: Known) -> Known:
         if not known.is_pinned:
             known.is_pinned = True
-            self.guards.require_identical(known.source, known.value, self.guards.constant(known.value))
+            self.guards.require_identical(
+                known.source, known.value, self.guards.constant(known.value)
+            )
         return known
 
     def namespace(self, namespace: dict[str, Any]) -> Known:
@@ -119,7 +121,9 @@ class Outside:
             self.guards.forbid(f"{name} < {lower}", changed(source, value))
             proxy = self.environment.integer(name, value, lower)
         else:
-            proxy = (self.environment.float if prefix == "f" else self.environment.integer)(name, value)
+            proxy = (self.environment.float if prefix == "f" else self.environment.integer)(
+                name, value
+            )
         self.numbers[proxy] = source.path
         return proxy
 
@@ -144,8 +148,12 @@ class Outside:
             guards.require_identical(source, value, guards.literal(value))
         elif kind in _SCALARS and self.history.is_symbolic(source, value):
             guards.require_type(source, kind)
-            return Text(guards.variable(source), value) if kind is str else self.number(value, source)
-        elif is_constant(value) and (kind not in (tuple, torch.Size) or self.are_static(value, source)):
+            return (
+                Text(guards.variable(source), value) if kind is str else self.number(value, source)
+            )
+        elif is_constant(value) and (
+            kind not in (tuple, torch.Size) or self.are_static(value, source)
+        ):
             guards.require_equal(source, value)
         elif kind is torch.Size or kind is slice:
             return self._load_parts(value, source)

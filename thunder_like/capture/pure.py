@@ -94,7 +94,9 @@ def plain(tracer: Tracer, value: Any, comparing: bool = False) -> Any:
     if kind is View:
         pairs = tracer.mappings.items(value.mapping) if value.part != "keys" else None
         keys = dict.fromkeys(plain(tracer, tracer.mappings.keys(value.mapping), comparing))
-        return getattr(keys if pairs is None else dict(plain(tracer, pairs, comparing)), value.part)()
+        return getattr(
+            keys if pairs is None else dict(plain(tracer, pairs, comparing)), value.part
+        )()
     if is_singleton(value) and not (kind is types.BuiltinFunctionType and not is_pure(value)):
         return value
     known = tracer.outside.find(value)
@@ -157,7 +159,9 @@ def _spelled(tracer: Tracer, values: Any, symbols: list[Any]) -> tuple[list[str]
             expression = tracer.guards.literal(value)
         elif kind is Text or issubclass(kind, NumberProxy):
             symbols.append(value)
-            expression, value = (value.expression, value.hint) if kind is Text else (value.text, hint(value))
+            expression, value = (
+                (value.expression, value.hint) if kind is Text else (value.text, hint(value))
+            )
         elif kind in (tuple, list, SymbolicSize):
             parts, items = _spelled(tracer, tracer.sequences.items(value), symbols)
             expression = f"{tracer.guards.constant(type_of(value))}({tuple_text(parts)})"

@@ -34,7 +34,14 @@ _BASES = (
     collections.OrderedDict, collections.defaultdict, collections.deque, dict, list, set, tuple,
     types.SimpleNamespace,
 )  # fmt: skip
-_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_FUNCTION_FIELDS = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+)
 
 
 class Epilogue:
@@ -165,8 +172,13 @@ class Epilogue:
             return self._constant(function)
         namespace = self._constant(function.__globals__)
         parts = f"{self._constant(function.__code__)}, {namespace}, None, None, {self.value(function.__closure__)}"
-        blank = types.FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
-        for name in (*_FUNCTION_FIELDS, "__annotate__" if hasattr(blank, "__annotate__") else "__annotations__"):
+        blank = types.FunctionType(
+            function.__code__, function.__globals__, None, None, function.__closure__
+        )
+        for name in (
+            *_FUNCTION_FIELDS,
+            "__annotate__" if hasattr(blank, "__annotate__") else "__annotations__",
+        ):
             if (item := getattr(function, name)) is not getattr(blank, name) and item != {}:
                 self._later(setattr, function, name, item)
         self._fill_attributes(function)
@@ -181,8 +193,12 @@ class Epilogue:
         ]  # fmt: skip
         if frame.generator is not None:
             self._later(setattr, frame, "generator", frame.generator)
-        fixed = f"{self._constant(frame.code, 'code')}, {self._constant(frame.globals, 'namespace')}"
-        parts = ", ".join([self.value(x) for x in (variables, frame.stack, frame.position, frame.handled)])
+        fixed = (
+            f"{self._constant(frame.code, 'code')}, {self._constant(frame.globals, 'namespace')}"
+        )
+        parts = ", ".join(
+            [self.value(x) for x in (variables, frame.stack, frame.position, frame.handled)]
+        )
         return self._assign(frame, f"{self._constant(Frame)}({fixed}, {parts})")
 
     def _generator(self, generator: Generator) -> str:
@@ -194,10 +210,18 @@ class Epilogue:
 
     def _instance(self, value: Any) -> str:
         kind = type(value)
-        if issubclass(kind, numpy_types("ndarray")) and value.base is None and value.dtype != object:
-            return self._assign(self._tracer.arrays.use(value), f"{self._constant(value)}.copy('K')")
+        if (
+            issubclass(kind, numpy_types("ndarray"))
+            and value.base is None
+            and value.dtype != object
+        ):
+            return self._assign(
+                self._tracer.arrays.use(value), f"{self._constant(value)}.copy('K')"
+            )
         base: Any = next((base for base in _BASES if issubclass(kind, base)), object)
-        native = next(x for x in kind.__mro__ if type(vars(x).get("__new__")) is types.BuiltinFunctionType)
+        native = next(
+            x for x in kind.__mro__ if type(vars(x).get("__new__")) is types.BuiltinFunctionType
+        )
         if not (issubclass(base, native) or (base is tuple and hasattr(kind, "n_fields"))):
             raise Unbuildable(value, f"a {kind.__name__} outlives the trace")
         if base is tuple:
@@ -217,7 +241,9 @@ class Epilogue:
             has_fields = "__slots__" in vars(owner) or owner is collections.defaultdict
             for slot in vars(owner).values() if has_fields else ():
                 if type(slot) is types.MemberDescriptorType and _is_filled(slot, value):
-                    self._later(types.MemberDescriptorType.__set__, slot, value, slot.__get__(value))
+                    self._later(
+                        types.MemberDescriptorType.__set__, slot, value, slot.__get__(value)
+                    )
                     self._tracer.outside.trust(slot)
         return name
 

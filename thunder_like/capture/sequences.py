@@ -83,7 +83,9 @@ class Sequences:
         if shadow is not None and shadow.contents is None:
             if shadow.appended and base is list and -len(shadow.appended) <= index < 0:
                 return shadow.appended[index]
-            if not shadow.appended and -base.__len__(sequence) <= hint(index) < base.__len__(sequence):
+            if not shadow.appended and -base.__len__(sequence) <= hint(index) < base.__len__(
+                sequence
+            ):
                 return self._load_item(shadow.known, base, index)
         contents = self.contents(sequence)
         try:
@@ -140,7 +142,9 @@ def load_members(outside: Outside, known: Known, base: Any) -> list[Any]:
         iterator = f"{guards.constant(base)}.__iter__({known.name})"
     source = Source(f"[*{iterator}]", f"list({known.path})", known.stability)
     if all(type(member) is str for member in members):
-        guards.forbid(f"{source.expression} != {members!r}", f"the contents of {known.path} changed")
+        guards.forbid(
+            f"{source.expression} != {members!r}", f"the contents of {known.path} changed"
+        )
         return members
     name = guards.variable(source)
     guards.forbid(f"len({name}) != {len(members)}", f"the size of {known.path} changed")

@@ -161,7 +161,9 @@ class _Decoder:
         self._emit(Operation.POP)
 
     def _before(self, distance: int = 1) -> dis.Instruction:
-        earlier = [i for i in self.source[max(self.index - 4, 0) : self.index] if i.opname != "PRECALL"]
+        earlier = [
+            i for i in self.source[max(self.index - 4, 0) : self.index] if i.opname != "PRECALL"
+        ]
         return earlier[-min(distance, len(earlier))]
 
     def _translate(self, name: str, argument: int, value: Any) -> None:

@@ -59,17 +59,18 @@ def bind(
     kwargs: dict[str, Any],
     closure: Sequence[Any],
     defaults: Callable[[], Sequence[Any]],
-    keyword_default: Callable[[str], Any],
+    keyword_default: Callable[[str], Sequence[Any]],
 ) -> list[Any] | None:
     """A new frame's variables, or None if the arguments do not fit.
 
-    Defaults are asked for only if they are needed. A missing keyword default is `NULL`.
+    Defaults are asked for only if they are needed. A keyword has one default or none.
     """
     original: types.CodeType = code.original
     positional = original.co_argcount
     named = positional + original.co_kwonlyargcount
     variables: list[Any] = [NULL] * (len(code.names) - len(closure)) + list(closure)
     given = min(len(args), positional)
+    missing = list(range(given, named))
     variables[:given] = args[:given]
     slot = named
     if original.co_flags & inspect.CO_VARARGS:
@@ -84,20 +85,20 @@ def bind(
     for name, value in kwargs.items():
         if name in keywords:
             index = original.co_posonlyargcount + keywords.index(name)
-            if variables[index] is not NULL:
+            if index not in missing:
                 return None
+            missing.remove(index)
             variables[index] = value
         elif others is None:
             return None
         else:
             others[name] = value
-    missing = [index for index in range(given, named) if variables[index] is NULL]
     values = defaults() if missing and missing[0] < positional else ()
     for index in missing:
-        if index >= positional:
-            variables[index] = keyword_default(code.names[index])
-        elif positional - index <= len(values):
+        if index >= positional and (found := keyword_default(code.names[index])):
+            variables[index] = found[0]
+        elif 0 < positional - index <= len(values):
             variables[index] = values[index - positional]
-        if variables[index] is NULL:
+        else:
             return None
     return variables

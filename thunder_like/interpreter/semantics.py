@@ -203,7 +203,9 @@ def exception_matches(error: BaseException, kinds: Any) -> bool:
     matches = False
     for kind in kinds if isinstance(kinds, tuple) else (kinds,):
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):
-            raise TypeError("catching classes that do not inherit from BaseException is not allowed")
+            raise TypeError(
+                "catching classes that do not inherit from BaseException is not allowed"
+            )
         matches = matches or type.__subclasscheck__(kind, type(error))
     return matches
 
