@@ -97,7 +97,11 @@ class JittedFunction:
     def __reduce__(self) -> Any:
         original, name = self._jit_original, getattr(self, "__qualname__", "")
         module = sys.modules.get(self.__module__)
-        if name and functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module) is self:
+        if (
+            name
+            and functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
+            is self
+        ):
             return name  # it has taken the function's place, as a decorator's result does
         if type(original) is types.MethodType:
             # Looking the method up by name could find this very wrapper.
@@ -158,7 +162,9 @@ def _new_wrapper(kind: Any, options: Options) -> Any:
             "forward": forward,
             **{name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")},
         }
-        wrapper_class = _wrapper_classes[kind] = type(kind)(kind.__name__, (JittedModule, kind), namespace)
+        wrapper_class = _wrapper_classes[kind] = type(kind)(
+            kind.__name__, (JittedModule, kind), namespace
+        )
     wrapper: Any = object.__new__(wrapper_class)
     object.__setattr__(wrapper, "_jit_compiler", Compiler(options))
     return wrapper

@@ -212,13 +212,16 @@ OPERATOR_NAMESPACES = {
 }
 forward_ad = torch.autograd.forward_ad
 FORWARD_AD_LEVEL = "_current_level"
+log_api_usage = torch._C._log_api_usage_once
 get_tracing_state = torch._C._get_tracing_state
 
 
 def function_modes() -> tuple[Any, ...]:
     """The active `__torch_function__` modes, with a device for each that only sets the default."""
     modes = torch.overrides._get_current_function_mode_stack()
-    return tuple([mode.device if type(mode).__name__ == "DeviceContext" else None for mode in modes])
+    return tuple(
+        [mode.device if type(mode).__name__ == "DeviceContext" else None for mode in modes]
+    )
 
 
 def unusual_mode() -> str | None:
@@ -242,7 +245,9 @@ def autocast_nesting() -> int:
 def is_state_query(function: Any) -> bool:
     """Whether a C function of torch's only reports a setting."""
     name = function.__name__.lstrip("_")
-    return function.__self__ is torch._C and name.startswith(("is_", "get_", "are_", "has_", "len_"))
+    return function.__self__ is torch._C and name.startswith(
+        ("is_", "get_", "are_", "has_", "len_")
+    )
 
 
 def attention_settings() -> tuple[bool, ...]:
@@ -255,7 +260,9 @@ def attention_settings() -> tuple[bool, ...]:
 
 
 MODULE_CALL = torch.nn.Module.__call__
-MODULE_CALL_PARTS = {name: getattr(torch.nn.Module, name) for name in ("_call_impl", "_compiled_call_impl")}
+MODULE_CALL_PARTS = {
+    name: getattr(torch.nn.Module, name) for name in ("_call_impl", "_compiled_call_impl")
+}
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 

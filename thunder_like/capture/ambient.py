@@ -67,7 +67,11 @@ class Modes:
         before = _modes()
 
         def describe(names: dict[str, Any]) -> str:
-            changes = [f"{k} was {before[k]}, and is now {v}" for k, v in _modes().items() if v != before[k]]
+            changes = [
+                f"{k} was {before[k]}, and is now {v}"
+                for k, v in _modes().items()
+                if v != before[k]
+            ]
             return changes[0] if changes else "a global setting of torch's has changed"
 
         check = guards.constant(torch_internals.GlobalStateGuard().check, "modes_are_as_traced")
@@ -132,6 +136,12 @@ def _is_exporting(tracer: Tracer) -> bool:
     return False
 
 
+@handles(torch_internals.log_api_usage)
+def _log_api_usage(tracer: Tracer, event: Any) -> None:
+    """Only the first call has an effect."""
+    natively(torch_internals.log_api_usage, plain(tracer, event))
+
+
 def _spell(tracer: Tracer, value: Any) -> tuple[str, Any]:
     known = tracer.outside.find(value)
     if known is not None and not is_tensor(value) and not isinstance(value, list | tuple):
@@ -157,7 +167,9 @@ def ask(tracer: Tracer, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
         answer = getter(*(x for _, x in positional), **{k: x for k, (_, x) in keywords.items()})
     except Exception as error:
         raise Unsupported(f"{known.path} raised {type(error).__name__}") from None
-    texts = [text for text, _ in positional] + [f"**{{{k!r}: {v}}}" for k, (v, _) in keywords.items()]
+    texts = [text for text, _ in positional] + [
+        f"**{{{k!r}: {v}}}" for k, (v, _) in keywords.items()
+    ]
     expression = f"{known.name}({', '.join(texts)})"
     return tracer.outside.load(answer, Source(expression, expression, Stability.IN_LIBRARY))
 

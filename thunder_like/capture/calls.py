@@ -124,7 +124,9 @@ def enter(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, 
         tracer.guards.require_identical(source, function.__code__, code_name)
         if not known.is_pinned:
             source = known.reaching(f"{known.name}.__globals__", ".__globals__")
-            tracer.guards.require_identical(source, {}, outside.namespace(function.__globals__).name)
+            tracer.guards.require_identical(
+                source, {}, outside.namespace(function.__globals__).name
+            )
     if known is not None:
         for index, variable in enumerate(function.__code__.co_freevars):
             source = known.reaching(f"{known.name}.__closure__[{index}]", "")
@@ -144,7 +146,8 @@ def enter(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, 
 
     def keyword_default(name: str) -> Any:
         values = function.__kwdefaults__ if is_own else field(tracer, function, "__kwdefaults__")
-        return NULL if values is None else tracer.mappings.get(values, name)
+        is_there = values is not None and tracer.mappings.contains(values, name)
+        return [tracer.mappings.get(values, name)] if is_there else []
 
     variables = bind(code, args, kwargs, closure, defaults, keyword_default)
     if variables is None:
@@ -174,7 +177,9 @@ def _instantiate(tracer: Tracer, kind: type, /, *args: Any, **kwargs: Any) -> An
     allocator = lookup(kind, "__new__")
     if type(allocator) is types.BuiltinFunctionType and allocator is not tuple.__new__:
         _require_constructible(allocator.__self__)
-        if lookup(kind, "__init__") is _native_base(kind).__init__ and issubclass(kind, BaseException):  # type: ignore[misc]
+        if lookup(kind, "__init__") is _native_base(kind).__init__ and issubclass(
+            kind, BaseException
+        ):  # type: ignore[misc]
             return natively(kind, *args, **kwargs)
     return tracer.call(polyfills.construct, (kind, *args), kwargs)
 
@@ -318,7 +323,9 @@ def _use_getter(tracer: Tracer, method: Any, getter: Any, value: Any) -> Any:
     if known := tracer.outside.find(getter):
         keys = tracer.outside.load(keys, known.reaching(f"{known.name}.__reduce__()[1]", ".keys"))
     is_attribute = method.__objclass__ is operator.attrgetter
-    return tracer.call(polyfills.get_attributes if is_attribute else polyfills.get_items, (keys, value), {})
+    return tracer.call(
+        polyfills.get_attributes if is_attribute else polyfills.get_items, (keys, value), {}
+    )
 
 
 @handles(inspect.signature)

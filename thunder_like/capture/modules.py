@@ -24,7 +24,10 @@ def _call_module(tracer: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> A
     tables = [namespace.get(name) for name in torch_internals.MODULE_HOOKS]
     if (
         any(tracer.classes.lookup(type(module), name) is not parts[name] for name in parts)
-        or any(tracer.mappings.has_written(namespace, name) for name in (*parts, *torch_internals.MODULE_HOOKS))
+        or any(
+            tracer.mappings.has_written(namespace, name)
+            for name in (*parts, *torch_internals.MODULE_HOOKS)
+        )
         or any(name in namespace for name in parts)
         or any(table is None or table or tracer.mappings.has_written(table) for table in tables)
     ):

@@ -22,7 +22,7 @@ from thunder_like.capture.values import (
     is_constant,
     numpy_types,
 )
-from thunder_like.interpreter import NULL, Deferred, Frame, Generator, semantics
+from thunder_like.interpreter import NULL, UNBOUND, Deferred, Frame, Generator, semantics
 from thunder_like.ir import NumberProxy
 from thunder_like.ir.printing import Listing
 from thunder_like.ops.recording import TracedTensor
@@ -187,7 +187,7 @@ class Epilogue:
     def _frame(self, frame: Frame) -> str:
         waiting = frame is not self._tracer.frames[-1] if self._tracer.frames else True
         variables = [
-            item if item is NULL or type(item) is Deferred or self._tracer.outside.find(item)
+            item if item is UNBOUND or type(item) is Deferred or self._tracer.outside.find(item)
             or frame.code.is_live(index, frame.position, waiting) else None
             for index, item in enumerate(frame.variables)
         ]  # fmt: skip

@@ -76,7 +76,11 @@ def capture(frames: Sequence[Frame], history: History, freeze: bool) -> Iterator
                 captured = _capture(tracer, frames, limit, freeze)
             except Earlier as earlier:  # see Note [Breaking earlier]
                 step = min(earlier.step, limit[0] - 1) if limit else earlier.step
-                limit = max(step, 0), str(earlier), Break.Kind.FAILURE if earlier.failed else Break.Kind.STEP
+                limit = (
+                    max(step, 0),
+                    str(earlier),
+                    Break.Kind.FAILURE if earlier.failed else Break.Kind.STEP,
+                )
                 tracer.close()
                 continue
             except BaseException:
@@ -136,7 +140,9 @@ def _run(tracer: Tracer, limit: tuple[int, str, Break.Kind] | None) -> Break | N
         stop = None
         if limit is not None and tracer.steps >= limit[0]:
             stop = limit[1:]
-        elif count > MOST_OPERATORS and frame.code.instructions[position].operation is Operation.JUMP:
+        elif (
+            count > MOST_OPERATORS and frame.code.instructions[position].operation is Operation.JUMP
+        ):
             stop = f"the trace has reached {MOST_OPERATORS:,} operators", Break.Kind.STEP
         elif tracer.steps - productive > MOST_STEPS_WITHOUT_OPERATORS:
             stop = _busy_loop(entered, (tracer.steps + productive) // 2)
@@ -159,8 +165,10 @@ def _run(tracer: Tracer, limit: tuple[int, str, Break.Kind] | None) -> Break | N
         tracer.steps += 1
         if len(lines) > count:
             productive = tracer.steps
-    if tracer.error is not None:
-        return Break(f"{type(tracer.error).__name__} is raised", None, Break.Kind.ERROR)
+    if (raised := tracer.error) is not None:
+        message = "".join(f": {text}" for text in raised.args[:1] if type(text) is str)
+        reason = f"{type(raised).__name__} is raised{message}"
+        return Break(reason, tracer.raised_at.get(id(raised)), Break.Kind.ERROR)
     return None
 
 
@@ -180,7 +188,9 @@ def _trace(tracer: Tracer, epilogue: Epilogue) -> Trace:
     used = {*(x for line in built.lines for x in line.inputs), *tensors_in(output)}
     inputs = [entry.proxy for entry in tensors.inputs.values() if entry.proxy in used]
     numbers = list(tracer.outside.numbers) if built.lines else []
-    trace = Trace("computation", [*inputs, *numbers], built.lines, output, built.names, "As captured")
+    trace = Trace(
+        "computation", [*inputs, *numbers], built.lines, output, built.names, "As captured"
+    )
     trace.differentiable = any(proxy.requires_grad for proxy in inputs)
     return grouped_by_call(trace, tracer.calls)
 
@@ -189,7 +199,11 @@ def _add_number_guards(tracer: Tracer) -> None:
     variables = tracer.outside.numbers
     for condition, location in tracer.outside.environment.guards.items():
         words = set(compile(condition, "<guard>", "eval").co_names)
-        parts = [changed(Source(x.name, path), x.hint) for x, path in variables.items() if x.name in words]
+        parts = [
+            changed(Source(x.name, path), x.hint)
+            for x, path in variables.items()
+            if x.name in words
+        ]
 
         def describe(names: dict[str, Any], condition: str = condition, parts: Any = parts) -> str:
             changes = [text for part in parts if "another object" not in (text := part(names))]

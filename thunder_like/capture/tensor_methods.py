@@ -30,7 +30,9 @@ def read_property(tracer: Tracer, tensor: Any, name: str) -> Any:
         return tracer.tensors.gradients[known]
     if known and name in ("grad", "is_leaf"):
         _require_unchanged_history(tracer, tensor)
-        is_leaf = tracer.outside.load(tensor.is_leaf, known.reaching(f"{known.name}.is_leaf", ".is_leaf"))
+        is_leaf = tracer.outside.load(
+            tensor.is_leaf, known.reaching(f"{known.name}.is_leaf", ".is_leaf")
+        )
         if name == "is_leaf":
             return is_leaf
         if is_leaf:
@@ -52,7 +54,11 @@ def write_property(tracer: Tracer, tensor: Any, name: str, value: Any) -> None:
     known = tracer.outside.find(tensor)
     if name == "requires_grad":
         _require_gradient(tracer, tensor, value)
-    elif name == "grad" and known and (value is None or value is NULL or _fits(tracer, tensor, value)):
+    elif (
+        name == "grad"
+        and known
+        and (value is None or value is NULL or _fits(tracer, tensor, value))
+    ):
         known.is_changed = True
         tracer.tensors.gradients[known] = None if value is NULL else value
     else:
@@ -102,7 +108,9 @@ def _to_list(tracer: Tracer, tensor: Any) -> Any:
     return values[0].tolist()
 
 
-@handles_each(torch.Tensor, torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.BoolTensor)
+@handles_each(
+    torch.Tensor, torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.BoolTensor
+)
 def _construct(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call_torch(tracer, kind, args, kwargs)
 

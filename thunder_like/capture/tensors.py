@@ -110,7 +110,9 @@ class Tensors:
             guards.add_located(f"{check}({names})", None, lambda _: "inputs now share memory")
         frozen = [entry for entry in entries if freeze and self._can_freeze(entry)]
         if frozen:
-            check = guards.constant(_WeightCheck([e.known.value for e in frozen]), "weights_changed")
+            check = guards.constant(
+                _WeightCheck([e.known.value for e in frozen]), "weights_changed"
+            )
             names = ", ".join(entry.known.name for entry in frozen)
             guards.add_located(f"{check}({names})", None, lambda _: "a frozen weight has changed")
         return {entry.proxy: entry.known.value for entry in frozen}
@@ -131,7 +133,9 @@ class Tensors:
             source = Source(f"{known.name}.{method}({dim})", path, stability)
             if not (history.is_symbolic(source, value) or forced) or value < 2:
                 return value
-            self._guards.forbid(f"{known.name}.ndim != {tensor.ndim}", _describer([(known, tensor)]))
+            self._guards.forbid(
+                f"{known.name}.ndim != {tensor.ndim}", _describer([(known, tensor)])
+            )
             return self._outside.number(value, source._replace(path=path.rpartition(" of")[0]), 2)  # type: ignore[return-value]
 
         shape = [number("size", dim, size, dim in marked) for dim, size in enumerate(tensor.shape)]
@@ -154,7 +158,9 @@ def _is_parameter(known: Known) -> bool:
 
 
 def _span(tensor: torch.Tensor) -> tuple[Any, int, int]:
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    reach = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     start = tensor.data_ptr()
     return tensor.get_device(), start, start + (reach + 1) * tensor.itemsize
 
@@ -235,5 +241,9 @@ def _describer(entries: Sequence[Any]) -> Callable[[dict[str, Any]], str]:
 
 def _fits(value: Any, expected: Any, names: dict[str, Any]) -> bool:
     if isinstance(expected, tuple):
-        return len(value) == len(expected) and all(map(_fits, value, expected, itertools.repeat(names)))
-    return bool(value == (eval(expected.text, names) if isinstance(expected, NumberProxy) else expected))
+        return len(value) == len(expected) and all(
+            map(_fits, value, expected, itertools.repeat(names))
+        )
+    return bool(
+        value == (eval(expected.text, names) if isinstance(expected, NumberProxy) else expected)
+    )

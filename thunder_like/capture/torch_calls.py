@@ -80,7 +80,10 @@ def is_operand(value: Any) -> bool:
 def _symbol(function: Any) -> Symbol | None:
     if id(function) in _operations():
         name = _operations()[id(function)][1]
-        if functools.reduce(lambda x, part: getattr(x, part, None), name.split(".")[1:], torch) is function:
+        if (
+            functools.reduce(lambda x, part: getattr(x, part, None), name.split(".")[1:], torch)
+            is function
+        ):
             return Symbol(name, function)
     elif getattr(operator, getattr(function, "__name__", ""), None) is function:
         return Symbol(f"operator.{function.__name__}", function)
@@ -108,7 +111,9 @@ class _Arguments:
             return items if issubclass(kind, list) else tuple(items)
         if kind is slice:
             return slice(*self.convert((value.start, value.stop, value.step)))
-        if kind is Text or (is_singleton(value) and (is_instance(value, type) or not callable(value))):
+        if kind is Text or (
+            is_singleton(value) and (is_instance(value, type) or not callable(value))
+        ):
             return plain(tracer, value)
         known = tracer.outside.find(value)
         if kind is torch.Generator and known:
@@ -123,7 +128,12 @@ def _result(tracer: Tracer, value: Any) -> Any:
     kind = type(value)
     if kind is TracedTensor:
         visible = tracer.tensors.visible(value)
-        if visible is value and value.requires_grad and value.alias.parent is None and value.is_leaf:
+        if (
+            visible is value
+            and value.requires_grad
+            and value.alias.parent is None
+            and value.is_leaf
+        ):
             raise Unsupported("a new leaf tensor requires a gradient")
         return visible
     if kind in SYMBOLIC_TYPES:
@@ -150,11 +160,10 @@ def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any])
     kwargs = {key: arguments.convert(argument) for key, argument in kwargs.items()}
     built.location, writes = tracer.location(), recorder.writes
     try:
-        with recorder:
-            operands = map_leaves(unwrap, (args, kwargs))
-            start = len(built.lines)
-            result = function(*args, **kwargs)
-            visible = _result(tracer, result)
+        operands = map_leaves(unwrap, (args, kwargs))
+        start = len(built.lines)
+        result = recorder.run(function, args, kwargs)
+        visible = _result(tracer, result)
     except Unsupported as error:
         if name in _READ_VALUES:
             raise Unsupported(f"{name.strip('_')}() needs a tensor's values") from None
@@ -171,7 +180,9 @@ def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any])
         children = tuple(built.lines[start:])
         if (symbol := _symbol(function)) and all(type(x) is TracedTensor for x in leaves(result)):
             output = map_leaves(unwrap, result)
-            line = BoundSymbol(symbol, tuple(operands[0]), operands[1], output, children, built.location)
+            line = BoundSymbol(
+                symbol, tuple(operands[0]), operands[1], output, children, built.location
+            )
             line.tracked, line.recompute = children[0].tracked, built.recompute
             tracer.calls.append(line)
     return visible
@@ -199,9 +210,11 @@ def grouped_by_call(trace: Trace, calls: list[BoundSymbol]) -> Trace:
         hidden = made.difference(call.outputs)
         is_closed = made.issuperset(call.outputs) and returned.isdisjoint(hidden)
         is_uniform = all(child.tracked == call.tracked for child in call.children)
-        if is_closed and is_uniform and all(inside.issuperset(trace.consumers.get(x, ())) for x in hidden):
+        if (
+            is_closed
+            and is_uniform
+            and all(inside.issuperset(trace.consumers.get(x, ())) for x in hidden)
+        ):
             parents.update(dict.fromkeys(call.children, call))
     lines = list(dict.fromkeys(parents.get(line, line) for line in trace.lines))
     return trace.derive(trace.stage, lines)
-
-

@@ -20,7 +20,7 @@ from thunder_like.capture.pure import Arrays
 from thunder_like.capture.sequences import Sequences
 from thunder_like.capture.tensors import Tensors
 from thunder_like.capture.values import is_constant
-from thunder_like.interpreter import NULL, Code, Frame, Generator, Interpreter
+from thunder_like.interpreter import UNBOUND, Code, Frame, Generator, Interpreter
 from thunder_like.ir import BoundSymbol, Location, Unsupported
 from thunder_like.ir.symbols import Builder
 
@@ -37,7 +37,7 @@ def frame_key(frame: Frame | None) -> Any:
     """All about a frame but its values."""
     if frame is None:
         return None
-    unbound = tuple([value is NULL for value in frame.variables])
+    unbound = tuple([value is UNBOUND for value in (*frame.variables, *frame.stack)])
     return frame.code, id(frame.globals), frame.position, frame.generator is None, unbound
 
 
@@ -80,6 +80,7 @@ class Tracer(Interpreter):
         self.generator_shadows: dict[Known, Generator] = {}
         self.new_generators: list[Generator] = []
         self.births: dict[int, tuple[int, Any]] = {}  # the step that made each fresh value
+        self.raised_at: dict[int, Location | None] = {}
         self.unbuildable: dict[int, str] = {}  # stand-ins that cannot leave the trace, and why
 
     def begin(self, frames: Sequence[Frame]) -> list[str]:
@@ -101,7 +102,9 @@ class Tracer(Interpreter):
     def _shadow_frame(self, real: Frame, sources: list[Source]) -> Frame:
         *values, handled, _ = map(self.outside.defer, slots(real), sources)
         count = len(real.variables)
-        return Frame(real.code, real.globals, values[:count], values[count:], real.position, handled)
+        return Frame(
+            real.code, real.globals, values[:count], values[count:], real.position, handled
+        )
 
     def generator(self, generator: Generator) -> Generator:
         """One that can be advanced without changing anything outside."""
@@ -111,15 +114,22 @@ class Tracer(Interpreter):
         if known not in self.generator_shadows:
             real, guards = generator.frame, self.guards
             key = f"{guards.constant(frame_key)}({known.name}.frame)"
-            guards.forbid(f"{key} != {guards.constant(frame_key(real), 'place')}", f"{known.path} has moved on")
+            guards.forbid(
+                f"{key} != {guards.constant(frame_key(real), 'place')}",
+                f"{known.path} has moved on",
+            )
             frame = None
             if real is not None:
                 if real.generator is not None:
                     raise Unsupported("a generator is resumed while it runs")
                 guards.constant(real.globals)  # the key holds only its identity
-                name = guards.variable(known.reaching(f"{guards.constant(slots)}({known.name}.frame)", ".slots"))
+                name = guards.variable(
+                    known.reaching(f"{guards.constant(slots)}({known.name}.frame)", ".slots")
+                )
                 paths = [f"{known.path}.{index}" for index in range(len(slots(real)))]
-                sources = [Source(f"{name}[{i}]", path, Stability.FREE) for i, path in enumerate(paths)]
+                sources = [
+                    Source(f"{name}[{i}]", path, Stability.FREE) for i, path in enumerate(paths)
+                ]
                 frame = self._shadow_frame(real, sources)
             known.is_changed = True
             self.generator_shadows[known] = Generator(frame)
@@ -143,6 +153,7 @@ class Tracer(Interpreter):
 
     def passing(self, error: BaseException, frame: Frame) -> None:
         self.births.setdefault(id(error), (self.steps, error))
+        self.raised_at.setdefault(id(error), self.location())
 
     def namespace(self, frame: Frame) -> dict[str, Any]:
         if id(frame.globals) not in calls.OWN_NAMESPACES:

@@ -2,12 +2,13 @@
 
 from thunder_like.interpreter.decoding import IS_SUPPORTED, decode
 from thunder_like.interpreter.frames import Deferred, Frame, bind
-from thunder_like.interpreter.instructions import NULL, Code, Operation, Undecodable
+from thunder_like.interpreter.instructions import NULL, UNBOUND, Code, Operation, Undecodable
 from thunder_like.interpreter.machine import Generator, Interpreter, Raised
 
 __all__ = [
     "IS_SUPPORTED",
     "NULL",
+    "UNBOUND",
     "Code",
     "Deferred",
     "Frame",

@@ -15,6 +15,7 @@ from typing import Any
 from thunder_like.interpreter import semantics
 from thunder_like.interpreter.instructions import (
     NULL,
+    UNBOUND,
     Application,
     Code,
     Exhaustion,
@@ -218,7 +219,7 @@ class _Decoder:
     def _delete_fast(self, argument: int, name: str) -> None:
         self._emit(Operation.LOAD, argument)
         self._emit(Operation.POP)
-        self._emit(Operation.CONSTANT, NULL)
+        self._emit(Operation.CONSTANT, UNBOUND)
         self._emit(Operation.STORE, argument)
 
     def _make_cell(self, argument: int, name: str) -> None:

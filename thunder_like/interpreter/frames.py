@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thunder_like.interpreter.instructions import NULL, Code
+from thunder_like.interpreter.instructions import UNBOUND, Code
 
 
 class Deferred:
@@ -68,7 +68,7 @@ def bind(
     original: types.CodeType = code.original
     positional = original.co_argcount
     named = positional + original.co_kwonlyargcount
-    variables: list[Any] = [NULL] * (len(code.names) - len(closure)) + list(closure)
+    variables: list[Any] = [UNBOUND] * (len(code.names) - len(closure)) + list(closure)
     given = min(len(args), positional)
     missing = list(range(given, named))
     variables[:given] = args[:given]

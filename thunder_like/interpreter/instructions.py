@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 
 class Marker(enum.Enum):
-    NULL = "an unbound variable, or the empty slot beside a function that is not a method"
+    NULL = "no value: the slot beside a function that is not a method, or a failed lookup"
+    UNBOUND = "a variable that has not been assigned"
 
 
-NULL = Marker.NULL
+NULL, UNBOUND = Marker.NULL, Marker.UNBOUND
 
 
 class Undecodable(Exception):

@@ -10,7 +10,7 @@ from typing import Any
 
 from thunder_like.interpreter import native, semantics
 from thunder_like.interpreter.frames import Deferred, Frame
-from thunder_like.interpreter.instructions import NULL, Instruction, Operation
+from thunder_like.interpreter.instructions import NULL, UNBOUND, Instruction, Operation
 from thunder_like.interpreter.semantics import Thrown, as_exception
 
 
@@ -160,7 +160,7 @@ class Interpreter:
 
     def _load(self, frame: Frame, instruction: Instruction) -> None:
         value = frame.variables[instruction.argument]
-        if value is NULL:
+        if value is UNBOUND:
             raise Raised(semantics.unbound(frame.code.names[instruction.argument]))
         frame.stack.append(value)
 
@@ -169,7 +169,7 @@ class Interpreter:
 
     def _take(self, frame: Frame, instruction: Instruction) -> None:
         frame.stack.append(frame.variables[instruction.argument])
-        frame.variables[instruction.argument] = NULL
+        frame.variables[instruction.argument] = UNBOUND
 
     def _pop(self, frame: Frame, instruction: Instruction) -> None:
         frame.stack.pop()

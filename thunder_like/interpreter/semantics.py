@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from thunder_like.interpreter.instructions import NULL
+from thunder_like.interpreter.instructions import NULL, UNBOUND
 
 SEQUENCE_FLAG, MAPPING_FLAG, _MATCHES_SELF_FLAG = 1 << 5, 1 << 6, 1 << 22
 
@@ -79,7 +79,7 @@ def unpack_with_star(iterable: Any, before: int, after: int) -> list[Any]:
 
 
 def make_cell(value: Any) -> CellType:
-    return CellType() if value is NULL else CellType(value)
+    return CellType() if value is UNBOUND else CellType(value)
 
 
 def read_cell(cell: CellType, name: str, is_free: bool) -> Any:

@@ -81,7 +81,9 @@ class _Call:
     def __init__(self, compiler: Compiler, function: Any, args: Any, kwargs: Any) -> None:
         self._compiler, self._options = compiler, compiler.options
         self._natively = lambda: function(*args, **kwargs)
-        self._interpreter = Interpreter([entry_frame(function, args, kwargs)] if IS_SUPPORTED else [])
+        self._interpreter = Interpreter(
+            [entry_frame(function, args, kwargs)] if IS_SUPPORTED else []
+        )
         self._has_compiled = False
 
     def run(self, segment: Segment | None, found: Any) -> Any:
@@ -146,7 +148,10 @@ class _Call:
                     return segment, found
             if len(place.segments) >= MOST_COMPILATIONS and not place.is_native:
                 miss = why_missed(place.segments[-1].guards, values)
-                self._give_up(f"it was compiled {MOST_COMPILATIONS} times, the last because {miss and miss.reason}", place)
+                self._give_up(
+                    f"it was compiled {MOST_COMPILATIONS} times, the last because {miss and miss.reason}",
+                    place,
+                )
             if place.is_native:
                 if self._options.fullgraph:
                     raise GraphBreakError(next(reversed(self._compiler.native)))

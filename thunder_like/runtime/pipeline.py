@@ -185,7 +185,9 @@ def _split(
     output = ((*owned, *values[count:]), gradients)
     joint = joint.derive(joint.stage, live_lines(joint.lines + built.lines, output), output=output)
     fragile = set(tensors_in(joint.inputs)) - safe
-    fragile.update(joint.storage(x) for x, o in zip(owned, edge.owners, strict=True) if o not in safe)
+    fragile.update(
+        joint.storage(x) for x, o in zip(owned, edge.owners, strict=True) if o not in safe
+    )
     forward, backwards = split(joint, nodes, fragile, lambda line: is_fused(chain, line))
     if is_strict():
         for index, backward in enumerate(backwards):

@@ -72,7 +72,8 @@ class Program:
                 self._preserved.append((self._slots[x], self._slot(originals[x])))
             held = [originals.get(x) or outside.get(x, x) for x in replay.inputs]
             inputs, outputs = (
-                [outside.get(x) or hidden[x] for x in group] for group in (node.inputs, node.outputs)
+                [outside.get(x) or hidden[x] for x in group]
+                for group in (node.inputs, node.outputs)
             )
             self.backwards.append(Backward(compiled.backwards[index], node, replay, compilation))
             slots = [self._slot(x) for x in outputs]
@@ -166,7 +167,9 @@ class Program:
             for x in output:
                 x.name = x.name or core.names.numbered("t")
             trace = Trace("edge", inputs, lines, output, core.names, differentiable=True)
-            self._steps.append(_Step(self._pick(inputs), [*map(self._slot, output)], trace.function))
+            self._steps.append(
+                _Step(self._pick(inputs), [*map(self._slot, output)], trace.function)
+            )
 
 
 def _placeholder_line(like: TensorProxy, output: TensorProxy) -> BoundSymbol:

@@ -29,7 +29,11 @@ class GraphBreakError(RuntimeError):
     """Under `fullgraph=True`, a call is not one trace."""
 
     def __init__(self, stop: Break) -> None:
-        where = f'\n  File "{stop.location.file}", line {stop.location.line}\n    {stop.location}' if stop.location else ""
+        where = (
+            f'\n  File "{stop.location.file}", line {stop.location.line}\n    {stop.location}'
+            if stop.location
+            else ""
+        )
         super().__init__(f"fullgraph=True, but the call is not one trace: {stop.reason}{where}")
 
 
@@ -46,7 +50,10 @@ class Segment:
         self.compilation = Compilation(options.executors, options.transforms)
         self.program: Program | None = None
         self.run: Callable[..., Any] = lambda *inputs: ()
-        with self.compilation.timing("capture"), capture(frames, history, options.freeze) as captured:
+        with (
+            self.compilation.timing("capture"),
+            capture(frames, history, options.freeze) as captured,
+        ):
             self.stop = stop = captured.stop
             if stop and options.fullgraph:
                 if stop.kind in (Break.Kind.STEP, Break.Kind.FRAME):
@@ -61,7 +68,9 @@ class Segment:
             self.guards: Listing = captured.write_prologue()
             self.prologue = self.guards.function
             is_usable = captured.epilogue is not None and not (stop and options.fullgraph)
-            self.epilogue: Any = captured.epilogue.function if captured.epilogue and is_usable else None
+            self.epilogue: Any = (
+                captured.epilogue.function if captured.epilogue and is_usable else None
+            )
         seconds = self.compilation.seconds
         seconds["capture"] -= sum(seconds.values()) - seconds["capture"]
 
