@@ -33,13 +33,17 @@ def operand(shape, layout="rows", dtype=torch.float32):
     return room[..., 1:-2:step].copy_(values)
 
 
+def product(*tensors, on=None):
+    layouts = [Layout(tuple(x.shape), x.stride()) for x in tensors]
+    return planning.plan_product(on or current_target(), tensors[0].dtype, *layouts)(*tensors)
+
+
 def check(*tensors, on=None):
     *addends, left, right = tensors
-    layouts = [Layout(tuple(x.shape), x.stride()) for x in tensors]
-    actual = planning.plan_product(on or current_target(), left.dtype, *layouts)(*tensors)
+    actual = product(*tensors, on=on)
     expected = sum(addends, left.double() @ right.double()).to(left.dtype)
     assert actual.is_contiguous()
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, msg=str(layouts))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -70,6 +74,14 @@ def test_products_of_many_blocks(rows, depth, columns, left, right):
     left, right = operand((rows, depth), left), operand((depth, columns), right)
     check(left, right)
     check(operand((columns,)), left, right)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(32, 512), (200, 20)])
+def test_long_sums_round_little(rows, columns):
+    """Adding the 4096 terms one after another would be off by 1e-6."""
+    left, right = torch.randn(rows, 4096), torch.randn(columns, 4096).T
+    exact = left.double() @ right.double()
+    assert (product(left, right) - exact).norm() < 4e-7 * exact.norm()
 
 
 def test_vectors():

@@ -52,6 +52,7 @@ class Sizes(NamedTuple):
     block_rows: Any
     block_columns: Any
     slab_depth: Any
+    part_depth: Any  # see `SUM_DEPTH`
     strips_offset: Any  # these three place the buffers in each worker's scratch memory
     sums_offset: Any
     scratch_words: Any
@@ -212,10 +213,14 @@ class _Writer:
             with k.when(self.is_last), k.loop(row, row + height) as line:
                 for start in range(0, tile.columns, LINE_WORDS):
                     k.prefetch(out.at(line, column + start + LINE_WORDS - 1), write=True)
-        sums = tile.multiply(
-            tile.zeros(k), strip.rows, strip.step, panel, panel_step, self.steps, strip.each_round
-        )
-        tile.accumulate(place, stride, sums, ~self.is_first)
+        with k.loop(0, self.steps, self.sizes.part_depth) as done:
+            rows = [pointer + done * strip.step for pointer in strip.rows]
+            steps, fetch = k.minimum(self.steps - done, self.sizes.part_depth), strip.each_round
+            sums = tile.multiply(
+                tile.zeros(k), rows, strip.step, panel + done * panel_step, panel_step, steps,
+                fetch and (lambda step: fetch(done + step)),
+            )  # fmt: skip
+            tile.accumulate(place, stride, sums, ~self.is_first | (done > 0))
         if finishes:
             with k.when(self.is_last):
                 results = [result.starting_at(row, column) for result in self.results]

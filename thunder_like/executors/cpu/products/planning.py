@@ -20,7 +20,12 @@ from thunder_like.executors.cpu.products.resources import (
     round_up,
     workers_for,
 )
-from thunder_like.executors.cpu.products.tiles import LINE_WORDS, choose_tile, multiplies_pairs
+from thunder_like.executors.cpu.products.tiles import (
+    LINE_WORDS,
+    SUM_DEPTH,
+    choose_tile,
+    multiplies_pairs,
+)
 from thunder_like.ir.strides import contiguous_strides
 
 Plan = Callable[..., torch.Tensor]  # takes the addends, left and right
@@ -241,9 +246,11 @@ def _sizes(problem: Problem, variant: gemm.Variant, last_depth: int) -> gemm.Siz
     sums = width * (height if slab_depth < depth or variant.transposed else tile.rows)
     offsets = itertools.accumulate(round_up(words, LINE_WORDS) for words in (slab, strips, sums))
     workers = min(problem.workers, batches * parts(rows, height) * parts(columns, width))
+    part_depth = round_up(parts(slab_depth, parts(slab_depth, SUM_DEPTH)), LINE_WORDS)
     return gemm.Sizes(
-        workers, batches, rows, columns, depth, last_depth, height, width, slab_depth, *offsets
-    )
+        workers, batches, rows, columns, depth, last_depth, height, width, slab_depth, part_depth,
+        *offsets,
+    )  # fmt: skip
 
 
 def _block(problem: Problem, variant: gemm.Variant, widest: int) -> tuple[int, int]:
