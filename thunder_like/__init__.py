@@ -12,6 +12,8 @@ from thunder_like.inspection import (
 from thunder_like.ir import BoundSymbol, FloatProxy, IntegerProxy, Symbol, TensorProxy, Trace
 from thunder_like.jitting import jit, mark_dynamic
 from thunder_like.runtime.segments import GraphBreakError
+from thunder_like.tools.explaining import explain
+from thunder_like.tools.regions import regions
 
 __all__ = [
     "BoundSymbol",
@@ -24,10 +26,12 @@ __all__ = [
     "Trace",
     "cache_hits",
     "cache_misses",
+    "explain",
     "jit",
     "last_backward_traces",
     "last_prologue_traces",
     "last_traces",
     "mark_dynamic",
+    "regions",
     "release_memory",
 ]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from thunder_like.ir.highlighting import highlighted
 from thunder_like.ir.numbers import NumberProxy, source
 from thunder_like.ir.proxies import TensorProxy, tensors_in
 from thunder_like.ir.strides import same_layout
@@ -39,6 +40,9 @@ class Listing:
 
     def __repr__(self) -> str:
         return self.text
+
+    def _repr_html_(self) -> str:
+        return highlighted(self.text)
 
 
 def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

@@ -71,3 +71,6 @@ class Trace:
 
     def __repr__(self) -> str:
         return self.listing.text
+
+    def _repr_html_(self) -> str:
+        return self.listing._repr_html_()

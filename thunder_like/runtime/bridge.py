@@ -26,6 +26,11 @@ class Backward:
         self._variants: dict[tuple[int, ...], list[Trace]] = {}
         self._latest: tuple[int, ...] = ()
 
+    @property
+    def latest(self) -> Trace | None:
+        """The variant that ran last, as it ran. Asking compiles nothing."""
+        return self._variants[self._latest][-1] if self._latest in self._variants else None
+
     def stages(self, absent: tuple[int, ...] | None = None) -> list[Trace]:
         """By default, those of the variant that ran last."""
         absent = self._latest = self._latest if absent is None else absent

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -21,12 +20,11 @@ from thunder_like.capture import (
 from thunder_like.interpreter import IS_SUPPORTED, Frame, Interpreter
 from thunder_like.ir import Tag
 from thunder_like.ir.verify import is_strict
+from thunder_like.runtime.logs import log
 from thunder_like.runtime.pipeline import compiler_lock
 from thunder_like.runtime.segments import GraphBreakError, Options, Place, Segment
 
 MOST_COMPILATIONS = 16  # for one place
-
-_log = logging.getLogger("thunder_like")
 
 
 class Compiler:
@@ -175,15 +173,18 @@ class _Call:
         segment.cause = why_missed(place.segments[-1].guards, values) if place.segments else None
         if segment.stop is None or not self._options.fullgraph:
             place.segments.append(segment)
-        _log.info("compiled a segment from %s", segment.location or "the start")
+        log.info("compiled a segment from %s", segment.location or "the start")
         if segment.cause:
-            _log.info("  again, because %s", segment.cause.reason)
+            log.info("  again, because %s", segment.cause.reason)
         if segment.stop:
-            _log.info("  up to %s: %s", segment.stop.location, segment.stop.reason)
+            log.info("  up to %s: %s", segment.stop.location, segment.stop.reason)
+        log.debug("%s", segment.guards)
         return segment, found
 
     def _note_native(self, reason: str) -> Break:
         stop = Break(reason, locate(self._interpreter.frames))
+        if stop not in self._compiler.native:
+            log.info("running natively from %s: %s", stop.location or "the start", reason)
         self._compiler.native[stop] = None
         if self._options.fullgraph:
             raise GraphBreakError(stop)

@@ -18,6 +18,7 @@ from thunder_like.ir import Location, NumberProxy, TensorProxy, Trace, building
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.verify import is_strict, verify, verify_pair
 from thunder_like.ops import prims
+from thunder_like.runtime.logs import log
 from thunder_like.transforms.edges import Edge, flatten, own_memory, peel
 from thunder_like.transforms.grad import Node, differentiate
 from thunder_like.transforms.rewrite import live_lines
@@ -76,7 +77,13 @@ class Compilation:
     def claim(self, trace: Trace) -> Trace:
         with self.timing("executors"):
             chain = self.executors or ()
-            return checked(claim(trace, chain, lambda *fault: self.fallbacks.append(fault)))
+            claimed = checked(claim(trace, chain, self._note_fallback))
+        log.debug("%s", claimed)
+        return claimed
+
+    def _note_fallback(self, reason: str, location: Location | None) -> None:
+        log.info("falling back at %s: %s", location, reason)
+        self.fallbacks.append((reason, location))
 
 
 @dataclass

@@ -1,0 +1,205 @@
+import html.parser
+import json
+import linecache
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import thunder_like
+from thunder_like import explain, jit
+from thunder_like.runtime.compiler import MOST_COMPILATIONS
+
+
+def code_at(finding):
+    return linecache.getline(*finding.location).strip()
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, shown):
+        super().__init__()
+        self.tags, self.text = set(), ""
+        self.feed(shown._repr_html_())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def branching(x):
+    y = x.sin()
+    if y.sum() > 0:
+        y = y * 2
+    return y + y.max().item()
+
+
+def test_before_any_call():
+    assert str(explain(jit(branching))) == "branching has not been called yet."
+
+
+def test_only_jitted_objects_are_explained():
+    with pytest.raises(TypeError, match="something that `jit` returned"):
+        explain(branching)
+
+
+def test_breaks_name_the_line_and_a_way_out():
+    jitted = jit(branching)
+    jitted(torch.ones(4))
+    jitted(torch.ones(4))
+    report = explain(jitted)
+    assert (report.cache_misses, report.cache_hits, len(report.segments)) == (1, 1, 3)
+    branch, item = report.breaks
+    assert code_at(branch) == "if y.sum() > 0:" and "torch.where" in branch.way_out
+    assert code_at(item) == "return y + y.max().item()" and "as a tensor" in item.way_out
+    assert [segment.end for segment in report.segments] == [branch.location, item.location, None]
+    assert "if y.sum() > 0:" in str(report) and branch.way_out in str(report)
+
+
+def test_recompilations_give_the_old_and_new_value():
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            factor = 2 if self.mode == "double" else 3
+            return x * factor
+
+    jitted = jit(Scaled())
+    jitted.mode = "double"
+    jitted(torch.ones(4))
+    jitted(torch.ones(6))
+    jitted.mode = "triple"
+    jitted(torch.ones(6))
+    size, mode = explain(jitted).recompilations
+    assert size.reason == "x.shape was [4], and is now [6]" and "mark_dynamic" in size.way_out
+    assert code_at(size) == "def forward(self, x):"
+    assert mode.reason == "mode was 'double', and is now 'triple'"
+    assert code_at(mode) == 'factor = 2 if self.mode == "double" else 3'
+
+
+def test_giving_up_is_a_native_run():
+    jitted = jit(lambda x, n: x + n, executors=["torch"], dynamic=False)
+    with pytest.warns(UserWarning, match="natively"):
+        for n in range(MOST_COMPILATIONS + 2):
+            jitted(torch.ones(2), n)
+    (native,) = explain(jitted).native_runs
+    assert f"compiled {MOST_COMPILATIONS} times" in native.reason
+    assert "recompilations" in native.way_out and "lambda x, n" in code_at(native)
+
+
+def test_a_region_that_does_not_compile_is_a_fallback(monkeypatch):
+    class Unable(thunder_like.Executor):
+        def can_fuse(self, line):
+            return True
+
+    def f(x):
+        return x.sin().cos()
+
+    monkeypatch.setenv("THUNDER_LIKE_STRICT", "0")
+    jitted = jit(f, executors=[Unable("unable")])
+    jitted(torch.ones(4))
+    report = explain(jitted)
+    (fallback,) = report.fallbacks
+    assert "unable could not compile" in fallback.reason
+    assert code_at(fallback) == "return x.sin().cos()"
+    assert report.shares == {"torch": 1.0}
+
+
+def test_work_is_divided_among_the_executors():
+    jitted = jit(lambda x: x.view(-1).sin().sort().values.cos())
+    jitted(torch.ones(10, 10))
+    report = explain(jitted)
+    assert (report.work["cpu"].operators, report.work["cpu"].bytes) == (2, 1600)
+    assert (report.work["torch"].operators, report.work["torch"].bytes) == (1, 1600)
+    assert report.shares == {"cpu": 0.5, "torch": 0.5}
+    assert {"capture", "passes", "executors"} <= set(report.seconds)
+
+
+def test_saved_bytes_are_those_that_autograd_holds():
+    layers = torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 2)
+    jitted, x = jit(torch.nn.Sequential(*layers), fullgraph=True), torch.randn(16, 8)
+    held = {}
+
+    def pack(tensor):
+        held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        result = jitted(x)
+    for given in (x, *jitted.parameters()):
+        held.pop(given.data_ptr(), None)
+    before = explain(jitted)
+    assert before.saved_bytes == sum(held.values()) > 0
+    result.sum().backward()
+    assert explain(jitted).work["cpu"].operators > before.work["cpu"].operators
+
+
+def test_with_arguments_it_times_a_call_that_does_not_compile():
+    jitted = jit(branching)
+    report = explain(jitted, torch.ones(4))
+    assert (report.cache_misses, report.cache_hits) == (1, 1)
+    assert 0 < report.compiled_time_share < 1
+    assert explain(jitted).compiled_time_share is None
+    torch.testing.assert_close(jitted(torch.ones(4)), branching(torch.ones(4)))
+
+
+def test_json_holds_the_findings_and_the_totals():
+    jitted = jit(branching)
+    jitted(torch.ones(4, requires_grad=True))
+    report = explain(jitted)
+    data = json.loads(report.to_json())
+    assert data == report.to_dict()
+    assert data["breaks"][0]["location"] == {"file": __file__, "line": report.breaks[0].location[1]}
+    assert data["saved_bytes"] == report.saved_bytes
+    assert data["work"]["cpu"]["operators"] == report.work["cpu"].operators
+
+
+def test_names_stay_text():
+    key = "<b onclick='f()'><img src=x>\x1b[2J"
+
+    def f(table):
+        return table[key] * len("<script>")
+
+    f.__qualname__ = "<u>f</u>\x1b[2J"
+    jitted = jit(f)
+    jitted({key: torch.ones(2)})
+    jitted({key: torch.ones(3)})
+    page = Page(explain(jitted))
+    assert page.tags == {"div", "p", "br", "b", "table", "tr", "th", "td"}
+    assert "<u>f</u>" in page.text and "<img src=x>" in page.text
+    assert "\x1b" not in str(explain(jitted))
+    for listing in (*thunder_like.last_traces(jitted), *thunder_like.last_prologue_traces(jitted)):
+        page = Page(listing)
+        assert page.tags == {"pre", "span"} and page.text == str(listing)
+
+
+def test_regions_show_their_loops_and_code():
+    jitted = jit(lambda x: (x.exp() + 1).sum(1))
+    jitted(torch.ones(4, 64))
+    region = thunder_like.regions(thunder_like.last_traces(jitted)[-1])["cpu_fusion0"]
+    assert region.executor == "cpu" and region.operators[0] == "aten.exp"
+    assert "exp(" in region.loop_ir and "fadd" in region.code
+    with pytest.raises(TypeError, match="last_traces"):
+        thunder_like.regions(jitted)
+
+
+def test_the_logger_tells_of_breaks_and_recompilations(caplog):
+    jitted = jit(branching, executors=["torch"])
+    with caplog.at_level(logging.INFO, "thunder_like"):
+        jitted(torch.ones(4))
+        jitted(torch.ones(5))
+    assert "bool() needs a tensor's values" in caplog.text
+    assert "x.shape was [4], and is now [5]" in caplog.text
+    assert "def forward" not in caplog.text
+
+
+def test_the_logging_switch():
+    program = "import torch, thunder_like; thunder_like.jit(lambda x: x.sin())(torch.ones(2))"
+    environment = os.environ | {"THUNDER_LIKE_LOG": "debug"}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True
+    )
+    assert "[thunder_like] compiled a segment" in done.stderr
+    assert "cpu_fusion0" in done.stderr and "def prologue" in done.stderr
