@@ -23,7 +23,7 @@ def calls(names):
 
 
 # What these give for NaN or infinity depends on which of eager's loops an element falls to.
-_FINITE_ONLY = ("_norm", "hardswish_back", "hardtanh_back", "elu_back", "log_sigmoid_back")
+_FINITE_ONLY = ("_norm", "hardswish_back", "hardtanh_back", "elu_back", "log_sigmoid_back", "_mean.corr")
 
 
 def draw_call(operator, draw):

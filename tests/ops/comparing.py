@@ -76,8 +76,9 @@ def _sharing(results, operands):
 
 
 def _gradients(results, operands):
-    """For cotangents that depend only on the results' shapes."""
-    results, operands = ([x for x in group if x.requires_grad] for group in (results, operands))
+    """Those of the leaves. Operands that were overwritten count as results."""
+    results = [x for x in (*results, *operands) if x.grad_fn is not None]
+    operands = [x for x in operands if x.requires_grad and x.is_leaf]
     if not results or not operands or any(x.layout != torch.strided for x in results):
         return []
     generator = torch.Generator().manual_seed(0)

@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+pytest.register_assert_rewrite("tests.ops.comparing")
+
 
 @pytest.fixture
 def examples():

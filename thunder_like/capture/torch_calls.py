@@ -161,6 +161,7 @@ def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any])
     built.location, writes = tracer.location(), recorder.writes
     try:
         operands = map_leaves(unwrap, (args, kwargs))
+        roots = {x.alias.root: x.alias.root.read() for x in arguments.wrappers}
         start = len(built.lines)
         result = recorder.run(function, args, kwargs)
         visible = _result(tracer, result)
@@ -171,11 +172,10 @@ def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any])
     except Exception as error:
         raise Failed(f"{name or function} raised {type(error).__name__}: {error}") from None
     for proxy in recorder.placed:
-        entry = next(x for x in tracer.tensors.inputs.values() if x.proxy is proxy)
-        require_no_offset(tracer, entry.wrapper)
+        require_no_offset(tracer, tracer.tensors.by_proxy[proxy].wrapper)
     recorder.placed.clear()
     if recorder.writes != writes:
-        tracer.tensors.note_writes(arguments.wrappers, tracer.steps)
+        tracer.tensors.note_writes(roots, tracer.steps)
     elif len(built.lines) > start and not torch_internals.is_any_autocast_enabled():
         children = tuple(built.lines[start:])
         if (symbol := _symbol(function)) and all(type(x) is TracedTensor for x in leaves(result)):

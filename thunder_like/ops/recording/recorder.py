@@ -100,8 +100,7 @@ class Recorder(torch_internals.DispatchMode):
         wrapper: TracedTensor = wrap(proxy, requires_grad=proxy.requires_grad)
         alias = wrapper.alias
         if not is_leaf:
-            with torch.inference_mode(False), torch.enable_grad():
-                wrapper = _Computed.apply(wrapper, proxy)
+            wrapper = computed(proxy)
             wrapper.alias = alias
         self.inputs[alias] = proxy, wrapper, torch_internals.version(wrapper)
         return wrapper
@@ -112,15 +111,21 @@ class Recorder(torch_internals.DispatchMode):
         operands = leaves((args, kwargs))
         wrappers = [leaf for leaf in operands if type(leaf) is TracedTensor]
         writes = [wrapper.alias.root.writes for wrapper in wrappers]
+        for wrapper in wrappers:
+            unwrap(wrapper)  # so that no tensor depends on the lines of a failed attempt
+        count = len(builder().lines)
         try:
             with self:
                 return function(*args, **kwargs)
+        except Unsupported:
+            raise
         except Exception:
             symbolic = [x for x in wrappers if _placed(x).variables]
             if not symbolic and not any(isinstance(leaf, SYMBOLIC_TYPES) for leaf in operands):
                 raise
             if writes != [wrapper.alias.root.writes for wrapper in wrappers]:
                 raise
+        del builder().lines[count:]
         for wrapper in symbolic:
             like = _placed(wrapper)
             like.set_layout(*map_leaves(specialize, (like.shape, like.strides, like.offset)))
@@ -345,14 +350,20 @@ class Recorder(torch_internals.DispatchMode):
             return
         if value.shape != old.shape or value.device != old.device:
             raise Unsupported("a result is written to a tensor of another shape or device")
+        if tracked and target.alias.pieces and target.alias.root in self.inputs:
+            raise Unsupported("a differentiable write to an unsafe piece of an input")
         self.writes += 1
         keep_history = not tracked and (old.dtype.is_floating_point or old.dtype.is_complex)
         target.alias.write(structure.converted(value, old.dtype), tracked, keep_history)
 
 
-class _Computed(torch.autograd.Function):
-    """Makes a wrapper that is not a leaf, and so may be written."""
+def computed(proxy: TensorProxy) -> Any:
+    """A wrapper that requires a gradient but is not a leaf, and so may be written."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return _Computed.apply(wrap(proxy, requires_grad=True), proxy)
 
+
+class _Computed(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, leaf: TracedTensor, proxy: TensorProxy) -> Any:
         return wrap(proxy)
