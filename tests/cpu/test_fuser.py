@@ -71,6 +71,17 @@ def test_the_backward_of_a_batch_norm_reads_only_its_input(activation, dtype):
     assert [x.ndim for x in fused.traces[1].groups["saved"]].count(4) == 1
 
 
+@pytest.mark.parametrize("groups", [1, 8, 24])
+def test_group_norm_of_channels_last_images_fills_its_vectors(groups):
+    def block(x, weight, bias, gate):
+        return (F.group_norm(x, groups, weight, bias) * gate.sigmoid(),)
+
+    x = leaf(3, 48, 20, 21, order=CHANNELS_LAST)
+    with using_target(current_target().with_vector_bytes(32)):
+        fused = assert_fuses(block, x, leaf(48), leaf(48), leaf(3, 48, 1, 1))
+    assert "16 lanes" in fused.regions[0].loop_ir.split("\n\nkernel")[-1]
+
+
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_softmax_with_masked_entries(dim, any_width):
     x = leaf(9, 70, 53)
@@ -164,6 +175,17 @@ def test_results_do_not_depend_on_the_number_of_threads_at_run_time():
 
 
 # Rounding
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tanh", "sigmoid", "erf"])
+def test_mathematics_is_good_to_a_few_last_places(name):
+    function = getattr(torch, name)
+    any_bits = torch.randint(-(2**31), 2**31, (100_000,), dtype=torch.int32).view(torch.float32)
+    special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1])
+    x = torch.cat([any_bits, torch.linspace(-110, 110, 50_001), torch.randn(50_000) * 2, special])
+    (actual,), expected = Fused(lambda x: (function(x),), x)(x), function(x.double()).float()
+    torch.testing.assert_close(actual, expected, rtol=4e-7, atol=1e-38, equal_nan=True)
+    assert torch.equal(actual[expected == 0].signbit(), expected[expected == 0].signbit())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

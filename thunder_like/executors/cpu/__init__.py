@@ -14,6 +14,8 @@ from thunder_like.ops.lowering import remembering_checker
 
 
 class CpuExecutor(Executor):
+    supervised = False
+
     def __init__(self) -> None:
         super().__init__("cpu")
         self._can_fuse = remembering_checker(is_translatable)

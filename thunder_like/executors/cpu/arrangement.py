@@ -1,6 +1,6 @@
 """Arranges a stage as loops: what threads divide, what vectors span, and where each value goes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from thunder_like.executors.cpu import expressions
@@ -30,7 +30,7 @@ from thunder_like.executors.cpu.loops import (
     Stream,
     identity,
 )
-from thunder_like.executors.cpu.materialization import MEMORY_COST, cost
+from thunder_like.executors.cpu.materialization import MEMORY_COST, total_cost
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.stages import Stage, Store
 from thunder_like.ir import Size
@@ -59,11 +59,6 @@ def arrange(stage: Stage, target: Target) -> Nest:
     return _Arrangement(stage, target).nest()
 
 
-def _cost(nodes: Iterable[Node]) -> int:
-    working = [member.operation for member in nodes if member.operation not in ("axis", "number")]
-    return sum(MEMORY_COST if operation == "load" else cost(operation) for operation in working)
-
-
 def _blocks(name: str, extent: Size, block: int) -> Node | None:
     if at_most(extent, block):
         return None
@@ -85,7 +80,7 @@ def _accesses(stage: Stage) -> Iterator[tuple[Buffer, Index]]:
 
 def _crossing_axis(stage: Stage, lane: Node) -> Node | None:
     """Along which memory runs, for an access that the lanes would take from many cache lines."""
-    if stage.reduced or stage.share:
+    if stage.reduced:
         return None
     for _, index in _accesses(stage):
         steps = {a: abs(hint(step)) for a, step in index.terms.items() if a.operation == "axis"}
@@ -109,7 +104,7 @@ class _Arrangement:
         self.lane = _lane_axis(stage)
         self.axes = sorted(stage.axes, key=lambda member: member is self.lane)
         self.reduced = [member for member in self.axes if member in stage.reduced]
-        self.cost = _cost(stage.nodes) + MEMORY_COST * len(stage.stores)
+        self.cost = total_cost(stage.nodes) + MEMORY_COST * len(stage.stores)
         self.footprint = _footprint(stage)
         self.can_redo = not stage.overwrites and not any(store.combine for store in stage.stores)
         self.lanes = 1 if self.lane is None else self._choose_lanes(self.lane.extent)
@@ -159,6 +154,7 @@ class _Arrangement:
         if crossing := _crossing_axis(stage, lane):
             is_short = hint(crossing.extent) < _FEWEST_LANES
             block = _BLOCK_ELEMENTS // _FEWEST_LANES if is_short else _TILE_LANES
+        if crossing and not stage.share:  # a share's rows are a band already
             bands = _blocks("band", crossing.extent, _TILE_ROWS)
             outer = [member for member in [*outer, bands] if member not in (crossing, None)]
             inner.append(Loop([crossing], part=bands, block=bands and _TILE_ROWS))
@@ -279,7 +275,7 @@ class _Arrangement:
         if self.lane not in self.reduced or self.scratch_count == _MOST_SCRATCH_BUFFERS:
             return False
         parts = [n for n in walk([value], self.done.__contains__) if n not in self.done]
-        arithmetic = _cost(n for n in parts if n.operation != "load")
+        arithmetic = total_cost(n for n in parts if n.operation != "load")
         return arithmetic >= _WORTH_KEEPING and at_most(count(self.reduced), SCRATCH_ELEMENTS)
 
     # Traffic to memory
@@ -291,7 +287,7 @@ class _Arrangement:
             return
         if hint(count(self.reduced)) > _LONGEST_PREFETCHED_ROW:
             return
-        busiest = max(passes, key=lambda n: _cost(s for s in n.body if isinstance(s, Node)))
+        busiest = max(passes, key=lambda n: total_cost(s for s in n.body if isinstance(s, Node)))
         if busiest is passes[0]:
             return
         for member in self.stage.nodes:

@@ -35,7 +35,7 @@ def interning() -> Iterator[None]:
 class Buffer:
     """A tensor in memory: an input, an output or a temporary of a region."""
 
-    name: str
+    name: str  # empty for a temporary
     dtype: torch.dtype
     shape: Shape
     strides: Shape
@@ -308,13 +308,15 @@ def count(axes: Iterable[Node]) -> Size:
 
 
 class Rewriter:
-    """Replaces axes with indices, and optionally loads with the values that they would find."""
+    """Replaces axes with indices, loads with the values that they would find, and nodes."""
 
     def __init__(
-        self, axes: Mapping[Node, Index], known: Mapping[tuple[Buffer, Index], Node] | None = None
+        self,
+        axes: Mapping[Node, Index],
+        known: Mapping[tuple[Buffer, Index], Node] | None = None,
+        nodes: Mapping[Node, Node] | None = None,
     ) -> None:
-        self._axes, self._known = axes, known or {}
-        self._nodes: dict[Node, Node] = {}
+        self._axes, self._known, self._nodes = axes, known or {}, dict(nodes or {})
         self._indices: dict[Index, Index] = {}
 
     def index(self, index: Index) -> Index:

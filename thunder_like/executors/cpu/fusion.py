@@ -18,7 +18,8 @@ from thunder_like.executors.cpu.native import Target, current_target, pool
 from thunder_like.executors.cpu.native.launch import launcher, load_kernel
 from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
 from thunder_like.executors.cpu.reuse import reuse_memory
-from thunder_like.executors.cpu.stages import Stage, Staging
+from thunder_like.executors.cpu.stages import Stage
+from thunder_like.executors.cpu.staging import Staging
 from thunder_like.ir import FloatProxy, TensorProxy, Trace
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.printing import Listing
@@ -94,6 +95,7 @@ class _Caller:
     def __init__(self, region: Trace, staging: Staging, donors: dict[Buffer, Buffer]) -> None:
         self.region, self.staging, self.donors = region, staging, donors
         self.numbers = {x.name for x in region.inputs if not isinstance(x, TensorProxy)}
+        self.temporaries: dict[Buffer, str] = {}
         self.namespace: dict[str, Any] = {"math": math, "torch": torch}
 
     def listing(self, launches: Sequence[_Launch], overwritten: Sequence[Buffer]) -> Listing:
@@ -153,7 +155,9 @@ class _Caller:
 
     def value(self, value: Any) -> str:
         if isinstance(value, Buffer):
-            return self.name(value.name)
+            return self.name(
+                value.name or self.temporaries.setdefault(value, f"t{len(self.temporaries)}")
+            )
         if isinstance(value, list | tuple):
             return f"({', '.join(map(self.value, value))}{',' * (len(value) == 1)})"
         return f"float({value})" if isinstance(value, FloatProxy) else str(value)

@@ -5,10 +5,11 @@ value from a register and it never reaches memory.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from thunder_like.executors.cpu.evaluation import REDUCTIONS, VIEWS, operation_name
+from thunder_like.executors.cpu.expressions import Node
 from thunder_like.ir import BoundSymbol, TensorProxy
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ops import prims
@@ -16,7 +17,7 @@ from thunder_like.ops import prims
 # Costs are roughly in vector instructions.
 MEMORY_COST = 4
 _COSTS = {"div": 4, "sqrt": 6, "rsqrt": 10, "exp": 15, "expm1": 15, "tanh": 18, "sigmoid": 18}
-_COSTS |= {"erf": 26, "log": 24, "log2": 24, "log1p": 34, "sin": 30, "cos": 30, "pow": 100}
+_COSTS |= {"erf": 20, "log": 24, "log2": 24, "log1p": 34, "sin": 30, "cos": 30, "pow": 100}
 _MOST_RECOMPUTED = 45
 _MOST_INLINED = 400
 _DEEPEST = 60  # evaluation recurses
@@ -29,6 +30,11 @@ _MOVING = {*VIEWS, prims.cat, prims.pad, prims.gather}
 
 def cost(operation: str) -> int:
     return _COSTS.get(operation, 1)
+
+
+def total_cost(nodes: Iterable[Node]) -> int:
+    working = [member.operation for member in nodes if member.operation not in ("axis", "number")]
+    return sum(MEMORY_COST if operation == "load" else cost(operation) for operation in working)
 
 
 def choose(lines: Sequence[BoundSymbol], required: set[TensorProxy]) -> set[TensorProxy]:

@@ -1,7 +1,7 @@
 """Transcendental functions on scalars and vectors.
 
-For float32 they are inline minimax polynomials, good to about two units in the last place, with
-the C library's answers for NaN, the infinities and both zeros. float64 goes to a library.
+For float32 they are inline minimax approximations, good to about three units in the last place,
+with the C library's answers for NaN, the infinities and both zeros. float64 goes to a library.
 """
 
 import functools
@@ -15,17 +15,13 @@ from thunder_like.executors.cpu.native.target import current_target
 # Coefficients, from the constant term up, of the function named in each comment.
 # (expm1(r) - r) / r^2 for |r| <= log(2) / 2
 _EXPM1 = (0.49999997, 0.166665435, 0.0416672006, 0.00836658012, 0.00138825097)
-# (2^r - 1) / r for |r| <= 1/2
-_EXP2 = (0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273)
 # (log1p(f) - f) / f^2 for sqrt(1/2) <= 1 + f <= sqrt(2)
 _LOG1P = (-0.499999881, 0.333333254, -0.250015825, 0.200019762, -0.166090772, 0.141817793)
 _LOG1P_TAIL = (-0.132429764, 0.129046902, -0.0762210861)
-# erf(x) / x - 1 in x^2 for |x| <= 1
-_ERF = (0.128379166, -0.37612626, 0.112835854, -0.0268538129, 0.00518832775, -0.000801019371,
-        7.85386073e-05)  # fmt: skip
-# log2(erfc(x)) for 1 <= x <= 4
-_ERFC = (-0.000510308309, -1.62597513, -0.920764983, -0.14865151, 0.0314584263, -0.00424095755,
-         0.000267726806)  # fmt: skip
+# The numerator and denominator of erf(x) / x in x^2, up to where erf(x) rounds to 1
+_ERF = (1.12837911, 0.190407708, 0.0527488925, 0.00376567175, 0.000284884212, 2.05008087e-06)
+_ERF_BELOW = (1.0, 0.502077162, 0.114109628, 0.0149693256, 0.00116254925, 3.80917263e-05)
+_ERF_END = 3.92
 # (sin(r) / r - 1) / r^2 and (cos(r) - 1) / r^2 in r^2 for |r| <= pi / 4
 _SIN = (-0.166666538, 0.00833213143, -0.000195108398)
 _COS = (-0.5, 0.0416666158, -0.001388659, 2.4375071e-05)
@@ -144,14 +140,9 @@ def sigmoid(x: Value) -> Value:
 @_single_precision
 def erf(x: Value) -> Value:
     f = x.function
-    size = f.minimum(4.0, f.intrinsic("fabs", x))
-    near = f.fma(size, _polynomial(size * size, _ERF), size)
-    exponent = _polynomial(size, _ERFC)
-    rounded = exponent + _ROUNDER
-    r = exponent - (rounded - _ROUNDER)
-    scale = _power_of_two(f.bitcast(rounded, "i32"))
-    far = f.fma(_polynomial(r, (-1.0, *(-c for c in _EXP2))), scale, 1.0)
-    return f.intrinsic("copysign", f.select(size > 1.0, far, near), x)
+    size, square = f.intrinsic("fabs", x), x * x
+    ratio = size * _polynomial(square, _ERF) / _polynomial(square, _ERF_BELOW)
+    return f.intrinsic("copysign", f.select(size > _ERF_END, 1.0, f.minimum(1.0, ratio)), x)
 
 
 def _split_logarithm(x: Value) -> tuple[Value, Value]:

@@ -16,6 +16,7 @@ from thunder_like.executors.cpu.expressions import (
     exact_quotient,
 )
 from thunder_like.executors.cpu.stages import Stage
+from thunder_like.executors.cpu.tables import with_tables
 from thunder_like.ir import Size
 from thunder_like.ir.numbers import hint, same
 
@@ -35,8 +36,9 @@ def merge_stages(stages: Sequence[Stage]) -> list[Stage]:
     for stage in reversed(graph.in_order()):
         stores = [s for s in stage.stores if s.buffer in loaded or not s.buffer.is_temporary]
         if stores:
-            kept.append(_coalesced(replace(stage, stores=stores)))
-            loaded.update(kept[-1].loads)
+            stage = _coalesced(replace(stage, stores=stores))
+            loaded.update(stage.loads)
+            kept += map(_coalesced, reversed(with_tables(stage)))
     return kept[::-1]
 
 
@@ -224,20 +226,10 @@ def _flattened(axes: Sequence[Node]) -> Index:
 
 def _coalesced(stage: Stage) -> Stage:
     """Make one axis of neighbours that every index steps through as one."""
-    indices = {member.index for member in stage.nodes if member.index is not None}
-    indices.update(store.index for store in stage.stores)
-
-    def continues(outer: Node, inner: Node) -> bool:
-        return all(
-            (outer in role) == (inner in role) for role in (stage.reduced, stage.shared)
-        ) and all(
-            same(index.terms.get(outer, 0), index.terms.get(inner, 0) * inner.extent)
-            for index in indices
-        )
-
+    indices = stage.indices(stage.nodes)
     runs: list[list[Node]] = []
     for member in stage.axes:
-        if runs and continues(runs[-1][-1], member):
+        if runs and stage.continues(runs[-1][-1], member, indices):
             runs[-1].append(member)
         else:
             runs.append([member])

@@ -1,0 +1,159 @@
+"""The stages of one reduction. See Note [Two kinds of reduction]."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from thunder_like.executors.cpu import expressions
+from thunder_like.executors.cpu.evaluation import REDUCTIONS
+from thunder_like.executors.cpu.expressions import (
+    Buffer,
+    Index,
+    Node,
+    Rewriter,
+    along,
+    apply,
+    convert,
+    count,
+    load,
+    number,
+    reduce,
+)
+from thunder_like.executors.cpu.stages import Stage, Store, temporary_over
+from thunder_like.ir import Size, Symbol
+from thunder_like.ir.numbers import hint
+from thunder_like.ops import prims
+from thunder_like.ops.terms import wide_dtype
+
+_SMALL_REDUCTION = 1 << 14  # elements
+_SHORT = 32
+# A share of a column is added up one row after another, so its length bounds the rounding error.
+_SHORTEST_SHARE, _LONGEST_SHARE = 16, 128
+
+
+def reduction_stages(
+    prim: Symbol, x: Node, domain: Stage, targets: Sequence[tuple[Buffer, Index]]
+) -> list[Stage]:
+    """`domain` is a stage without stores, and `targets` says where each result goes."""
+    wide, dealt = convert(x, wide_dtype(x.dtype)), _dealt_out(domain)
+    shares = _share_count(dealt)
+    if shares is None:
+        stages, values = [domain], _reduce_at_once(prim, wide, domain.reduced)
+    else:
+        stages, values = _reduce_in_shares(prim, wide, domain, dealt.reduced, shares)
+    stores = [Store(*t, convert(v, x.dtype)) for t, v in zip(targets, values, strict=True)]
+    return [*stages[:-1], replace(stages[-1], stores=stores)]
+
+
+def _dealt_out(domain: Stage) -> Stage:
+    """Short runs between long columns, as in a group norm of channels-last images, go last."""
+    runs = set(itertools.takewhile(domain.reduced.__contains__, reversed(domain.axes)))
+    columns = domain.reduced - runs
+    is_short = hint(count(runs)) <= _SHORT < hint(count(columns))
+    return replace(domain, reduced=columns) if is_short else domain
+
+
+def _share_count(domain: Stage) -> Size | None:
+    """None stands for the first kind of reduction."""
+    length, total = count(domain.reduced), hint(count(domain.axes))
+    may_grow = not isinstance(length, int)
+    if (total <= _SMALL_REDUCTION and not may_grow) or hint(length) <= _SHORT:
+        return None
+    if not expressions.at_most(1, length):
+        return None
+    tasks = max(8, 2 * torch.get_num_threads())
+    if domain.axes[-1] in domain.reduced:
+        rows = total // hint(length)
+        wanted = tasks if may_grow else min(tasks, hint(length) // _SMALL_REDUCTION)
+        return None if 2 * rows >= tasks or wanted < 2 else wanted
+    inner = itertools.takewhile(lambda member: member not in domain.reduced, reversed(domain.axes))
+    rows = total // max(hint(count(inner)), 1)
+    rows_each = min(max(rows // tasks, _SHORTEST_SHARE), _LONGEST_SHARE)
+    shares: Size = (length + rows_each - 1) // rows_each
+    return shares
+
+
+def _reduce_in_shares(
+    prim: Symbol, x: Node, domain: Stage, shared: frozenset[Node], shares: Size
+) -> tuple[list[Stage], list[Node]]:
+    """The last stage combines the shares, and has yet to store the values."""
+    combining, share = REDUCTIONS[prim], expressions.axis("share", shares)
+    stages, terms = [], [x]
+    if prim is prims.var_mean:
+        rows = [member for member in domain.axes if member not in domain.reduced]
+        place = temporary_over(rows, x.dtype)
+        stages.append(Stage(rows, [Store(*place, _typical_value(x, domain.reduced))]))
+        pivot = load(*place)
+        distance = apply("sub", x, pivot)
+        terms = [distance, apply("mul", distance, distance)]
+    axes = [share, *(member for member in domain.axes if member not in shared)]
+    pairs = [(temporary_over(axes, x.dtype), term) for term in terms]
+    if domain.axes[-1] in shared:
+        stores = [Store(*place, reduce(combining, term)) for place, term in pairs]
+        stages.append(Stage(domain.axes, stores, shared, shared, share))
+    else:
+        stores = [Store(*place, term, combining) for place, term in pairs]
+        stages.append(Stage(domain.axes, stores, shared=shared, share=share))
+    stages.append(Stage(axes, [], (domain.reduced - shared) | {share}))
+    parts = [load(*place) for place, _ in pairs]
+    if prim is not prims.var_mean:
+        return stages, [reduce(combining, *parts)]
+    distances, squares = (reduce(combining, convert(part, torch.float64)) for part in parts)
+    return stages, _moments(
+        convert(pivot, torch.float64), distances, squares, count(domain.reduced)
+    )
+
+
+def _typical_value(x: Node, reduced: frozenset[Node]) -> Node:
+    """The median of three samples from the inside of each row, which is hardly an outlier."""
+    a, b, c = (
+        Rewriter({n: expressions.constant(n.extent * eleventh // 11) for n in reduced}).node(x)
+        for eleventh in (3, 5, 9)
+    )
+    low, high = apply("minimum", a, b), apply("maximum", a, b)
+    return _finite_or_zero(apply("maximum", low, apply("minimum", high, c)))
+
+
+def _finite_or_zero(x: Node) -> Node:
+    is_finite = apply("lt", apply("abs", x), number(math.inf, x.dtype))
+    return apply("where", is_finite, x, number(0, x.dtype))
+
+
+def _reduce_at_once(prim: Symbol, x: Node, reduced: frozenset[Node]) -> list[Node]:
+    def total(value: Node) -> Node:
+        return reduce(REDUCTIONS[prim], value) if reduced else value
+
+    if prim is not prims.var_mean:
+        return [(_sum_of_one_hot(x, reduced) if prim is prims.sum else None) or total(x)]
+    length = count(reduced)
+    pivot = _finite_or_zero(apply("div", total(x), number(length, x.dtype)))
+    distance = apply("sub", x, pivot)
+    return _moments(pivot, total(distance), total(apply("mul", distance, distance)), length)
+
+
+def _sum_of_one_hot(x: Node, reduced: frozenset[Node]) -> Node | None:
+    """That of `where(position == label, value, 0)` needs no loop, as in a loss's gradient."""
+    if x.operation != "where" or x.operands[0].operation != "eq" or len(reduced) != 1:
+        return None
+    (axis,), (condition, value, other) = reduced, x.operands
+    position, label = condition.operands
+    if position is not expressions.node("index", torch.int64, index=along(axis)):
+        return None
+    if other is not number(0, x.dtype) or axis in label.axes | value.axes:
+        return None
+    ends = (
+        apply("ge", label, number(0, label.dtype)),
+        apply("lt", label, number(axis.extent, label.dtype)),
+    )
+    return apply("where", apply("bitwise_and", *ends), apply("add", value, other), other)
+
+
+def _moments(pivot: Node, distances: Node, squares: Node, length: Size) -> list[Node]:
+    """The variance and the mean, from sums measured from a value near the mean."""
+    divisor = number(length, pivot.dtype)
+    shift = apply("div", distances, divisor)
+    variance = apply("sub", apply("div", squares, divisor), apply("mul", shift, shift))
+    return [apply("maximum", variance, number(0, pivot.dtype)), apply("add", pivot, shift)]
