@@ -23,7 +23,14 @@ def calls(names):
 
 
 # What these give for NaN or infinity depends on which of eager's loops an element falls to.
-_FINITE_ONLY = ("_norm", "hardswish_back", "hardtanh_back", "elu_back", "log_sigmoid_back", "_mean.corr")
+_FINITE_ONLY = (
+    "_norm",
+    "hardswish_back",
+    "hardtanh_back",
+    "elu_back",
+    "log_sigmoid_back",
+    "_mean.corr",
+)
 
 
 def draw_call(operator, draw):
@@ -471,3 +478,25 @@ for _rank in (1, 2, 3):
     for _name in (f"reflection_pad{_rank}d", f"replication_pad{_rank}d"):
         calls(_name)(lambda d, rank=_rank: border(d, rank))
         calls(f"{_name}_backward")(lambda d, rank=_rank: border_gradient(d, rank))
+
+
+# Operators that are recorded as others
+
+
+def divisible(draw, *factors):
+    shape = [*draw.shape(0, 1), *(factor * draw.integer(1, 3) for factor in factors)]
+    return draw.tensor(shape)
+
+
+calls("pixel_shuffle")(lambda d: (divisible(d, 4, 1, 1), d.choice(2, 1, 3)))
+calls("pixel_unshuffle")(lambda d: (divisible(d, 1, 2, 2), d.choice(2, 1, 3)))
+calls("channel_shuffle")(lambda d: (d.tensor([2, 6, *d.shape(1, 3)]), d.choice(2, 3, 4)))
+calls("glu")(lambda d: (x := d.floats([2 * size for size in d.shape(1, 3)]), d.dim(x)))
+calls("norm.ScalarOpt_dim")(lambda d: (x := d.floats(), d.choice(2, 1, 3), d.dims(x), d.flag()))
+
+
+@calls("_weight_norm_interface")
+def weight_norm(draw):
+    direction = draw.floats(draw.shape(2)).contiguous()
+    dim = draw.choice(0, direction.ndim - 1)
+    return direction, draw.like(torch.norm_except_dim(direction, 2, dim)).contiguous(), dim

@@ -37,6 +37,8 @@ def assert_same_values(actual, expected, operands=()):
     """Floats may differ by roundings of the least precise type that took part."""
     if expected.is_complex():
         actual, expected = (torch.view_as_real(x.resolve_conj()) for x in (actual, expected))
+    if expected.is_floating_point() and expected.itemsize == 1:
+        actual, expected = actual.float(), expected.float()
     if not expected.is_floating_point():
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
         return

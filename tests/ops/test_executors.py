@@ -1,6 +1,7 @@
 """Every operator that has a rule, through `jit` and each executor: values and gradients."""
 
 import pytest
+import torch
 from hypothesis import given, note
 from hypothesis import strategies as st
 
@@ -18,8 +19,6 @@ from tests.ops.drawing import Draw
 from thunder_like.ops.registry import EXPANSIONS, symbol_for
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-_FOR_INDUCTOR = ["aten.add.Tensor", "aten._softmax.default"]
 
 
 def check_operator(operator, draw, **options):
@@ -61,5 +60,27 @@ def test_cpu_executor(operator, examples):
     def check(data):
         draw = Draw(data)
         check_operator(operator, draw, executors=["cpu"], dynamic=draw.flag())
+
+    check()
+
+
+def test_torch_compile_executor(examples):
+    """Inductor takes seconds over each region, so a few operators share one."""
+    aten = torch.ops.aten
+    operators = [aten.addcmul.default, aten._log_softmax.default, aten.flip.default]
+
+    def function(*calls):
+        return [operator(*args) for operator, args in zip(operators, calls, strict=True)]
+
+    @examples(1)
+    @given(st.data())
+    def check(data):
+        draw = Draw(data, special=False)
+        x = draw.tensor(draw.shape(2), torch.float32).detach().requires_grad_()
+        calls = (x, draw.like(x), draw.broadcastable(x)), (x, draw.dim(x), False), (x, draw.dims(x))
+        compiled = thunder_like.jit(function, executors=["torch_compile"], fullgraph=True)
+        for _ in range(2):
+            assert_like_eager(compiled, function, calls)
+        assert "torch_compile_fusion0(" in str(thunder_like.last_traces(compiled)[-1])
 
     check()

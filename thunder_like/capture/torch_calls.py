@@ -40,7 +40,7 @@ _NATIVE = set(
     __dlpack_device__ __format__ __reduce_ex__ __repr__ __setstate__""".split()
 )
 _READ_VALUES = {"item", "__bool__", "__int__", "__float__", "__index__", "int", "float", "nonzero"}
-_PYTHON_MODULES = {"torch.nn.functional": "torch.nn.functional", "torch.functional": "torch"}
+_PYTHON_MODULES = {"torch.nn.functional", "torch.functional", torch.masked.sum.__module__}
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def _operations() -> dict[int, tuple[Any, str]]:
         found |= {f"{prefix}.{name}": getattr(namespace, name) for name in names}
     for prefix, module in [("torch.linalg", torch.linalg), ("torch.special", torch.special),
                            ("torch.fft", torch.fft), ("torch.nn.functional", torch.nn.functional),
-                           ("torch", torch.functional)]:  # fmt: skip
+                           ("torch.masked", torch.masked), ("torch", torch.functional)]:  # fmt: skip
         known = set(map(id, found.values()))
         for name, value in vars(module).items():
             is_own = getattr(value, "__module__", None) in _PYTHON_MODULES and name[0] != "_"
@@ -209,6 +209,8 @@ def grouped_by_call(trace: Trace, calls: list[BoundSymbol]) -> Trace:
         made = {x for child in call.children for x in child.outputs}
         hidden = made.difference(call.outputs)
         is_closed = made.issuperset(call.outputs) and returned.isdisjoint(hidden)
+        # `x.view_as(y)` names a tensor that its operators do not read, and that may not be an input.
+        is_closed &= all(x in trace.consumers or x in trace.producers for x in call.inputs)
         is_uniform = all(child.tracked == call.tracked for child in call.children)
         if (
             is_closed

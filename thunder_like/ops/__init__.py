@@ -21,6 +21,7 @@ from thunder_like.ops import (
     reductions,
     resampling,
     shapes,
+    subscripts,
     views,
 )
 from thunder_like.ops.registry import aten, symbol_for
@@ -44,6 +45,7 @@ __all__ = [
     "reductions",
     "resampling",
     "shapes",
+    "subscripts",
     "symbol_for",
     "views",
 ]

@@ -25,7 +25,6 @@ from thunder_like.ops import prims, structure, views
 from thunder_like.ops.recording import aliasing, constants, foreign
 from thunder_like.ops.recording.aliasing import Alias, tracking
 from thunder_like.ops.recording.functional import functional_form
-from thunder_like.ops.recording.subscripts import select_symbolic
 from thunder_like.ops.registry import EXPANSIONS, SUBSTITUTES, aten, bind, symbol_for
 from thunder_like.ops.symbolic import SYMBOLIC_TYPES, from_torch, to_torch
 
@@ -46,12 +45,6 @@ class TracedTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
         raise Unsupported(f"{operator} was called on a traced tensor outside its trace")
-
-    def __getitem__(self, subscript: Any) -> torch.Tensor:
-        return torch.Tensor.__getitem__(*select_symbolic(self, subscript))
-
-    def __setitem__(self, subscript: Any, value: Any) -> None:
-        torch.Tensor.__setitem__(*select_symbolic(self, subscript), value)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<traced tensor {tuple(self.shape)}>"

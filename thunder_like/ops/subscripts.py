@@ -1,11 +1,28 @@
 """Keeps a symbolic integer in a subscript symbolic. Torch would turn it into a constant."""
 
+import operator
 from typing import Any
 
 import torch
 
+from thunder_like.ops.registry import SUBSTITUTES
 
-def select_symbolic(x: torch.Tensor, subscript: Any) -> tuple[torch.Tensor, Any]:
+
+def _get(x: torch.Tensor, subscript: Any) -> torch.Tensor:
+    x, subscript = _select_symbolic(x, subscript)
+    return x[subscript]
+
+
+def _set(x: torch.Tensor, subscript: Any, value: Any) -> None:
+    x, subscript = _select_symbolic(x, subscript)
+    x[subscript] = value
+
+
+SUBSTITUTES.update(dict.fromkeys([torch.Tensor.__getitem__, operator.getitem], _get))
+SUBSTITUTES.update(dict.fromkeys([torch.Tensor.__setitem__, operator.setitem], _set))
+
+
+def _select_symbolic(x: torch.Tensor, subscript: Any) -> tuple[torch.Tensor, Any]:
     """Apply the symbolic integers first, as torch does with plain ones. Return what is left."""
     items = subscript if type(subscript) is tuple else (subscript,)
     if not any(type(item) is torch.SymInt for item in items):

@@ -1,0 +1,63 @@
+"""Layers that torch runs as one opaque operator, or with writes to pieces of a tensor."""
+
+import pytest
+import torch
+from torch import nn
+
+import thunder_like
+from tests.ops.comparing import assert_like_eager
+
+PADDING = torch.tensor([[False] * 5, [False] * 3 + [True] * 2, [True] * 5])
+MASKS = {
+    "none": {},
+    "pairs": {"src_mask": torch.ones(5, 5, dtype=torch.bool).triu(1)},
+    "keys": {"src_key_padding_mask": PADDING},
+}
+MASKS["both"] = MASKS["pairs"] | MASKS["keys"]
+
+
+def traced(layer, args, kwargs=None, **options):
+    compiled = thunder_like.jit(layer, fullgraph=True, **options)
+    for _ in range(2):
+        assert_like_eager(compiled, layer, args, kwargs)
+    return str(thunder_like.last_traces(compiled)[-1])
+
+
+@pytest.mark.parametrize("masks", MASKS)
+@pytest.mark.parametrize(("activation", "norm_first"), [("relu", False), ("gelu", True)])
+@torch.no_grad()
+def test_an_encoder_layer_in_inference_is_taken_apart(activation, norm_first, masks):
+    options = {"activation": activation, "norm_first": norm_first, "batch_first": True}
+    layer = nn.TransformerEncoderLayer(8, 2, 16, **options).eval()
+    text = traced(layer, [torch.randn(3, 5, 8)], MASKS[masks], executors=["torch"])
+    assert "native_layer_norm" in text
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@torch.no_grad()
+def test_self_attention_in_inference(need_weights):
+    layer = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+
+    def attend(x):
+        return layer(x, x, x, key_padding_mask=PADDING, need_weights=need_weights)
+
+    assert (
+        "_native_multi_head_attention" in traced(attend, [torch.randn(3, 5, 8)])
+    ) == need_weights
+
+
+@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell])
+@pytest.mark.parametrize("training", [False, True])
+def test_the_gates_of_a_recurrent_cell_are_never_put_together_again(cell, training):
+    with torch.set_grad_enabled(training):
+        assert "scatter" not in traced(cell(4, 3), [torch.randn(2, 4, requires_grad=training)])
+
+
+def test_a_write_to_an_unsafe_piece_shows_in_the_whole():
+    def function(x):
+        whole = x * 2
+        first, second = whole.unsafe_chunk(2)
+        first.add_(second)
+        return whole.sum(), first, second.mul_(first), whole
+
+    traced(function, [torch.randn(4, 3)])
