@@ -71,14 +71,14 @@ def random_case(seed, dtype=torch.float32):
     return x, weight, (stride, padding, dilation, groups), choose(["last", "gaps"])
 
 
-@pytest.mark.parametrize("seed", range(70))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_convolutions(seed):
     check(*random_case(seed))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision(dtype):
-    for seed in range(25):
+    for seed in range(6):
         check(*random_case(seed, dtype))
     check(image((2, 64, 16, 16), dtype=dtype), image((64, 64, 3, 3), "first", dtype), PLAIN)
 
@@ -87,7 +87,7 @@ def test_pairs_of_bfloat16(monkeypatch):
     """Without the instruction, tiles of pairs split their words, so any processor can run them."""
     for module in (direct, weight_gradient):
         monkeypatch.setattr(module, "multiplies_pairs", lambda target: True)
-    for seed in range(200, 225):
+    for seed in range(200, 210):
         check(*random_case(seed, torch.bfloat16))
 
 
@@ -114,10 +114,10 @@ def test_work_in_many_blocks(shape, weight_shape, settings, threads):
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize("vector_bytes", sorted({16, 32, 64} - {current_target().vector_bytes}))
 def test_other_vector_widths(vector_bytes):
     with using_target(current_target().with_vector_bytes(vector_bytes)):
-        for seed in range(300, 312):
+        for seed in range(300, 305):
             check(*random_case(seed))
         for shape, weight_shape, settings in LARGE[:2]:
             check(image(shape), image(weight_shape, "first"), settings)

@@ -1,37 +1,21 @@
-"""Convolutional programs through the whole pipeline: layouts, routes and epilogues."""
+"""Convolutional programs through the whole pipeline: layouts and routes."""
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
-from thunder_like.executors.selection import resolve
-from thunder_like.ops.recording import record
-from thunder_like.runtime.pipeline import Compilation
-from thunder_like.runtime.program import Program
-
-
-def compare(function, *inputs):
-    """Returns the text of the forward as it runs."""
-    program = Program(record(function, *inputs), Compilation(resolve(["cpu"])))
-    leaves = [x for x in inputs if x.requires_grad]
-    for _ in range(2):
-        actual, expected = program.function(*inputs), function(*inputs)
-        torch.testing.assert_close(list(actual), list(expected), check_stride=False, **CLOSE)
-        for ours, eagers in zip(actual, expected, strict=True):
-            assert ours.stride() == eagers.stride()
-        if leaves:
-            cotangents = [torch.randn_like(y) for y in expected]
-            gradients = [torch.autograd.grad(ys, leaves, cotangents) for ys in (actual, expected)]
-            torch.testing.assert_close(*gradients, **CLOSE)
-    return str(program.forward)
-
-
-CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-
-
-def tensors(*shapes, grad=True):
-    return [(torch.randn(shape) / 2).requires_grad_(grad) for shape in shapes]
-
+import thunder_like
+from tests.cpu.convolving import (
+    CLOSE,
+    assert_same,
+    backward_text,
+    calls,
+    compare,
+    forward_text,
+    tensors,
+)
+from thunder_like.executors.cpu.convolution import routes
 
 BETWEEN = {
     "norm": lambda y: F.batch_norm(y, None, None, training=True).tanh(),
@@ -56,10 +40,10 @@ BETWEEN = {
 def test_work_between_convolutions(name):
     def function(x, first, bias, second):
         middle = BETWEEN[name](F.conv2d(x, first, bias, padding=1))
-        return (F.conv2d(middle, second),)
+        return F.conv2d(middle, second)
 
     inputs = tensors((2, 5, 6, 6), (8, 5, 3, 3), (8,), (7, 8, 1, 1))
-    assert compare(function, *inputs).count("cpu_convolution(") == 2
+    assert len(calls(forward_text(compare(function, *inputs)), "cpu_convolution")) == 2
 
 
 @pytest.mark.parametrize("last", [(), (0,), (1,)])
@@ -72,7 +56,7 @@ def test_results_and_gradients_have_eagers_strides(last):
     for position in last:
         moved = inputs[position].detach().contiguous(memory_format=torch.channels_last)
         inputs[position] = moved.requires_grad_()
-    assert "cpu_convolution(" in compare(function, *inputs)
+    assert calls(forward_text(compare(function, *inputs)), "cpu_convolution")
 
 
 @pytest.mark.parametrize(
@@ -88,12 +72,62 @@ def test_results_and_gradients_have_eagers_strides(last):
     ],
 )
 def test_kinds_of_convolution(call, shapes, options):
-    text = compare(lambda *operands: (call(*operands, **options).tanh(),), *tensors(*shapes))
-    assert "torch.convolution" not in text and "aten.convolution" not in text
+    jitted = compare(lambda *operands: call(*operands, **options).tanh(), *tensors(*shapes))
+    assert "aten.convolution" not in forward_text(jitted) + backward_text(jitted)
+    assert calls(backward_text(jitted), "cpu_weight_gradient")
 
 
 def test_output_padding_beyond_the_stride():
     def function(x, weight):
-        return (F.conv_transpose2d(x, weight, dilation=3, output_padding=2),)
+        return F.conv_transpose2d(x, weight, dilation=3, output_padding=2)
 
     compare(function, *tensors((1, 6, 4, 5), (6, 4, 3, 3)))
+
+
+def block():
+    return nn.Sequential(
+        nn.Conv2d(5, 16, 3, padding=1),
+        nn.BatchNorm2d(16),
+        nn.Tanh(),
+        nn.Conv2d(16, 16, 3, padding=1, groups=16),
+        nn.AvgPool2d(2),
+        nn.Conv2d(16, 4, 1),
+    )
+
+
+def test_images_move_only_at_the_edges():
+    model, (x,) = block(), tensors((2, 5, 8, 8))
+    jitted = compare(model, x)
+    for text in (forward_text(jitted), backward_text(jitted)):
+        copies = [call for call in calls(text, "prims.relayout") if "f32[2, " in call]
+        assert len(copies) == 2
+    actual, expected = (
+        torch.autograd.grad(f(x).sum(), model.parameters()) for f in (jitted, model)
+    )
+    torch.testing.assert_close(actual, expected, check_stride=True, **CLOSE)
+
+
+def test_symbolic_batch_and_image_sizes():
+    model = block()
+    jitted = thunder_like.jit(model, fullgraph=True, dynamic=True)
+    for shape in [(2, 5, 8, 10), (3, 5, 12, 8), (7, 5, 16, 14)]:
+        assert_same(jitted, model, tensors(shape), **CLOSE)
+    assert thunder_like.cache_misses(jitted) == 1
+    assert len(calls(forward_text(jitted), "cpu_convolution")) == 3
+
+
+def test_a_matrix_unit_gets_wide_convolutions_channels_last(monkeypatch):
+    monkeypatch.setattr(routes, "has_matrix_unit", lambda target, dtype: True)
+    text = forward_text(compare(block(), *tensors((2, 5, 8, 8))))
+    assert len(calls(text, "cpu_convolution")) == 1
+    assert [" strides [" in call for call in calls(text, "aten.convolution")] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("call", "rank", "dtype"), [(F.conv2d, 4, torch.float64), (F.conv3d, 5, None)]
+)
+def test_what_is_left_to_torch(call, rank, dtype):
+    x, weight = (torch.randn((3,) * rank, dtype=dtype, requires_grad=True) for _ in range(2))
+    assert calls(
+        forward_text(compare(lambda *operands: call(*operands), x, weight)), "aten.convolution"
+    )

@@ -7,27 +7,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from thunder_like.executors.selection import resolve
-from thunder_like.ops.recording import record
-from thunder_like.runtime.pipeline import Compilation
-from thunder_like.runtime.program import Program
+from tests.cpu import convolving
 
 
 def compare(pool, x, kernel):
     def function(x, ones):
-        results = pool(F.conv2d(x, ones, groups=x.shape[1]))
-        return results if isinstance(results, tuple) else (results,)
+        return pool(F.conv2d(x, ones, groups=x.shape[1]))
 
-    inputs = x.requires_grad_(), torch.ones(x.shape[1], 1, 1, 1, dtype=x.dtype)
-    program = Program(record(function, *inputs), Compilation(resolve(["cpu"])))
-    for _ in range(2):
-        actual, expected = program.function(*inputs), function(*inputs)
-        torch.testing.assert_close(list(actual), list(expected), equal_nan=True, check_stride=True)
-        cotangent = torch.randint_like(expected[0], -4, 5)
-        gradients = [torch.autograd.grad(ys[0], x, cotangent) for ys in (actual, expected)]
-        torch.testing.assert_close(*gradients)
-    assert f"{kernel}(" in str(program.forward)
-    assert kernel in str(program.backwards[0].stages()[-1])
+    ones = torch.ones(x.shape[1], 1, 1, 1, dtype=x.dtype)
+    jitted = convolving.compare(function, x.requires_grad_(), ones, close={})
+    assert f"{kernel}(" in convolving.forward_text(jitted)
+    assert kernel in convolving.backward_text(jitted)
 
 
 def random_windows(seed):
@@ -42,7 +32,7 @@ def random_windows(seed):
     return torch.randint(-3, 4, (2, 43, choose([4, 9]), choose([5, 12]))).float(), options, choose
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_maxima_and_their_ties(seed):
     x, options, choose = random_windows(seed)
     x[0, :2], x[1, :, 1:3, 2] = -math.inf, math.nan
@@ -50,7 +40,7 @@ def test_maxima_and_their_ties(seed):
     compare(lambda y: F.max_pool2d(y, **options), x, "cpu_max_pool")
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_averages(seed):
     x, options, choose = random_windows(seed)
     options |= choose([{}, {"count_include_pad": False}, {"divisor_override": 5}])

@@ -98,7 +98,7 @@ def _order_of_base(view: BoundSymbol, order: Order) -> Order | None:
         return [dims[dim] for dim in order]
     if view.symbol in views.RESHAPES:
         strides = view_strides(result.shape, strides_in_order(result.shape, order), base.shape)
-        return strides and dimension_order(strides)
+        return dimension_order(strides) if strides else None
     return order if base.ndim == result.ndim else None
 
 
@@ -186,7 +186,7 @@ class _Mover:
         builder().lines.append(line)
 
     def _restore(self, x: TensorProxy) -> TensorProxy:
-        """Bind a traced tensor again. A view is made from its restored base, since it may overlap."""
+        """Bind a traced tensor again. A view may overlap, so it is made from its restored base."""
         views_to_make, base = [], x
         while base in self.moved and base not in self._restored:
             self._restored.add(base)

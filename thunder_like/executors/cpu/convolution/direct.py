@@ -128,7 +128,7 @@ def _split(
     sweep: Sweep, tile: Tile, panels: int, staged: bool, threads: int
 ) -> tuple[int, int, int]:
     """The lines and the width of a window, and how many tasks share its panels."""
-    pixels = sweep.source.shape[0] * sweep.down.count * sweep.across.count
+    pixels = sweep.source.shape[0] * sweep.down.length * sweep.across.length
     depth = max(len(sweep.taps) * sweep.filter.summed, 4)
     work = pixels * depth * sweep.result.shape[1]
     wanted = max(min(threads * _TASKS_PER_THREAD, work // _SMALLEST_TASK), 1)

@@ -73,7 +73,8 @@ def with_recipe(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Call
 
     A run that may have to be done again has no recipe.
     """
-    x, weight, settings, sizes = (*args, None)[:4]
+    x, weight, settings = args[:3]
+    sizes = args[3] if args[3:] else None
     operands = (x.shape, x.strides), (weight.shape, weight.strides), x.dtype, settings, sizes
     machine = current_target(), torch.get_num_threads()
     layout, runs = _plan_sweeps(*operands, kwargs.get("curve", ""), *machine)

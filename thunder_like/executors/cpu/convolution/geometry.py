@@ -37,7 +37,7 @@ class Settings(NamedTuple):
 class Axis(NamedTuple):
     """Result position `n` sums the source at `origin + n * step + distance` over the taps."""
 
-    count: int
+    length: int
     step: int
     origin: int
     taps: tuple[Pair, ...]  # (distance, offset in the weight), by rising distance from 0
@@ -53,7 +53,7 @@ class Axis(NamedTuple):
         return (count - 1) * self.step + self.reach
 
     def stays_within(self, size: int) -> bool:
-        return self.origin >= 0 and self.origin + self.extent(self.count) <= size
+        return self.origin >= 0 and self.origin + self.extent(self.length) <= size
 
 
 class Filter(NamedTuple):
@@ -98,9 +98,11 @@ def result_shape(x: Any, weight: Any, settings: Settings) -> tuple[int, ...]:
 
 def filter_of(weight: Layout, groups: int, backward: bool) -> Filter:
     """In a backward, it is the weight's first dimension that is summed."""
-    sizes, strides = (weight.shape[0] // groups, weight.shape[1]), weight.strides[:2]
-    order = slice(None, None, 1 if backward else -1)
-    return Filter(groups, *sizes[order], sizes[0] * strides[0], *strides[order], weight.dtype)
+    first, second = weight.shape[0] // groups, weight.shape[1]
+    outer, inner = weight.strides[:2]
+    if backward:
+        return Filter(groups, first, second, first * outer, outer, inner, weight.dtype)
+    return Filter(groups, second, first, first * outer, inner, outer, weight.dtype)
 
 
 def forward_sweep(x: Layout, weight: Layout, result: Layout, settings: Settings) -> Sweep:
@@ -140,12 +142,12 @@ def flattened(sweep: Sweep) -> Sweep:
     images, channels = source.shape[:2]
     image, channel, line, pixel = source.strides
     line, pixel = line * down.step, pixel * across.step
-    sizes = images, down.count, across.count
+    sizes = images, down.length, across.length
     in_result = result.strides[0], down.result_stride, across.result_stride
     if _is_even(sizes, (image, line, pixel)) and _is_even(sizes, in_result):
-        sizes = 1, 1, images * down.count * across.count
+        sizes = 1, 1, images * down.length * across.length
     source = Layout((sizes[0], channels, *sizes[1:]), (image, channel, line, pixel), source.dtype)
-    down, across = down._replace(count=sizes[1], step=1), across._replace(count=sizes[2], step=1)
+    down, across = down._replace(length=sizes[1], step=1), across._replace(length=sizes[2], step=1)
     return sweep._replace(source=source, down=down, across=across)
 
 

@@ -101,7 +101,7 @@ def _plan(
             counts.append(Table(b - a for a, b in (padded if divisor == "padded" else inside)))
     layout = Layout.channels_last((*shape[:2], *sizes), dtype)
     lines, task_lines = shape[0] * sizes[0], math.ceil(_TASK_ELEMENTS / (shape[1] * sizes[1]))
-    plan = _Plan(*shape[1:], *sizes, task_lines, lines, *spans, *counts)
+    plan = _Plan._make((*shape[1:], *sizes, task_lines, lines, *spans, *counts))
     launch, tasks = _kernel(dtype, divisor is None, backward, target), math.ceil(lines / task_lines)
 
     def run(source: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:

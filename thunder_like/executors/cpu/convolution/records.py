@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 
@@ -28,12 +29,17 @@ planner = functools.lru_cache(maxsize=2048)
 
 def declare(k: Kernel, plan: type[Plan]) -> Plan:
     """See Note [Plans]."""
-    return plan(*(k.integer() for _ in plan._fields))  # type: ignore[attr-defined]
+    record: Any = plan
+    return cast(Plan, record(*(k.integer() for _ in record._fields)))
 
 
 def declare_tensor(k: Kernel, dtype: torch.dtype) -> Matrix:
     """A tensor argument, to be addressed by a pixel's offset and a channel."""
     return Matrix(k.pointer(IN_MEMORY[dtype]), dtype, 1)
+
+
+def at_address(like: Matrix, pointer: Value) -> Matrix:
+    return replace(like, pointer=pointer.pointing_to(like.pointer.pointee))
 
 
 def look_up(table: Value, row: Value | int, width: int = 1) -> list[Value]:

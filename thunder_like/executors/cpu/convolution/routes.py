@@ -112,7 +112,7 @@ def as_channel_vector(x: TensorProxy) -> TensorProxy:
 
 def _forward(line: BoundSymbol) -> Any:
     x, weight, bias = line.args[:3]
-    epilogue = {"shift": as_channel_vector(bias)} if bias else {}
+    epilogue: dict[str, Any] = {"shift": as_channel_vector(bias)} if bias else {}
     return _sweep(x, weight, *_settings(line), line.output, **epilogue)
 
 
@@ -124,7 +124,7 @@ def _backward(line: BoundSymbol) -> Any:
         for_bias = aten.sum.dim_IntList(gradient, [0, *range(2, x.ndim)])
     if for_weight:
         operands = (x, gradient) if transposed else (gradient, x)
-        layout = for_weight.shape, for_weight.strides
+        layout: Any = for_weight.shape, for_weight.strides
         if x.ndim == 3:
             layout = tuple((*values[:2], 1, values[2]) for values in layout)
         for_weight = symbols.weight_gradient(*map(_as_image, operands), settings, *layout)

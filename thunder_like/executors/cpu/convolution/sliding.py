@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from thunder_like.executors.cpu.convolution.epilogue import Writer
 from thunder_like.executors.cpu.convolution.records import (
     Number,
+    at_address,
     declare,
     declare_tensor,
     fail_unless_finite,
@@ -206,10 +206,6 @@ class _Walker:
                 values = k.splat(pixel.load(0, channel), lanes)
             for result, tap in pairs:
                 yield values, result, tap
-
-
-def at_address(like: Matrix, pointer: Value) -> Matrix:
-    return replace(like, pointer=pointer.pointing_to(like.pointer.pointee))
 
 
 @functools.cache

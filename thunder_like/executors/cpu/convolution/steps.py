@@ -20,7 +20,7 @@ class _Address(int):
 
 @dataclass(frozen=True)
 class Step:
-    """The kernel takes the source, the weight, scratch, the result, the epilogue and the numbers."""
+    """The kernel takes the source, the weight, scratch, the result, the epilogue and `numbers`."""
 
     launch: Callable[..., None]
     tasks: int

@@ -1,7 +1,7 @@
 """Describes a convolution with few channels in each group as strips of neighbouring pixels.
 
 Note [Strips]
-A matrix product needs many channels to fill its tile. Here the registers hold one vector of channels
+A matrix product needs many channels to fill its tile. Here the registers hold a vector of channels
 for each pixel of a short strip instead, and each source pixel is loaded once for all the taps that
 slide over it. Which result takes which source pixel through which tap is built into the kernel, so
 strides, dilations and both directions cost nothing. A vector spans several groups if they are
@@ -75,7 +75,7 @@ class Places:
     """The weight as [vector][tap down][summed channel][tap across][lane]. Equal ones lie alike."""
 
     filter: Filter
-    taps: tuple[tuple[int, int], ...]  # the count and the stride, down and across
+    taps: tuple[tuple[int, ...], ...]  # their offsets, down and across
     lanes: int
     lane_offsets: Table = field(compare=False)
     step_offsets: Table = field(compare=False)
@@ -176,35 +176,39 @@ def describe_strips(
     rows = [
         [
             (n * source.strides[2], tap * row_words)
-            for n, tap in sorted(down(line))
+            for n, tap in down(line)
             if 0 <= n < source.shape[2]
         ]
         for line in range(height)
     ]
     starts = _vector_starts(matrix, lanes)
-    places = _places(matrix, weight, starts, lanes)
+    places = _places(matrix, weight, backward, starts, lanes)
     strips = images * height * parts(width, pixels)
     work = strips * pixels * len(starts) * places.steps // (step if backward else 1)
     block_vectors = even_part(len(starts), _BLOCK_WORDS // (places.steps * lanes))
     shares = max(min(threads, work // _SMALLEST_TASK), 1)
     walk = Walk(
-        strips,
-        parts(width, pixels),
-        1 if parts(len(starts), block_vectors) % shares == 0 else min(shares, strips),
-        height,
-        width,
-        *(result.strides[dim] for dim in (0, 2, 3)),
-        source.shape[3],
-        *(source.strides[dim] for dim in (0, 2, 3)),
-        advance,
-        Table(itertools.accumulate(map(len, rows), initial=1)),
-        Table(itertools.chain((0, 0), *itertools.chain(*rows))),
-        Table(n for start in starts for n in (start, start // matrix.results * matrix.summed)),
-        len(starts),
-        block_vectors,
-        places.steps * lanes,
-        matrix.summed,
-        Table([0] * max(source.shape[1], result.shape[1])),
+        strips=strips,
+        line_strips=parts(width, pixels),
+        splits=1 if parts(len(starts), block_vectors) % shares == 0 else min(shares, strips),
+        height=height,
+        width=width,
+        image_stride=result.strides[0],
+        line_stride=result.strides[2],
+        pixel_stride=result.strides[3],
+        source_width=source.shape[3],
+        source_image=source.strides[0],
+        source_line=source.strides[2],
+        source_pixel=source.strides[3],
+        source_advance=advance,
+        line_table=Table(itertools.accumulate(map(len, rows), initial=1)),
+        row_table=Table(itertools.chain((0, 0), *itertools.chain(*rows))),
+        vector_table=Table(n for at in starts for n in (at, at // matrix.results * matrix.summed)),
+        vectors=len(starts),
+        block_vectors=block_vectors,
+        vector_words=places.steps * lanes,
+        summed=matrix.summed,
+        zeros=Table([0] * max(source.shape[1], result.shape[1])),
     )
     return Strips(pattern, walk, places)
 
@@ -220,9 +224,13 @@ def _vector_lanes(matrix: Filter, target: Target) -> int:
 def _reader(
     weight: Layout, settings: Settings, axis: int, backward: bool
 ) -> Callable[[int], list[tuple[int, int]]]:
-    """A function from a position in the result to those in the source, each with its tap."""
+    """A function from a position in the result to those in the source, each with its tap.
+
+    A backward counts taps from the other end, and so often shares the forward's kernel.
+    """
     step, pad, gap = (values[axis] for values in settings[:3])
-    shifts = list(enumerate(range(-pad, weight.shape[2 + axis] * gap - pad, gap)))
+    moves = range(-pad, weight.shape[2 + axis] * gap - pad, gap)
+    shifts = list(enumerate(moves[::-1] if backward else moves))
     if backward:
         return lambda n: [((n - by) // step, tap) for tap, by in shifts if (n - by) % step == 0]
     return lambda n: [(n * step + by, tap) for tap, by in shifts]
@@ -242,12 +250,15 @@ def _vector_starts(matrix: Filter, lanes: int) -> list[int]:
     return [first + start for first in range(0, channels, run) for start in inside]
 
 
-def _places(matrix: Filter, weight: Layout, starts: list[int], lanes: int) -> Places:
+def _places(
+    matrix: Filter, weight: Layout, backward: bool, starts: list[int], lanes: int
+) -> Places:
     channels = (divmod(start + lane, matrix.results) for start in starts for lane in range(lanes))
     lane_offsets = Table(g * matrix.group_stride + n * matrix.result_stride for g, n in channels)
-    (height, line), (width, pixel) = taps = tuple(
-        zip(weight.shape[2:], weight.strides[2:], strict=True)
+    down, across = (
+        tuple(n * stride for n in range(size))[:: -1 if backward else 1]
+        for size, stride in zip(weight.shape[2:], weight.strides[2:], strict=True)
     )
-    steps = itertools.product(range(height), range(matrix.summed), range(width))
-    step_offsets = Table(a * line + n * matrix.summed_stride + b * pixel for a, n, b in steps)
-    return Places(matrix, taps, lanes, lane_offsets, step_offsets)
+    summed = [n * matrix.summed_stride for n in range(matrix.summed)]
+    step_offsets = Table(map(sum, itertools.product(down, summed, across)))
+    return Places(matrix, (down, across), lanes, lane_offsets, step_offsets)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -150,10 +150,10 @@ def _splits(windows: Windows, sums: int, blocks: int, threads: int) -> int:
 
 def _padded(sweep: Sweep) -> tuple[Sweep, tuple[Layout, int, Staging]]:
     down, across = sweep.down, sweep.across
-    shape = *sweep.source.shape[:2], down.extent(down.count), across.extent(across.count)
+    shape = *sweep.source.shape[:2], down.extent(down.length), across.extent(across.length)
     layout = Layout.channels_last(shape, sweep.source.dtype)
     inside = Sweep(layout, *sweep[1:3], down._replace(origin=0), across._replace(origin=0))
-    return inside, (layout, shape[0] * shape[2], Staging.of(sweep, across.count))
+    return inside, (layout, shape[0] * shape[2], Staging.of(sweep, across.length))
 
 
 def _runs(sweep: Sweep) -> list[list[tuple[int, int]]]:
@@ -187,12 +187,12 @@ def _pieces(runs: list[list[tuple[int, int]]], piece: int) -> tuple[list[int], l
 def _write_row(
     result: Matrix, places: _Places, row: Value, first: Value, count: Value, sums: Value
 ) -> None:
-    k, (origin,) = row.function, look_up(places.row_table, row)
+    k, (origin,) = cast(Kernel, row.function), look_up(places.row_table, row)
     with k.when(places.adjacent > 0) as otherwise:
         in_vectors(k, count, lambda at, n: result.store(origin, first + at, k.load(sums + at, n)))
         otherwise()
         with k.loop(0, count) as at:
-            result.store(origin, *look_up(places.column_table, first + at), k.load(sums + at))
+            result.store(origin, look_up(places.column_table, first + at)[0], k.load(sums + at))
 
 
 @functools.cache
@@ -240,7 +240,7 @@ class _Operand(NamedTuple):
     pixels: Value  # a table of offsets
     pieces: Value
     first: Value
-    count: Value
+    length: Value
     panels: Value
     panel_width: int
 
@@ -295,7 +295,7 @@ class _Builder:
                 self._pack(columns, pixels)
                 following = self._tabulate(k.minimum(number + 1, last - 1))
                 self._multiply(rows, columns, pixels, following, number > first)
-            self._write(split, group * plan.group_rows + row, rows.count, column, columns.count)
+            self._write(split, group * plan.group_rows + row, rows.length, column, columns.length)
         return k
 
     def _tabulate(self, number: Value) -> Value:
@@ -305,9 +305,9 @@ class _Builder:
     def _pack(self, operand: _Operand, pixels: Value) -> None:
         """Whole tiles are filled, by repeating the last piece: stray values could be slow ones."""
         k, piece, width, per_step = self.k, self.piece, operand.panel_width, 1 + self.tile.pairs
-        covered = rounded_up(rounded_up(operand.count, self.tile.rows), self.tile.lanes)
-        covered = k.minimum(covered, rounded_up(operand.count, width))
-        last_piece = (operand.first + operand.count) // piece - 1
+        covered = rounded_up(rounded_up(operand.length, self.tile.rows), self.tile.lanes)
+        covered = k.minimum(covered, rounded_up(operand.length, width))
+        last_piece = (operand.first + operand.length) // piece - 1
         with k.loop(0, parts(pixels, per_step), _PACKED_TOGETHER) as step:
             numbers = [step * per_step + n for n in range(_PACKED_TOGETHER * per_step)]
             offsets = [k.load(operand.pixels + number) for number in numbers]
@@ -333,11 +333,11 @@ class _Builder:
     ) -> None:
         k, tile = self.k, self.tile
         steps = parts(pixels, 1 + tile.pairs)
-        tiles = parts(rows.count, tile.rows) * parts(columns.count, tile.columns)
+        tiles = parts(rows.length, tile.rows) * parts(columns.length, tile.columns)
         fetched, share = k.variable(0), parts(following, tiles)
         with (
-            k.loop(0, rows.count, tile.rows) as row,
-            k.loop(0, columns.count, tile.columns) as column,
+            k.loop(0, rows.length, tile.rows) as row,
+            k.loop(0, columns.length, tile.columns) as column,
         ):
             stop = k.minimum(fetched.get() + share, following)
             with k.loop(fetched.get(), stop) as pixel:
@@ -348,7 +348,7 @@ class _Builder:
             left = rows.panels + (row - inside) * self.most_steps + inside
             right = columns.panels + column * self.most_steps
             place = self.sums + row * self.sums_stride + column
-            needed = k.minimum(parts(columns.count - column, tile.lanes), tile.vectors)
+            needed = k.minimum(parts(columns.length - column, tile.lanes), tile.vectors)
             for vectors in range(tile.vectors, 0, -1):
                 with k.when(needed.equals(vectors)):
                     narrow = replace(tile, vectors=vectors)
@@ -363,7 +363,7 @@ class _Builder:
         k = self.k
         (start,) = look_up(operand.pieces, k.binary("udiv", operand.first, self.piece))
         first = operand.tensor.at(k.load(operand.pixels + pixel), start)
-        with k.loop(0, operand.count, 64 // operand.tensor.dtype.itemsize) as at:
+        with k.loop(0, operand.length, 64 // operand.tensor.dtype.itemsize) as at:
             k.prefetch(first + at, level=2)
 
     def _write(self, split: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:

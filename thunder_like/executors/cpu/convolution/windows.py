@@ -49,7 +49,7 @@ class Windows(NamedTuple):
         if staging:
             line, pixel = staging.staged_line, staging.channels
             image = staging.staged_height * line
-        sizes = sweep.source.shape[0] * down.count, down.count, across.count
+        sizes = sweep.source.shape[0] * down.length, down.length, across.length
         start = down.result_start + across.result_start
         result = start, sweep.result.strides[0], down.result_stride, across.result_stride
         return Windows(*sizes, lines, width, image, line * down.step, pixel * across.step, *result)
@@ -111,7 +111,7 @@ class Staging(NamedTuple):
         strides = image, 1 if source.has_adjacent_channels else channel, line, pixel
         moves = down.origin, across.origin, down.step, across.step, down.reach, across.reach
         staged_line = across.extent(window_width) * source.shape[1]
-        return Staging(*source.shape[1:], *strides, *moves, down.count, staged_line)
+        return Staging._make((*source.shape[1:], *strides, *moves, down.length, staged_line))
 
     @property
     def staged_height(self) -> Number:
@@ -176,7 +176,7 @@ def window_size(sweep: Sweep, most: int, unit: int = 1) -> tuple[int, int]:
 
     It aims at equal windows whose pixels are nearly a multiple of `unit`.
     """
-    lines, width = sweep.source.shape[0] * sweep.down.count, sweep.across.count
+    lines, width = sweep.source.shape[0] * sweep.down.length, sweep.across.length
     fewest_lines = min(lines, 2 * sweep.down.reach - 1)  # or most of a staged copy is overlap
     if width * fewest_lines > most and width > 8 * unit:
         pieces = parts(width, max(most // fewest_lines, 8 * unit))

@@ -40,10 +40,19 @@ from thunder_like.executors.cpu.convolution.winograd_transforms import (
 from thunder_like.executors.cpu.elements import widen
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel, empty
 from thunder_like.executors.cpu.products.matrices import Matrix
-from thunder_like.executors.cpu.products.tiles import Tile, choose_tile, multiplies_pairs
+from thunder_like.executors.cpu.products.tiles import (
+    LINE_WORDS,
+    UNROLL,
+    Tile,
+    choose_tile,
+    multiplies_pairs,
+)
 
 _FEWEST_CHANNELS = 32
+# Rounding errors grow with the length of a sum, and the transform to results magnifies them.
+_CHUNK = 64
 _PRIVATE_WORDS = 56 << 10
+_SHARED_PATCHES = 132
 _TRANSFORM_COST = 20  # of one plane's element, in multiplications
 
 
@@ -53,12 +62,12 @@ def plane_tile(target: Target) -> Tile:
 
 
 def suits_winograd(sweep: Sweep, target: Target) -> bool:
-    """Whether it applies, rounds about as little as a direct sum, and saves a good part of the work."""
+    """Whether it applies, rounds about as little as a direct sum, and saves much of the work."""
     matrix, (images, *_), lanes = sweep.filter, sweep.result.shape, target.lanes(4)
     if not (
         matrix.groups == 1
         and all(axis.step == 1 and axis.reach == len(axis.taps) == 3 for axis in sweep[3:])
-        and (sweep.down.count, sweep.across.count) == tuple(sweep.result.shape[2:])
+        and (sweep.down.length, sweep.across.length) == tuple(sweep.result.shape[2:])
         and sweep.source.has_adjacent_channels
         and min(matrix.summed, matrix.results) >= _FEWEST_CHANNELS
         and matrix.summed % lanes == 0
@@ -69,7 +78,7 @@ def suits_winograd(sweep: Sweep, target: Target) -> bool:
     cost = PLANES * (
         rounded_up(patches, plane_tile(target).rows) * products + transformed * _TRANSFORM_COST
     )
-    direct = images * sweep.down.count * sweep.across.count * 9 * products
+    direct = images * sweep.down.length * sweep.across.length * 9 * products
     paired = sweep.source.dtype == torch.bfloat16 and multiplies_pairs(target)
     return bool(cost < direct * (0.4 if paired else 0.8))
 
@@ -110,6 +119,13 @@ class Taps(NamedTuple):
     def panels(self) -> Number:
         return parts(self.results, self.columns)
 
+    def origin(self, weight: Matrix, number: Value) -> Matrix:
+        """The middle taps of one chunk of one panel, by summed channel and column."""
+        middle = weight.pointer + (self.start + self.down_stride + self.across_stride)
+        taps = Matrix(middle, weight.dtype, self.summed_stride, self.result_stride)
+        panel, chunk = number // self.chunks, number % self.chunks
+        return taps.starting_at(chunk * self.chunk, panel * self.columns)
+
     def fill(self, k: Kernel, weight: Matrix, number: Value, target: Value) -> None:
         """Transform one chunk of one panel. Vectors past the end move back, as in `Planes`."""
         lanes, first = k.target.lanes(4), number % self.chunks * self.chunk
@@ -138,7 +154,7 @@ class _Plan(NamedTuple):
     image_stride: Number
     line_stride: Number
     pixel_stride: Number
-    task_panels: Number
+    splits: Number  # of the panels, for each block of patches
     private_words: Number
     thread_words: Number
 
@@ -148,7 +164,6 @@ class Winograd:
     """Raises IndexError if a result is not finite, and a direct sweep must then redo them all."""
 
     launch: Callable[..., None]
-    tasks: int
     form: Format | None  # of the shared weight
     share_inputs: Callable[..., None] | None
     patches: Patches
@@ -159,46 +174,39 @@ class Winograd:
     def __call__(
         self, source: torch.Tensor, weight: Weight, result: torch.Tensor, epilogue: Epilogue
     ) -> None:
-        patches, planes = self.patches, self.planes
+        patches, planes, plan = self.patches, self.planes, self.plan
+        blocks = parts(patches.total, planes.block_patches)
         if self.share_inputs:
-            blocks = parts(patches.total, planes.block_patches)
             inputs, taps = empty((blocks * planes.block_words,), torch.float32), as_tensor(weight)
-            self.share_inputs(patches.total, source, inputs, 0, *patches, *planes)
+            self.share_inputs(blocks * planes.block_patches, source, inputs, 0, *patches, *planes)
         else:
             assert self.form
             inputs, taps = source, packed(weight, self.form)
-        scratch, numbers = thread_scratch(self.plan.thread_words), (*patches, *planes, *self.taps)
-        self.launch(self.tasks, inputs, taps, scratch, result, *epilogue, *numbers, *self.plan)
+        scratch, numbers = thread_scratch(plan.thread_words), (*patches, *planes, *self.taps)
+        self.launch(blocks * plan.splits, inputs, taps, scratch, result, *epilogue, *numbers, *plan)
 
 
 def plan_winograd(sweep: Sweep, curve: str, target: Target, threads: int) -> Winograd:
     tile, matrix, patches = plane_tile(target), sweep.filter, Patches.of(sweep.result)
-    # Rounding errors grow with the length of a sum, and the transform to results magnifies them.
-    chunk = 32 if matrix.summed < 128 else 64
-    taps = Taps.of(sweep, chunk, tile.columns)
-    shares_inputs = patches.total < matrix.results
+    taps, shares_inputs = Taps.of(sweep, _CHUNK, tile.columns), patches.total < matrix.results
     if shares_inputs:
-        block, task_panels = even_part(patches.total, 132, tile.rows), 1
+        block, splits = even_part(patches.total, _SHARED_PATCHES, tile.rows), taps.panels
     else:
-        most = max(_PRIVATE_WORDS // (PLANES * matrix.summed), 24)
+        most = max(_PRIVATE_WORDS // (PLANES * rounded_up(matrix.summed, _CHUNK)), 24)
         block = even_part(patches.total, min(most, parts(patches.total, threads)), tile.rows)
-        splits = parts(threads, parts(patches.total, block))
-        task_panels = parts(taps.panels, min(splits, taps.panels))
-    planes = Planes.of(sweep.source, sweep.down.origin, sweep.across.origin, block, chunk)
+        splits = min(parts(threads, parts(patches.total, block)), taps.panels)
+    planes = Planes.of(sweep.source, sweep.down.origin, sweep.across.origin, block, _CHUNK)
     private = taps.chunk_words if shares_inputs else planes.block_words
-    image, _, line, pixel = sweep.result.strides
+    (height, width), (image, _, line, pixel) = sweep.result.shape[2:], sweep.result.strides
     words = private + PLANES * (block * tile.columns + 16)
-    plan = _Plan(*sweep.result.shape[2:], image, line, pixel, task_panels, private, words)
-    tasks = parts(patches.total, block) * parts(taps.panels, task_panels)
-    dtype = sweep.source.dtype
-    launch = _kernel(tile, dtype, matrix.dtype, shares_inputs, curve)
+    plan = _Plan(height, width, image, line, pixel, splits, private, words)
+    launch = _kernel(tile, matrix.dtype, shares_inputs, curve)
     if shares_inputs:
-        return Winograd(
-            launch, tasks, None, planes_kernel(dtype, 6, target), patches, planes, taps, plan
-        )
+        share = planes_kernel(matrix.dtype, 6, target)
+        return Winograd(launch, None, share, patches, planes, taps, plan)
     count, transform = taps.panels * taps.chunks, _taps_kernel(matrix.dtype, target)
     form = Format(taps, count * taps.chunk_words, transform, count, taps)
-    return Winograd(launch, tasks, form, None, patches, planes, taps, plan)
+    return Winograd(launch, form, None, patches, planes, taps, plan)
 
 
 @functools.cache
@@ -211,92 +219,117 @@ def _taps_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
 
 
 @functools.cache
-def _kernel(
-    tile: Tile, dtype: torch.dtype, weight_dtype: torch.dtype, shares_inputs: bool, curve: str
-) -> Callable[..., None]:
-    k = Kernel()
-    source = declare_tensor(k, torch.float32 if shares_inputs else dtype)
-    weight = declare_tensor(k, weight_dtype if shares_inputs else torch.float32)
-    scratch, writer = k.pointer("float"), Writer(k, dtype, curve)
-    patches, planes, taps, plan = (declare(k, kind) for kind in (Patches, Planes, Taps, _Plan))
-    private = scratch + k.thread * plan.thread_words
-    sums, sums_plane = private + plan.private_words, planes.block_patches * tile.columns + 16
-    blocks = parts(patches.total, planes.block_patches)
-    with k.loop(k.first, k.last) as task:
-        first = task % blocks * planes.block_patches
-        count = k.minimum(planes.block_patches, patches.total - first)
-        inputs = source.pointer + task % blocks * planes.block_words if shares_inputs else private
-        if not shares_inputs:
-            with k.loop(0, count) as row:
-                planes.fill(k, source, patches.corner(first + row), private + row * planes.chunk)
-        start = task // blocks * plan.task_panels
-        with k.loop(start, k.minimum(start + plan.task_panels, taps.panels)) as panel:
-            with k.loop(0, taps.chunks) as chunk:
-                number = panel * taps.chunks + chunk
-                right = private if shares_inputs else weight.pointer + number * taps.chunk_words
-                if shares_inputs:
-                    taps.fill(k, weight, number, private)
-                left = inputs + chunk * planes.chunk_words
-                depth = k.minimum(taps.chunk, taps.summed - chunk * taps.chunk)
-                with k.loop(0, PLANES) as plane, k.loop(0, count, tile.rows) as row:
-                    rows = left + plane * planes.plane_words + row * planes.chunk
-                    pointers = tile.row_pointers(rows, planes.chunk, count - row)
-                    columns = right + plane * taps.plane_words
-                    ahead = (
-                        rows + planes.chunk * (2 * tile.rows)
-                        if shares_inputs
-                        else columns + taps.plane_words + row // tile.rows % 4 * 16
-                    )
+def _kernel(tile: Tile, dtype: torch.dtype, shares_inputs: bool, curve: str) -> Callable[..., None]:
+    return compile_kernel(_Builder(tile, dtype, shares_inputs, curve).build(), dynamic=True)
 
-                    def fetch(step: Value) -> None:
-                        if shares_inputs:
-                            k.prefetch(ahead + step * 6)
-                            k.prefetch(ahead + step * 6 + 16)
-                        else:
-                            k.prefetch(ahead + step * tile.columns)
 
-                    tiled = tile.multiply(
-                        tile.zeros(k), pointers, 1, columns, tile.columns, depth, fetch
-                    )
-                    place = sums + plane * sums_plane + row * tile.columns
-                    accumulate(tile, place, tile.columns, tiled, chunk > 0)
-            with k.loop(0, count) as row:
-                patch = sums + row * tile.columns
-                _write_patch(
-                    k, writer, plan, patches.corner(first + row), patch, sums_plane, panel, taps
+class _Builder:
+    def __init__(self, tile: Tile, dtype: torch.dtype, shares_inputs: bool, curve: str) -> None:
+        self.k = k = Kernel()
+        self.tile, self.shares_inputs = tile, shares_inputs
+        self.source = declare_tensor(k, torch.float32 if shares_inputs else dtype)
+        self.weight = declare_tensor(k, dtype if shares_inputs else torch.float32)
+        scratch, self.writer = k.pointer("float"), Writer(k, dtype, curve)
+        self.patches, self.planes = declare(k, Patches), declare(k, Planes)._replace(chunk=_CHUNK)
+        self.taps, self.plan = declare(k, Taps), declare(k, _Plan)
+        self.private = scratch + k.thread * self.plan.thread_words
+        self.sums = self.private + self.plan.private_words
+        self.sums_plane = self.planes.block_patches * tile.columns + 16
+
+    def build(self) -> Kernel:
+        k, plan, planes, taps, total = self.k, self.plan, self.planes, self.taps, self.patches.total
+        with k.loop(k.first, k.last) as task:
+            block, split = task // plan.splits, task % plan.splits
+            first = block * planes.block_patches
+            count = k.minimum(planes.block_patches, total - first)
+            if self.shares_inputs:
+                inputs = self.source.pointer + block * planes.block_words
+            else:
+                inputs = self.private
+                with k.loop(0, rounded_up(count, self.tile.rows)) as row:
+                    corner = self.patches.corner(first + row)
+                    planes.fill(k, self.source, corner, inputs + row * _CHUNK)
+            with k.loop(*(taps.panels * n // plan.splits for n in (split, split + 1))) as panel:
+                with k.loop(0, taps.chunks) as chunk:
+                    self._multiply(inputs + chunk * planes.chunk_words, first, count, panel, chunk)
+                with k.loop(0, count) as row:
+                    self._write_patch(first + row, self.sums + row * self.tile.columns, panel)
+        return k
+
+    def _multiply(
+        self, left: Value, first: Value, count: Value, panel: Value, chunk: Value
+    ) -> None:
+        k, tile, taps = self.k, self.tile, self.taps
+        number = panel * taps.chunks + chunk
+        if self.shares_inputs:
+            right = self.private
+            taps.fill(k, self.weight, number, right)
+        else:
+            right = self.weight.pointer + number * taps.chunk_words
+        depth = k.minimum(taps.summed - chunk * _CHUNK, _CHUNK)
+        share, following = parts(count, taps.chunks * PLANES), taps.origin(self.weight, number + 1)
+        with k.loop(0, PLANES) as plane:
+            start = (chunk * PLANES + plane) * share
+            with k.loop(start, k.minimum(start + share, count)) as row:
+                self._prefetch_patch(first + row, panel)
+            if self.shares_inputs:
+                self._prefetch_taps(following, plane)
+            columns = right + plane * taps.plane_words
+            with k.loop(0, count, tile.rows) as row:
+                rows = left + plane * self.planes.plane_words + row * _CHUNK
+                pointers = [rows + n * _CHUNK for n in range(tile.rows)]
+                fetch = functools.partial(self._prefetch_shared, rows, columns, row // tile.rows)
+                sums = tile.multiply(
+                    tile.zeros(k), pointers, 1, columns, tile.columns, depth, fetch
                 )
-    return compile_kernel(k, dynamic=True)
+                place = self.sums + plane * self.sums_plane + row * tile.columns
+                accumulate(tile, place, tile.columns, sums, chunk > 0)
 
+    def _prefetch_shared(self, rows: Value, columns: Value, turn: Value, step: Value) -> None:
+        """The shared operand comes from far: fetch two tiles ahead, or the next plane."""
+        k, tile = self.k, self.tile
+        if self.shares_inputs:
+            for start in (0, LINE_WORDS):
+                k.prefetch(rows + (step + 2 * _CHUNK) * tile.rows + start)
+        else:
+            ahead = columns + self.taps.plane_words + turn % UNROLL * tile.columns
+            for start in range(0, tile.columns, LINE_WORDS):
+                k.prefetch(ahead + step * tile.columns + start)
 
-def _write_patch(
-    k: Kernel,
-    writer: Writer,
-    plan: _Plan,
-    corner: tuple[Value, Value, Value],
-    sums: Value,
-    plane: Value,
-    panel: Value,
-    taps: Taps,
-) -> None:
-    """Results past an edge go to the last place inside it, where the right ones then follow."""
-    (image, top, left), lanes = corner, k.target.lanes(4)
-    columns = [
-        k.minimum(left + n, plan.width - 1) * plan.pixel_stride for n in reversed(range(PATCH))
-    ]
-    probe = k.variable(k.constant(0, "float", lanes))
-    with k.loop(0, k.minimum(taps.columns, taps.results - panel * taps.columns), lanes) as at:
-        channel = k.minimum(panel * taps.columns + at, taps.results - lanes)
+    def _prefetch_taps(self, following: Matrix, plane: Value) -> None:
+        with self.k.loop(plane * 2, self.k.minimum(plane * 2 + 2, _CHUNK)) as step:
+            for column in range(self.tile.columns):
+                self.k.prefetch(following.at(step, column), level=2)
 
-        def read(column: Value, row: int) -> Value:
-            return k.load(sums + at + (column + row * 6) * plane, lanes)
+    def _prefetch_patch(self, patch: Value, panel: Value) -> None:
+        """The results' places arrive while tiles multiply."""
+        k, plan = self.k, self.plan
+        image, top, left = self.patches.corner(patch)
+        corner = image * plan.image_stride + left * plan.pixel_stride
+        with k.loop(top, k.minimum(top + PATCH, plan.height)) as line:
+            start = corner + line * plan.line_stride
+            pixels = [start + plan.pixel_stride * n for n in range(PATCH)]
+            self.writer.prefetch(pixels, panel * self.tile.columns, self.tile.columns)
 
-        def write(row: Value, values: list[Value]) -> None:
-            down = k.minimum(top + row, plan.height - 1)
-            line = image * plan.image_stride + down * plan.line_stride
-            probe.set(k.fma((values[0] + values[1]) + (values[2] + values[3]), 0.0, probe.get()))
-            writer.write(
-                [line + column for column in columns], [channel], [[n] for n in values[::-1]]
-            )
+    def _write_patch(self, patch: Value, sums: Value, panel: Value) -> None:
+        """Results past an edge go to the last place inside it, where the right ones follow."""
+        k, plan, taps, lanes = self.k, self.plan, self.taps, self.tile.lanes
+        image, top, left = self.patches.corner(patch)
+        columns = [k.minimum(left + n, plan.width - 1) * plan.pixel_stride for n in range(PATCH)]
+        probe = k.variable(k.constant(0, "float", lanes))
+        with k.loop(0, k.minimum(taps.columns, taps.results - panel * taps.columns), lanes) as at:
+            channel = k.minimum(panel * taps.columns + at, taps.results - lanes)
 
-        on_both_axes(k, to_results, 6, read, write)
-    fail_unless_finite(k, probe.get())
+            def read(column: Value, row: int) -> Value:
+                return k.load(sums + at + (column + row * 6) * self.sums_plane, lanes)
+
+            def write(row: Value, values: list[Value]) -> None:
+                down = k.minimum(top + row, plan.height - 1)
+                line = image * plan.image_stride + down * plan.line_stride
+                total = (values[0] + values[1]) + (values[2] + values[3])
+                probe.set(k.fma(total, 0.0, probe.get()))
+                pixels = [line + column for column in reversed(columns)]
+                self.writer.write(pixels, [channel], [[value] for value in reversed(values)])
+
+            on_both_axes(k, to_results, 6, read, write)
+        fail_unless_finite(k, probe.get())

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
@@ -32,7 +33,7 @@ from thunder_like.executors.cpu.convolution.winograd_transforms import (
     to_taps,
 )
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel, empty
-from thunder_like.executors.cpu.products.tiles import Tile
+from thunder_like.executors.cpu.products.tiles import LINE_WORDS, UNROLL, Tile
 
 _TASK_ROWS = 48  # a multiple of every tile's rows and every vector's lanes
 _BLOCK_PATCHES = 128
@@ -110,15 +111,15 @@ def _kernel(tile: Tile) -> Callable[..., None]:
             with k.loop(0, PLANES) as plane, k.loop(0, height, tile.rows) as row:
                 first = left + plane * rows.plane_words + row
                 pointers = [first + n for n in range(tile.rows)]
-                vectors = right + plane * columns.plane_words
-                turn = row // tile.rows
-                ahead = left + (plane + 1) * rows.plane_words + turn % 8 * 24
-                beyond = vectors + columns.plane_words + turn % 4 * tile.columns
+                vectors, turn = right + plane * columns.plane_words, row // tile.rows
+                next_rows = left + (plane + 1) * rows.plane_words + turn % 8 * (_TASK_ROWS // 2)
+                next_columns = vectors + columns.plane_words + turn % UNROLL * tile.columns
 
                 def fetch(step: Value) -> None:
-                    k.prefetch(ahead + step * _TASK_ROWS, level=2)
-                    k.prefetch(ahead + step * _TASK_ROWS + 16, level=2)
-                    k.prefetch(beyond + step * tile.columns, level=2)
+                    """Tiles take turns at the next plane."""
+                    for start in (0, LINE_WORDS):
+                        k.prefetch(next_rows + step * _TASK_ROWS + start, level=2)
+                    k.prefetch(next_columns + step * tile.columns, level=2)
 
                 tiled = tile.multiply(
                     tile.zeros(k), pointers, _TASK_ROWS, vectors, tile.columns, depth, fetch
@@ -126,30 +127,15 @@ def _kernel(tile: Tile) -> Callable[..., None]:
                 place = sums + plane * _sums_plane(tile) + row * tile.columns
                 accumulate(tile, place, tile.columns, tiled, block > 0)
         with k.loop(0, height) as row:
-            _write_row(
-                k,
-                tile,
-                taps,
-                result,
-                sums + row * tile.columns,
-                chunk * _TASK_ROWS + row,
-                panel,
-                done > 0,
-            )
+            own, channel = sums + row * tile.columns, chunk * _TASK_ROWS + row
+            _write_row(tile, taps, result, own, channel, panel, done > 0)
     return compile_kernel(k, dynamic=True)
 
 
 def _write_row(
-    k: Kernel,
-    tile: Tile,
-    taps: Taps,
-    result: Value,
-    sums: Value,
-    row: Value,
-    panel: Value,
-    adds: Value,
+    tile: Tile, taps: Taps, result: Value, sums: Value, row: Value, panel: Value, adds: Value
 ) -> None:
-    lanes = tile.lanes
+    k, lanes = cast(Kernel, row.function), tile.lanes
     # The last vector of rows was moved back, and its first lanes repeat the vector before.
     overlap = k.maximum((row & -lanes) + lanes - taps.results, 0)
     probe, square = k.variable(k.constant(0, "float", lanes)), k.stack("float", 9 * lanes)

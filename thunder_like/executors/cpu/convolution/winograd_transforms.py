@@ -18,6 +18,7 @@ import torch
 from thunder_like.executors.cpu.convolution.geometry import Layout
 from thunder_like.executors.cpu.convolution.records import (
     Number,
+    at_address,
     declare,
     declare_tensor,
     parts,
@@ -94,16 +95,16 @@ def on_both_axes(
     read: Callable[[Value, int], Value],
     write: Callable[[Value, list[Value]], None],
 ) -> None:
-    """Transform a square of vectors. `read(column, row)` gives one; `write(row, values)` takes a row.
+    """Transform a square of vectors, in loops that keep the code small and free of spills.
 
-    Rows are written from the last to the first. The loops keep the code small and free of spills.
+    `read(column, row)` gives one. `write(row, values)` takes the rows, from the last to the first.
     """
     lanes = k.target.lanes(4)
     halfway = k.stack("float", PLANES * lanes)
     with k.loop(0, size) as column:
         values = transform([read(column, row) for row in range(size)])
-        for row, value in enumerate(values):
-            k.store(halfway + (column + row * size) * lanes, value)
+        for n, value in enumerate(values):
+            k.store(halfway + (column + n * size) * lanes, value)
     with k.loop(0, len(values)) as count:
         row = len(values) - 1 - count
         start = halfway + row * (size * lanes)
@@ -123,7 +124,8 @@ class Patches(NamedTuple):
         return Patches(result.shape[0] * down * across, down, across)
 
     def corner(self, patch: Value) -> tuple[Value, Value, Value]:
-        """The image, and the line and the column in it."""
+        """The image, and the line and the column in it. The last patch stands in for later ones."""
+        patch = patch.function.minimum(patch, self.total - 1)
         line = patch // self.across
         return line // self.down, line % self.down * PATCH, patch % self.across * PATCH
 
@@ -148,9 +150,9 @@ class Planes(NamedTuple):
 
     @staticmethod
     def of(source: Layout, top: int, left: int, block_patches: int, chunk: int) -> Planes:
-        image, _, line, pixel = source.strides
-        zeros = Table([0] * source.shape[1])
-        return Planes(*source.shape[1:], image, line, pixel, top, left, zeros, block_patches, chunk)
+        (_, channels, height, width), (image, _, line, pixel), _ = source
+        sizes, zeros = (channels, height, width), Table([0] * channels)
+        return Planes(*sizes, image, line, pixel, top, left, zeros, block_patches, chunk)
 
     @property
     def plane_words(self) -> Number:
@@ -187,10 +189,8 @@ class Planes(NamedTuple):
                 channel = k.minimum(start + at, self.channels - lanes)
 
                 def read(column: Value, row: int) -> Value:
-                    pixel = k.load(pixels + (column * size + row)).pointing_to(
-                        source.pointer.pointee
-                    )
-                    return Matrix(pixel, source.dtype, 1).load(0, channel, lanes)
+                    pixel = at_address(source, k.load(pixels + (column * size + row)))
+                    return pixel.load(0, channel, lanes)
 
                 def write(row: Value, values: list[Value]) -> None:
                     first = place.get() + at + row * 6 * plane

@@ -1,0 +1,134 @@
+"""Inference: epilogues, folded constants and packed weights."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import thunder_like
+from tests.cpu.convolving import CLOSE, assert_same, calls, compare, forward_text, tensors
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+class Block(nn.Module):
+    def __init__(self, finish, groups=1):
+        super().__init__()
+        self.convolution = nn.Conv2d(20, 20, 3, padding=1, groups=groups)
+        self.norm, self.finish = nn.BatchNorm2d(20).eval(), finish
+        self.gain = nn.Parameter(torch.randn(20, 1, 1))
+        for vector in (self.norm.weight, self.norm.bias, self.norm.running_mean):
+            vector.data.normal_()
+        self.norm.running_var.uniform_(0.5, 1.5)
+
+    def forward(self, x):
+        return self.finish(self.norm(self.convolution(x)), x, self.gain)
+
+
+def images(batch=2):
+    return torch.randn(batch, 20, 7, 9).contiguous(memory_format=torch.channels_last)
+
+
+FUSED = {
+    "residual": lambda y, x, gain: (y + x).relu_(),
+    "scaled": lambda y, x, gain: F.relu6(gain * y + gain),
+    "clamped": lambda y, x, gain: y.clamp(max=0.5),
+    "hardswish": lambda y, x, gain: F.hardswish(y),
+    "gelu": lambda y, x, gain: F.gelu(x + y),
+}
+PARTLY_FUSED = {
+    "residual after the clamp": lambda y, x, gain: y.relu() + x,
+    "scale after the residual": lambda y, x, gain: (y + x) * gain,
+    "two clamps": lambda y, x, gain: y.relu().clamp(-2, -1),
+    "weighted residual": lambda y, x, gain: torch.add(y, x, alpha=2),
+    "doubled": lambda y, x, gain: y + y,
+    "by column": lambda y, x, gain: y * gain[:9, 0, 0],
+    "read twice": lambda y, x, gain: (y.relu(), y),
+    "approximate": lambda y, x, gain: F.gelu(y, approximate="tanh"),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_what_epilogues_take(name):
+    model, x = Block(FUSED[name], groups=20 if name == "gelu" else 1), images()
+    x[0, 0, 0, 0] = torch.nan
+    compare(model, x)
+    text = forward_text(compare(model, x, freeze=True))
+    assert len(calls(text, "cpu_convolution")) == 1
+    assert "aten." not in text
+
+
+@pytest.mark.parametrize("name", PARTLY_FUSED)
+def test_what_epilogues_leave(name):
+    text = forward_text(compare(Block(PARTLY_FUSED[name]), images()))
+    assert "cpu_convolution" in text and "batch_norm_legit" not in text
+
+
+def test_half_precision_keeps_eagers_roundings_unless_frozen():
+    model, x = Block(FUSED["residual"]).bfloat16(), images().bfloat16()
+    model.convolution.weight.random_(-2, 3), x.random_(-2, 3)
+    assert "batch_norm_legit" in forward_text(compare(model, x, close={}))
+    frozen = thunder_like.jit(model, fullgraph=True, freeze=True)
+    actual = frozen(x)
+    torch.testing.assert_close(actual, model.float()(x.float()).bfloat16())
+    assert "batch_norm_legit" not in forward_text(frozen)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_long_network_runs_as_one_sequence(freeze):
+    model = nn.Sequential(*(Block(FUSED["scaled"], groups) for groups in (1, 20, 5) * 6))
+    assert "cpu_sequence" in forward_text(compare(model, images(1), freeze=freeze))
+
+
+def test_without_freezing_a_write_through_data_is_seen():
+    model, x = Block(FUSED["residual"]), images()
+    jitted = compare(model, x)
+    model.convolution.weight.data.neg_(), model.norm.running_mean.data.add_(1)
+    assert_same(jitted, model, [x], **CLOSE)
+    assert thunder_like.cache_misses(jitted) == 1
+
+
+def test_frozen_weights_with_varying_sizes():
+    model = Block(FUSED["residual"])
+    jitted = thunder_like.jit(model, fullgraph=True, freeze=True, dynamic=True)
+    for batch in (2, 5, 3):
+        assert_same(jitted, model, [images(batch)], **CLOSE)
+    assert thunder_like.cache_misses(jitted) == 1
+    assert "aten.rsqrt" not in forward_text(jitted)
+
+
+class Derived(nn.Module):
+    def __init__(self, work):
+        super().__init__()
+        self.weight, self.work = nn.Parameter(torch.randn(6, 6)), work
+
+    def forward(self, x):
+        return self.work(x, self.weight)
+
+
+def test_a_folded_result_is_new_on_every_call():
+    model = Derived(lambda x, weight: (x * weight.softmax(0).t(), weight.exp()))
+    jitted = compare(model, *tensors((6, 6), grad=False), freeze=True)
+    jitted(torch.ones(6, 6))[1].zero_()
+    assert_same(jitted, model, [torch.ones(6, 6)], **CLOSE)
+    assert not calls(forward_text(jitted), "aten.exp")
+
+
+def test_random_numbers_and_large_broadcasts_are_not_folded():
+    def work(x, weight):
+        return torch.rand_like(weight), x + weight.expand(10_000, 6, 6).sin()
+
+    jitted, x = thunder_like.jit(Derived(work), fullgraph=True, freeze=True), torch.ones(6)
+    assert not torch.equal(jitted(x)[0], jitted(x)[0])
+    assert calls(forward_text(jitted), "aten.sin")
+
+
+def test_gradients_pass_through_a_frozen_network():
+    with torch.enable_grad():
+        compare(
+            Block(FUSED["hardswish"]).requires_grad_(False), images().requires_grad_(), freeze=True
+        )
