@@ -9,6 +9,7 @@ import torch
 from thunder_like.executors.cpu.native import compiler, current_target, target
 from thunder_like.executors.cpu.products import gemm, planning
 from thunder_like.executors.cpu.products.layouts import Layout
+from thunder_like.executors.cpu.products.resources import Threads
 from thunder_like.executors.cpu.products.tiles import choose_tile
 
 LAYOUTS = ["rows", "columns", "padded rows", "padded columns", "sparse", "repeated"]
@@ -35,7 +36,9 @@ def operand(shape, layout="rows", dtype=torch.float32):
 
 def product(*tensors, on=None):
     layouts = [Layout(tuple(x.shape), x.stride()) for x in tensors]
-    return planning.plan_product(on or current_target(), tensors[0].dtype, *layouts)(*tensors)
+    return planning.plan_product(Threads(3), on or current_target(), tensors[0].dtype, *layouts)(
+        *tensors
+    )
 
 
 def check(*tensors, on=None):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thunder_like.executors.cpu.products.resources import Threads
 from thunder_like.ir import TensorProxy
 from thunder_like.ir.numbers import hint
 
@@ -28,20 +29,24 @@ class Layout(NamedTuple):
 
 
 def planned(
-    planner: Callable[..., Callable[..., Any]], settings: tuple[Any, ...], inputs: list[TensorProxy]
+    planner: Callable[..., Any], settings: tuple[Any, ...], inputs: list[TensorProxy]
 ) -> Callable[..., Any]:
-    """What `planner(*settings, *layouts)` gives: a function whose arguments start with `inputs`."""
+    """Call `planner(threads, *settings, *layouts)` for a function that takes `inputs` first."""
     hints = [(tuple(map(hint, x.shape)), tuple(map(hint, x.strides))) for x in inputs]
-    settings = (planner, torch.get_num_threads(), settings)
-    expected = _plan(settings, *hints)
-    if not any(tensor.variables for tensor in inputs):
+    threads, count = torch.get_num_threads(), len(inputs)
+    key = (planner, Threads(threads), *settings)
+    expected = _plan(key, *hints)
+    if any(tensor.variables for tensor in inputs):
+        return lambda *args: _plan(key, *[(x.shape, x.stride()) for x in args[:count]])(*args)
+    if not hasattr(expected, "recipe"):
         return expected
-    count = len(inputs)
-    return lambda *args: _plan(settings, *[(x.shape, x.stride()) for x in args[:count]])(*args)
+    function: Any = functools.partial(expected)
+    in_sequence = (planner, Threads(threads, are_waiting=True), *settings)
+    function.recipe = lambda *args: _plan(in_sequence, *hints).recipe(*args)
+    return function  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(_KEPT_PLANS)
-def _plan(key: tuple[Any, ...], *layouts: Any) -> Callable[..., Any]:
-    planner, _, settings = key
-    plan: Callable[..., Any] = planner(*settings, *[Layout(tuple(a), b) for a, b in layouts])
-    return plan
+def _plan(key: tuple[Any, ...], *layouts: Any) -> Any:
+    planner, *settings = key
+    return planner(*settings, *[Layout(tuple(shape), strides) for shape, strides in layouts])

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from thunder_like.executors.cpu.native import Kernel, Value
+import torch
+
+from thunder_like.executors.cpu.native import Kernel, Target, Value
 from thunder_like.executors.cpu.products.matrices import Matrix, is_unit
 
 _ROWS_AHEAD = 8  # the processor's own prefetcher does not follow long strides
@@ -27,20 +30,30 @@ def pack(
     lanes = k.target.lanes(4)
     packer = _Packer(k, panels, source, steps, panel_width, pairs)
     whole_panels = width - width % panel_width
+    if is_unit(source.column_stride) and source.dtype == torch.float32 and _has_masks(k.target):
+        packer.copy(whole_panels, lanes if panel_width % lanes == 0 else panel_width)
+        packer.copy_with_masks(whole_panels, width, lanes)
+        return
     with k.when(whole_panels < width), k.loop(0, steps) as step:
         k.store(packer.place(step, whole_panels), k.constant(0, "float", panel_width))
     done_steps = done_width = k.constant(0)
     if is_unit(source.column_stride):
         chunk = lanes if panel_width % lanes == 0 else panel_width
         done_steps, done_width = steps, width - width % chunk
-        packer.copy(whole_panels, done_width, chunk)
+        packer.copy(whole_panels, chunk)
+        if chunk < panel_width:
+            with k.loop(whole_panels, done_width, chunk) as column:
+                packer.down(column, lambda step: packer.across(step, column, chunk))
     elif is_unit(source.row_stride) and panel_width % lanes == 0:
         done_steps, done_width = steps & -lanes, width & -lanes
         packer.transpose(done_steps, done_width, lanes)
     with k.loop(k.select(done_steps < steps, 0, done_width), width) as column:
-        first = packer.place(0, column)
-        with k.loop(k.select(column < done_width, done_steps, 0), steps) as step:
-            k.store(first + step * panel_width, packer.across(step, column, 1))
+        first = k.select(column < done_width, done_steps, 0)
+        packer.down(column, lambda step: packer.across(step, column, 1), first)
+
+
+def _has_masks(target: Target) -> bool:
+    return "avx2" in target.features
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,20 @@ class _Packer:
             return self.source.load(step, column, lanes)
         return self.k.load(self.source.at(step * 2, column).pointing_to("float"), lanes)
 
-    def copy(self, whole_panels: Value, width: Value, chunk: int) -> None:
+    def down(self, column: Value, words: Callable[[Value], Value], first: Value | int = 0) -> None:
+        place = self.place(0, column)
+        with self.k.loop(first, self.steps) as step:
+            self.k.store(place + step * self.panel_width, words(step))
+
+    def copy_with_masks(self, whole_panels: Value, width: Value, lanes: int) -> None:
+        """The last panel, if it is not full."""
+        k, chunk = self.k, lanes if self.panel_width % lanes == 0 else self.panel_width
+        stop = k.select(whole_panels < width, whole_panels + self.panel_width, whole_panels)
+        with k.loop(whole_panels, stop, chunk) as column:
+            mask = k.first_lanes(width - column, chunk)
+            self.down(column, lambda step: k.load(self.source.at(step, column), chunk, mask))
+
+    def copy(self, whole_panels: Value, chunk: int) -> None:
         k, rows_per_step = self.k, 1 + self.pairs
         with k.loop(0, self.steps) as step:
             row = self.panels + step * self.panel_width
@@ -81,10 +107,6 @@ class _Packer:
                         k.prefetch(self.source.at(ahead, start + offset))
                     words = self.across(step, start + offset, chunk)
                     k.store(row + start * self.steps + offset, words)
-            if chunk < self.panel_width:
-                with k.loop(whole_panels, width, chunk) as column:
-                    place = row + whole_panels * (self.steps - 1) + column
-                    k.store(place, self.across(step, column, chunk))
 
     def transpose(self, steps: Value, width: Value, lanes: int) -> None:
         k = self.k

@@ -5,20 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from thunder_like.executors.cpu.native import Target, empty, empty_strided, using_target
-from thunder_like.executors.cpu.native.recipes import Fresh
+from thunder_like.executors.cpu.native import Target, empty_strided, using_target
+from thunder_like.executors.cpu.native.pool import SMALLEST_POOLED_BYTES
+from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
 from thunder_like.executors.cpu.products import dots, gemm
 from thunder_like.executors.cpu.products.layouts import Layout
 from thunder_like.executors.cpu.products.resources import (
+    Threads,
     cache_bytes,
     launching,
     parts,
     round_up,
-    workers_for,
 )
 from thunder_like.executors.cpu.products.tiles import (
     LINE_WORDS,
@@ -37,6 +38,7 @@ _SLAB_DEPTH = 256
 _STREAMS = 8  # how many rows of a large unpacked `right` are read side by side
 _STREAM_WORDS = 4096
 _SMALL_SIDE = 128
+_SHORT_SUM = 16
 
 
 class Strides(NamedTuple):
@@ -61,6 +63,7 @@ class Problem(NamedTuple):
     results: tuple[Strides, ...]  # of the output, then of each addend
     left: Strides
     right: Strides
+    workers: int
     is_transposed: bool = False
 
     @property
@@ -68,7 +71,8 @@ class Problem(NamedTuple):
         """The same product as `right.T @ left.T`."""
         sizes = self.batches, self.columns, self.rows, self.depth
         results = tuple(strides.transposed for strides in self.results)
-        return Problem(*sizes, results, self.right.transposed, self.left.transposed, True)
+        operands = self.right.transposed, self.left.transposed
+        return Problem(*sizes, results, *operands, self.workers, True)
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -76,18 +80,13 @@ class Problem(NamedTuple):
         operands = (self.right, self.left) if self.is_transposed else (self.left, self.right)
         return tuple(itertools.chain(*self.results, *operands))
 
-    @property
-    def workers(self) -> int:
-        """Reading an operand takes about as long as using it eight times."""
-        return workers_for(self.batches * max(self.rows, 8) * max(self.columns, 8) * self.depth)
 
-
-def plan_product(target: Target, dtype: torch.dtype, *layouts: Layout) -> Plan:
+def plan_product(threads: Threads, target: Target, dtype: torch.dtype, *layouts: Layout) -> Plan:
     """The layouts are of the addends, `left` and `right`, as for `addmm`, `baddbmm` or `addmv`."""
     *_, left, right = layouts
     shape = left.shape[:-1] + right.shape[max(len(left.shape) - 1, 1) :]
     result = Layout(shape, contiguous_strides(shape))  # type: ignore[arg-type]
-    problem = _problem(result, *layouts)
+    problem = _problem(threads, result, *layouts)
     if not _suits_our_kernels(problem, dtype, target):
         return _plan_library(result, dtype, len(layouts) - 2)
     with using_target(target):
@@ -100,7 +99,7 @@ def plan_product(target: Target, dtype: torch.dtype, *layouts: Layout) -> Plan:
         return _plan_tiles(way, result, dtype, dtype, target, way.depth)
 
 
-def _problem(*layouts: Layout) -> Problem:
+def _problem(threads: Threads, *layouts: Layout) -> Problem:
     """A vector on the right is one column, and a matrix is a batch of one."""
     result, *addends, left, right = layouts
     suffix = (0,) * (len(right.shape) == 1)
@@ -113,12 +112,16 @@ def _problem(*layouts: Layout) -> Problem:
     (batches, rows, depth), left_strides = sizes_and_strides(left, left.shape, ())
     (_, _, columns), right_strides = sizes_and_strides(right, right.shape, suffix)
     results = tuple(sizes_and_strides(x, result.shape, suffix)[1] for x in (result, *addends))
-    return Problem(batches, rows, columns, depth, results, left_strides, right_strides)
+    # Reading an operand takes about as long as using it eight times.
+    workers = threads.for_work(batches * max(rows, 8) * max(columns, 8) * depth)
+    return Problem(batches, rows, columns, depth, results, left_strides, right_strides, workers)
 
 
 def _suits_our_kernels(problem: Problem, dtype: torch.dtype, target: Target) -> bool:
     batches, rows, columns, depth, results, *_ = problem
     if not batches * rows * columns * depth or any(strides.column != 1 for strides in results):
+        return False
+    if batches == 1 and (min(rows, columns) == 1 or depth == 1) and depth < _SHORT_SUM:
         return False
     return not prefers_library(rows, columns, dtype, target)
 
@@ -141,6 +144,8 @@ def _plan_library(result: Layout, dtype: torch.dtype, addends: int) -> Plan:
     functions = {3: (torch.bmm, torch.baddbmm), 2: (torch.mm, torch.addmm)}
     functions |= {1: (torch.mv, torch.addmv), 0: (torch.dot, torch.dot)}  # type: ignore[dict-item]
     function: Plan = functions[len(result.shape)][addends > 0]
+    if addends < 2 and Fresh(*result, dtype).bytes < SMALLEST_POOLED_BYTES:
+        return function
 
     def run(*tensors: torch.Tensor) -> torch.Tensor:
         out = function(*tensors[-3:], out=empty_strided(*result, dtype))
@@ -159,7 +164,7 @@ def _plan_dots(problem: Problem, result: Layout, dtype: torch.dtype, target: Tar
 
 
 def _cycles(problem: Problem, target: Target) -> float:
-    _, rows, columns, depth, _, left, right, is_transposed = problem
+    _, rows, columns, depth, _, left, right, _, is_transposed = problem
     packing = columns * {1: 0.3, 0: 0.6, None: 2}[right.unit_axis]
     packing += 0.5 * rows * parts(columns, _SLAB_DEPTH) * (left.unit_axis == 0)
     step = choose_tile(target, rows, columns).cycles(rows, columns)
@@ -185,12 +190,20 @@ def _plan_split(problem: Problem, result: Layout, dtype: torch.dtype, target: Ta
     )
     stacked = Layout((count, *result.shape), (size, *result.strides))
     last_depth = problem.depth - depth * (count - 1)
-    partial_sums = _plan_tiles(split, stacked, dtype, torch.float32, target, last_depth)
+    first: Any = _plan_tiles(split, stacked, dtype, torch.float32, target, last_depth)
+    workers = min(count, parts(size, _STREAM_WORDS))
+    launch = gemm.total_kernel(target, dtype)
+    second = launching(launch, workers, (workers, count, size), 0, [Fresh(*result, dtype)])
 
-    def run(*tensors: torch.Tensor) -> torch.Tensor:
-        total = empty(result.shape, torch.float32)
-        return torch.sum(partial_sums(*tensors), 0, out=total).to(dtype)
+    def recipe(*tensors: Any) -> Recipe:
+        partial_sums = first.recipe(*tensors)
+        total: Recipe = second.recipe(*partial_sums.results)
+        return Recipe(partial_sums.launches + total.launches, total.results)
 
+    def run(*tensors: torch.Tensor) -> Any:
+        return second(first(*tensors))
+
+    run.recipe = recipe  # type: ignore[attr-defined]
     return run
 
 

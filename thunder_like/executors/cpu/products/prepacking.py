@@ -20,7 +20,7 @@ from thunder_like.executors.cpu.products.layouts import Layout, planned
 from thunder_like.executors.cpu.products.matrices import Arguments, Matrix
 from thunder_like.executors.cpu.products.packing import pack
 from thunder_like.executors.cpu.products.planning import prefers_library
-from thunder_like.executors.cpu.products.resources import cache_bytes, launching, parts, workers_for
+from thunder_like.executors.cpu.products.resources import Threads, cache_bytes, launching, parts
 from thunder_like.executors.cpu.products.tiles import LINE_WORDS, SUM_DEPTH, Tile, choose_tile
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import bounds, hint, same
@@ -94,10 +94,10 @@ def _packed_shape(tile: Tile, depth: int, columns: int) -> tuple[int, int, int]:
     return parts(columns, tile.columns), depth, tile.columns
 
 
-def _plan_packing(tile: Tile, right: Layout) -> Any:
+def _plan_packing(threads: Threads, tile: Tile, right: Layout) -> Any:
     shape = _packed_shape(tile, *right.shape)
     unit_axis = next((axis for axis in (1, 0) if right.strides[axis] == 1), None)
-    workers = min(workers_for(16 * shape[0] * shape[1] * shape[2]), shape[0])
+    workers = min(threads.for_work(16 * shape[0] * shape[1] * shape[2]), shape[0])
     result = Fresh(shape, contiguous_strides(shape), torch.float32)
     numbers = (workers, *right.shape, *right.strides)
     return launching(_packing_kernel(tile, unit_axis), workers, numbers, 0, [result])
@@ -121,12 +121,14 @@ def _packing_kernel(tile: Tile, unit_axis: int | None) -> Callable[..., None]:
     return compile_kernel(k)
 
 
-def _plan_product(tile: Tile, columns: int, is_reused: bool, *layouts: Layout) -> Any:
+def _plan_product(
+    threads: Threads, tile: Tile, columns: int, is_reused: bool, *layouts: Layout
+) -> Any:
     *addends, left, panels = layouts
     rows, depth = left.shape
     strips = max(cache_bytes() // 8 // depth // tile.rows, _FEWEST_STRIPS)
     block_rows = parts(parts(rows, parts(rows, strips * tile.rows)), tile.rows) * tile.rows
-    workers = workers_for(max(rows, 8) * columns * depth)
+    workers = threads.for_work(max(rows, 8) * columns * depth)
     # Neighbouring kernels share out rows too, so then no core has to wait for another's results.
     by_rows = (
         is_reused and 8 * columns * depth <= cache_bytes() and rows % (workers * tile.rows) == 0

@@ -5,19 +5,23 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from thunder_like.executors.cpu.native import empty
 from thunder_like.executors.cpu.native.recipes import Fresh, Recipe, Scratch, Table
 
-_WORK_PER_THREAD = 100_000  # in multiplications: less is not worth waking a thread for
 _LARGEST_KEPT_WORDS = 4 << 20
 
 
-def workers_for(multiplications: int) -> int:
-    return max(1, min(torch.get_num_threads(), multiplications // _WORK_PER_THREAD))
+class Threads(NamedTuple):
+    most: int
+    are_waiting: bool = False  # as they are in a sequence, which makes them cheap to use
+
+    def for_work(self, multiplications: int) -> int:
+        """How many are worth using."""
+        return max(1, min(self.most, multiplications // (64_000 if self.are_waiting else 250_000)))
 
 
 @functools.cache

@@ -40,7 +40,8 @@ class Tile:
     def cycles(self, rows: int, columns: int) -> float:
         """An estimate, for one step of all the tiles that cover a result."""
         loads = self.rows + self.vectors
-        step = max(self.rows * self.vectors, _BUSY_SUMS, loads) + loads / 8
+        fetching = 3 * self.vectors  # panels come from the second-level cache
+        step = max(self.rows * self.vectors, _BUSY_SUMS, loads, fetching) + loads / 8
         return -(-rows // self.rows) * -(-columns // self.columns) * step / 2
 
     def zeros(self, f: Function) -> Sums:

@@ -23,7 +23,7 @@ from thunder_like.executors.cpu.products.attention.writer import Sizes, Variant
 from thunder_like.executors.cpu.products.layouts import Layout, planned
 from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import has_matrix_unit
-from thunder_like.executors.cpu.products.resources import adapted, launching, parts, workers_for
+from thunder_like.executors.cpu.products.resources import Threads, adapted, launching, parts
 from thunder_like.executors.cpu.products.tiles import multiplies_pairs
 from thunder_like.ir import BoundSymbol, NumberProxy, Shape, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import bounds, hint, same
@@ -118,10 +118,10 @@ def _planned(
     return planned(_plan, (settings,), [*tensors, mask] if mask else tensors)
 
 
-def _plan(settings: _Settings, *layouts: Layout) -> Callable[..., Any]:
+def _plan(threads: Threads, settings: _Settings, *layouts: Layout) -> Callable[..., Any]:
     for position, (shape, strides) in enumerate(layouts):
         if len(shape) != 3 and shape[-1] > 1 and strides[-1] != 1:
-            return _plan_with_copy(settings, layouts, position)
+            return _plan_with_copy(threads, settings, layouts, position)
     is_backward = len(settings.results) > 2
     query, key = (x.shape for x in layouts[is_backward:][:2])
     variant = replace(settings.variant, features=query[3])
@@ -134,18 +134,20 @@ def _plan(settings: _Settings, *layouts: Layout) -> Callable[..., Any]:
         for shape, (dtype, order) in zip(shapes, settings.results, strict=False)
     ]
     results += [None] * (len(results) == 3)
-    writer, sizes = _writer_and_sizes(settings, query, key)
+    writer, sizes = _writer_and_sizes(threads, settings, query, key)
     absent = Layout((), ())
     tensors = [*(Layout(x.shape, x.strides) if x else absent for x in results), *layouts, absent]
     numbers = (*sizes, *itertools.chain(*map(_four_strides, tensors)))
     return launching(_kernel(writer, variant), sizes.workers, numbers, sizes.scratch_words, results)
 
 
-def _plan_with_copy(settings: _Settings, layouts: Any, position: int) -> Callable[..., Any]:
+def _plan_with_copy(
+    threads: Threads, settings: _Settings, layouts: Any, position: int
+) -> Callable[..., Any]:
     """Kernels read along rows."""
     shape = layouts[position].shape
     dense = Layout(shape, strides_in_order(shape, range(len(shape))))
-    plan = _plan(settings, *layouts[:position], dense, *layouts[position + 1 :])
+    plan = _plan(threads, settings, *layouts[:position], dense, *layouts[position + 1 :])
     return lambda *xs: plan(*xs[:position], xs[position].contiguous(), *xs[position + 1 :])
 
 
@@ -157,7 +159,7 @@ def _four_strides(layout: Layout) -> tuple[int, ...]:
 
 
 def _writer_and_sizes(
-    settings: _Settings, query: tuple[int, ...], key: tuple[int, ...]
+    threads: Threads, settings: _Settings, query: tuple[int, ...], key: tuple[int, ...]
 ) -> tuple[Any, Sizes]:
     (batches, heads, queries, features), (_, shared_heads, keys, _) = query, key
     variant, width = settings.variant, settings.variant.tile.columns
@@ -168,7 +170,7 @@ def _writer_and_sizes(
         writer, tasks = Decoding, batches * heads
     else:
         writer, tasks = Forward, batches * heads * parts(queries, width)
-    workers = min(tasks, workers_for(2 * batches * heads * max(queries, 8) * keys * features))
+    workers = min(tasks, threads.for_work(2 * batches * heads * max(queries, 8) * keys * features))
     return writer, Sizes(
         workers, batches, heads, heads // shared_heads, queries, keys, settings.is_causal,
         settings.is_safe, writer.scratch_words(variant, queries, keys),
