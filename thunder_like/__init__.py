@@ -12,11 +12,14 @@ from thunder_like.inspection import (
 from thunder_like.ir import BoundSymbol, FloatProxy, IntegerProxy, Symbol, TensorProxy, Trace
 from thunder_like.jitting import jit, mark_dynamic
 from thunder_like.runtime.segments import GraphBreakError
+from thunder_like.tools.dynamo import DynamoBackend
 from thunder_like.tools.explaining import explain
+from thunder_like.tools.minifying import minify
 from thunder_like.tools.regions import regions
 
 __all__ = [
     "BoundSymbol",
+    "DynamoBackend",
     "Executor",
     "FloatProxy",
     "GraphBreakError",
@@ -32,6 +35,7 @@ __all__ = [
     "last_prologue_traces",
     "last_traces",
     "mark_dynamic",
+    "minify",
     "regions",
     "release_memory",
 ]

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -170,6 +171,10 @@ def direct_apply(function: type[torch.autograd.Function]) -> Any:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+storage_identity = torch._C._storage_id
+is_view = TensorBase._is_view
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
@@ -245,9 +250,8 @@ def autocast_nesting() -> int:
 def is_state_query(function: Any) -> bool:
     """Whether a C function of torch's only reports a setting."""
     name = function.__name__.lstrip("_")
-    return function.__self__ is torch._C and name.startswith(
-        ("is_", "get_", "are_", "has_", "len_")
-    )
+    is_own = function.__self__ is torch._C or function.__module__ == "torch._C"
+    return is_own and name.startswith(("is_", "get_", "are_", "has_", "len_"))
 
 
 def attention_settings() -> tuple[bool, ...]:
@@ -305,3 +309,17 @@ def active_bucket_bytes() -> int | None:
     """The bucket size of the `DistributedDataParallel` whose forward is running, if there is one."""
     wrapper = torch.nn.parallel.DistributedDataParallel._active_ddp_module
     return None if wrapper is None else int(wrapper.bucket_bytes_cap)
+
+
+FUNCTION_APPLY = vars(torch.autograd.Function)["apply"]
+FUNCTION_APPLY = getattr(FUNCTION_APPLY, "__func__", FUNCTION_APPLY)  # Python, in older releases
+group_tensors = torch._C._group_tensors_by_device_and_dtype
+optimizer_scalar = sys.modules["torch.optim.optimizer"]._get_value
+check = torch._check
+# The wrapper with which torch hides a few of its own functions from Dynamo.
+HIDING_WRAPPER = torch._compile._disable_dynamo(len).__code__
+
+
+def is_boxed_number(placeholder: Any) -> bool:
+    """Whether an input of Dynamo's graph is a tensor that it made to hold a Python number."""
+    return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))

@@ -35,6 +35,7 @@ _SETTINGS: dict[Any, Callable[..., Any]] = {
 _GETTERS = (
     torch.get_default_device, torch.cuda.is_available, torch.cuda.current_device,
     torch.cuda.device_count, torch.cuda.is_bf16_supported, torch.cuda.get_device_capability,
+    torch.cuda.amp.common.amp_definitely_not_available,
     torch.cuda.is_current_stream_capturing, torch.accelerator.current_accelerator,
     torch.accelerator.is_available, torch.distributed.is_available, os.getenv, os.getpid,
     sys.getrecursionlimit, threading.get_ident, threading.current_thread, weakref.ref.__call__,
@@ -82,10 +83,14 @@ class Modes:
             getter = guards.constant(torch_internals.function_modes)
             guards.require_equal(Source(f"{getter}()", "the default device"), modes)
 
-    def set(self, setter: Any, args: tuple[Any, ...]) -> None:
+    def set(self, setter: Any, args: tuple[Any, ...]) -> Any:
+        """Return the previous value."""
         before = natively(_SETTINGS[setter], *args[:-1])
         natively(setter, *args)
+        if setter is torch.set_autocast_dtype:
+            torch.clear_autocast_cache()  # it would hand out casts to the previous dtype
         self._originals.setdefault((setter, *args[:-1]), before)
+        return before
 
     def restore(self) -> list[tuple[Any, ...]]:
         """Return the calls that lead from the original modes to the program's."""
@@ -128,7 +133,8 @@ def _clear_autocast_cache(tracer: Tracer) -> None:
 
 @handles(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
 def _is_compiling(tracer: Tracer) -> bool:
-    return True
+    """Optimizers are traced as eager runs them. Their other path does its sums in float32."""
+    return not str(tracer.frames[-1].globals.get("__name__")).startswith("torch.optim.")
 
 
 @handles(torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_exporting)

@@ -41,7 +41,7 @@ _TRACED_LIBRARY = set(
     """_collections_abc abc collections contextlib copy copyreg dataclasses enum functools numbers
     operator types typing weakref""".split()
 )
-_TRACED_FUNCTIONS = ("inspect.is", "inspect.unwrap", "os._Environ.", "os._createenviron.", "logging.Logger.isEnabledFor", "logging.Logger.debug", "logging.Logger.info", "logging.Manager.disable")  # fmt: skip
+_TRACED_FUNCTIONS = ("inspect.is", "inspect.unwrap", "inspect.Signature.parameters", "inspect.Signature.return_annotation", "inspect.Parameter.", "torch._dynamo.decorators.graph_break", "os._Environ.", "os._createenviron.", "logging.Logger.isEnabledFor", "logging.Logger.debug", "logging.Logger.info", "logging.Manager.disable")  # fmt: skip
 _NATIVE = (
     "copy.deepcopy", "numpy.", "scipy.", "pandas.", "matplotlib.", "PIL.", "tqdm.", "sympy.",
     "torch._dynamo.", "torch._functorch.", "torch._inductor.", "torch._tensor_str.",
@@ -69,6 +69,13 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
         result = HANDLERS[id(function)][1](tracer, *args, **kwargs)
         if result is not DECLINED:
             return result
+    if kind is types.BuiltinFunctionType and isinstance(function.__self__, type):
+        method = semantics.class_attribute(function.__self__, function.__name__)
+        if type(method) is types.ClassMethodDescriptorType and id(method) in HANDLERS:
+            return tracer.call(method, (function.__self__, *args), kwargs)
+    if kind is types.FunctionType and function.__code__ is torch_internals.HIDING_WRAPPER:
+        _pin(tracer, function)
+        return tracer.call(get_attribute(tracer, function, "__wrapped__"), args, kwargs)
     if is_torch_operation(function):
         _pin(tracer, function)
         try:
@@ -109,7 +116,8 @@ def _runs_natively(function: types.FunctionType) -> bool:
     if package in sys.stdlib_module_names and package not in _TRACED_LIBRARY:
         is_library = vars(sys.modules.get(module, sys)) is function.__globals__
         return is_library and not name.startswith(_TRACED_FUNCTIONS)
-    return name.startswith(_NATIVE) or torch_internals.is_marked_native(function)
+    is_native = name.startswith(_NATIVE) and not name.startswith(_TRACED_FUNCTIONS)
+    return is_native or torch_internals.is_marked_native(function)
 
 
 def enter(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

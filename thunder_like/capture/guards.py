@@ -173,7 +173,8 @@ def why_missed(prologue: Listing, values: Sequence[Any]) -> Miss | None:
             Miss(check.describe({**prologue.namespace, **frame.f_locals}), check.location)
         )
 
-    types.FunctionType(prologue.function.__code__, {**prologue.namespace, "miss": miss})(*values)
+    function = prologue.function
+    types.FunctionType(function.__code__, {**function.__globals__, "miss": miss})(*values)
     return misses[0] if misses else None
 
 

@@ -20,6 +20,9 @@ class History:
         self._first = self._current | self._first
         self._current = {}
 
+    def expect_change(self, path: str) -> None:
+        self._changed.add(path)
+
     def has_changed(self, path: str, value: Any) -> bool:
         if path not in self._current:
             self._current[path] = value

@@ -52,7 +52,7 @@ def is_pure(function: Any) -> bool:
         owner = function.__objclass__
         if owner in (list, dict, set):
             return name not in _CHANGING and "update" not in name and not name.startswith("__i")
-        return owner in _TYPES or is_numpy(function)
+        return name not in ("__enter__", "__exit__") and (owner in _TYPES or is_numpy(function))
     if issubclass(kind, type) and (function in _TYPES or issubclass(function, enum.Enum)):
         return True
     module = getattr(function, "__module__", None)

@@ -142,7 +142,7 @@ def _check(condition: Any, message: Any = None) -> None:
         raise RuntimeError(message() if message else "Expected cond to be True, but got False.")
 
 
-substitute(torch._check, _check)
+substitute(torch_internals.check, _check)
 substitute(torch.sym_int, int)
 substitute(torch.sym_float, float)
 substitute(torch.sym_not, operator.not_)

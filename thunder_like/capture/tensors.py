@@ -32,6 +32,8 @@ class Tensors:
         self._outside, self._guards = outside, outside.guards
         self.recorder = Recorder()
         self.inputs: dict[int, Input] = {}  # by the identity of the real tensor
+        self.by_proxy: dict[Any, Input] = {}
+        self.overwritten: list[TensorProxy] = []  # every value that a write has replaced
         self._by_root: dict[Any, Input] = {}
         self.attributes: dict[int, dict[str, Any]] = {}  # those set on traced tensors
         self.gradients: dict[Known, Any] = {}  # what `.grad` has been set to
@@ -50,6 +52,7 @@ class Tensors:
             proxy = self._proxy(known)
             entry = Input(known, proxy, self.recorder.add_input(proxy, tensor.is_leaf), step)
             self.inputs[id(tensor)] = self._by_root[entry.wrapper.alias] = entry
+            self.by_proxy[proxy] = entry
         return self.inputs[id(tensor)].wrapper
 
     def input_under(self, wrapper: TracedTensor) -> Input | None:
@@ -61,12 +64,21 @@ class Tensors:
         entry = self._by_root.get(wrapper.alias)
         return entry.known.value if entry and entry.wrapper is wrapper else wrapper
 
-    def note_writes(self, wrappers: Sequence[TracedTensor], step: int) -> None:
-        for entry in map(self.input_under, wrappers):
-            if entry and entry.first_write is None and entry.wrapper.alias.writes:
+    def note_writes(self, before: dict[Any, TensorProxy], step: int) -> None:
+        """`before` has the value that each block of memory had before a call."""
+        for root, value in before.items():
+            if root.read() is value:
+                continue
+            self.overwritten.append(value)
+            if (entry := self._by_root.get(root)) and entry.first_write is None:
                 entry.first_write = step
                 if entry.proxy.requires_grad:
                     self.require_same(entry, "is_leaf", entry.known.value.is_leaf)
+
+    def check_now(self, entry: Input) -> None:
+        """Guard a static tensor ahead of the others, so that the prologue can compute with it."""
+        check = self._guards.constant(_tensor_check([entry]), "tensor_is_as_traced")
+        self._guards.forbid(f"not {check}({entry.known.name})", _describer([entry]))
 
     def require_same(self, entry: Input, expression: str, value: Any) -> None:
         source = entry.known.reaching(f"{entry.known.name}.{expression}", f".{expression}")
@@ -89,15 +101,7 @@ class Tensors:
         if not entries:
             return {}
         names = ", ".join(entry.known.name for entry in entries)
-        layouts = [
-            [[None if isinstance(n, NumberProxy) else n for n in part(e.proxy)] for e in entries]
-            for part in (lambda proxy: proxy.shape, lambda proxy: proxy.strides)
-        ]
-        check = torch_internals.TensorGuards(
-            *(entry.known.value for entry in entries),
-            dynamic_dims_sizes=layouts[0],
-            dynamic_dims_strides=layouts[1],
-        ).check
+        check = _tensor_check(entries)
         condition = f"not {guards.constant(check, 'tensors_are_as_traced')}({names})"
         guards.add_located(condition, None, _describer(entries))
         for entry in entries:
@@ -151,6 +155,17 @@ class Tensors:
                 reaches[stride * hint(shape[dim])] = strides[dim] * shape[dim]
         metadata = shape, tensor.dtype, tensor.device, strides
         return TensorProxy(*metadata, requires_grad=tensor.requires_grad, name=known.name)
+
+
+def _tensor_check(entries: list[Input]) -> Any:
+    def static(numbers: Sequence[Size]) -> list[Any]:
+        return [None if isinstance(number, NumberProxy) else number for number in numbers]
+
+    return torch_internals.TensorGuards(
+        *(entry.known.value for entry in entries),
+        dynamic_dims_sizes=[static(entry.proxy.shape) for entry in entries],
+        dynamic_dims_strides=[static(entry.proxy.strides) for entry in entries],
+    ).check
 
 
 def _is_parameter(known: Known) -> bool:

@@ -171,6 +171,10 @@ def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any])
         raise Failed(f"{name or function}: {error}") from None
     except Exception as error:
         raise Failed(f"{name or function} raised {type(error).__name__}: {error}") from None
+    if any(map(_may_use_current_device, built.lines[start:])):
+        getter = tracer.guards.constant(torch.cuda.current_device)
+        source = Source(f"{getter}()", "the current CUDA device")
+        tracer.guards.require_equal(source, torch.cuda.current_device())
     for proxy in recorder.placed:
         require_no_offset(tracer, tracer.tensors.by_proxy[proxy].wrapper)
     recorder.placed.clear()
@@ -186,6 +190,12 @@ def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any])
             line.tracked, line.recompute = children[0].tracked, built.recompute
             tracer.calls.append(line)
     return visible
+
+
+def _may_use_current_device(line: BoundSymbol) -> bool:
+    """Whether its result is on a GPU that none of its operands is on, where there are several."""
+    devices = {x.device for x in line.outputs}.difference(x.device for x in line.inputs)
+    return any(device.type == "cuda" for device in devices) and torch.cuda.device_count() > 1
 
 
 def require_no_offset(tracer: Tracer, wrapper: TracedTensor) -> None:

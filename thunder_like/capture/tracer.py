@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -80,6 +80,7 @@ class Tracer(Interpreter):
         self.generator_shadows: dict[Known, Generator] = {}
         self.new_generators: list[Generator] = []
         self.births: dict[int, tuple[int, Any]] = {}  # the step that made each fresh value
+        self.observer: Callable[[Tracer, Any, Sequence[Any], Any], None] | None = None
         self.raised_at: dict[int, Location | None] = {}
         self.unbuildable: dict[int, str] = {}  # stand-ins that cannot leave the trace, and why
 
@@ -144,9 +145,32 @@ class Tracer(Interpreter):
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = calls.dispatch(self, function, args, kwargs)
+        if self.observer is not None and type(result) is not Frame:
+            self.observer(self, function, args, result)
         if type(result) is not Frame and id(result) not in self.births and not is_constant(result):
             self.births[id(result)] = self.steps, result
         return result
+
+    def effect_count(self) -> Any:
+        """It changes whenever the segment changes an outside object."""
+        return (
+            sum(len(overlay.writes) for overlay in self.mappings.overlays.values()),
+            [
+                (len(shadow.appended), list(map(id, shadow.contents or ())))
+                for shadow in self.sequences.shadows.values()
+                if shadow.known.is_changed
+            ],
+            [
+                list(map(id, writes.values()))
+                for writes in (
+                    self.cell_writes,
+                    self.field_writes,
+                    self.classes.writes,
+                    self.tensors.gradients,
+                )
+            ],
+            len(self.generator_shadows),
+        )
 
     def elements(self, sequence: Any) -> Sequence[Any]:
         return self.sequences.items(sequence)

@@ -98,7 +98,9 @@ def is_singleton(value: Any) -> bool:
     """Whether it is an object, such as a class, that guards know by its identity."""
     kind = type(value)
     if kind is types.BuiltinFunctionType:
-        return value.__self__ is None or isinstance(value.__self__, type | types.ModuleType)
+        owner = type(value.__self__)
+        is_pybind = owner.__name__.startswith(("pybind11", "PyCapsule"))
+        return is_pybind or issubclass(owner, type | types.ModuleType | types.NoneType)
     return (
         issubclass(kind, _SINGLETON_TYPES)
         or kind.__module__ == "typing"

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from thunder_like.executors.base import Executor
 from thunder_like.executors.cpu import CpuExecutor
 from thunder_like.executors.eager import TorchExecutor
+from thunder_like.executors.nvfuser import NvFuserExecutor, library
 from thunder_like.executors.torch_compile import TorchCompileExecutor
 from thunder_like.ir import Trace
 
 _MAKERS: dict[str, Callable[[], Executor]] = {
+    "nvfuser": NvFuserExecutor,
     "cpu": CpuExecutor,
     "torch_compile": TorchCompileExecutor,
     "torch": TorchExecutor,
@@ -39,5 +41,12 @@ def resolve(executors: Iterable[str | Executor]) -> tuple[Executor, ...]:
 
 def default_chain(trace: Trace) -> Sequence[Executor]:
     types = {x.device.type for line in trace.lines for x in line.outputs}
-    chain: list[str | Executor] = [TorchCompileExecutor({"cuda"})] if "cuda" in types else []
-    return resolve([*chain, "cpu"] if types == {"cpu"} else chain)
+    if "cuda" not in types:
+        return resolve(["cpu"] if types == {"cpu"} else [])
+    # What little a CUDA program does on the host is not worth LLVM or a C++ compiler.
+    return resolve(["nvfuser"] * library.is_available() + [TorchCompileExecutor({"cuda"})])
+
+
+def name_if_built_in(executor: Executor) -> str | Executor:
+    is_built_in = executor.name in _MAKERS and _named(executor.name) is executor
+    return executor.name if is_built_in else executor

@@ -126,8 +126,11 @@ class _Call:
     def _run_natively(self, segment: Segment | None) -> Any:
         self._interpreter.frames.clear()
         result = self._natively()
-        if segment is not None and segment.stop is not None and self._options.fullgraph:
-            raise GraphBreakError(segment.stop)
+        stop = segment and segment.stop
+        if stop and self._options.fullgraph:
+            raise GraphBreakError(stop)
+        if stop and stop.kind is Break.Kind.ERROR and is_strict():
+            raise RuntimeError(f"only while tracing, {stop.reason}, at {stop.location}")
         return result
 
     def _find(self, place: Place) -> tuple[Segment | None, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -77,13 +78,21 @@ class Compilation:
     def claim(self, trace: Trace) -> Trace:
         with self.timing("executors"):
             chain = self.executors or ()
-            claimed = checked(claim(trace, chain, self._note_fallback))
+            claimed = checked(claim(trace, chain, self._note_fallback, self._reclaim))
         log.debug("%s", claimed)
         return claimed
+
+    def _reclaim(self, region: Trace, executors: Sequence[Executor]) -> Trace:
+        with compiler_lock.held(), torch_internals.compiler_context(), self.timing("executors"):
+            return checked(claim(region, executors, self._note_fallback, self._reclaim))
 
     def _note_fallback(self, reason: str, location: Location | None) -> None:
         log.info("falling back at %s: %s", location, reason)
         self.fallbacks.append((reason, location))
+        if len(self.fallbacks) == 1:  # what breaks one region usually breaks hundreds
+            where = f" at {location}" if location else ""
+            message = f"thunder_like uses the next executor{where}, because {reason}"
+            warnings.warn(f"{message}. `explain` lists all such regions.", stacklevel=2)
 
 
 @dataclass

@@ -9,6 +9,7 @@ from typing import Any
 from thunder_like import torch_internals
 from thunder_like.capture import Break, History, Miss, capture, locate
 from thunder_like.executors.base import Executor
+from thunder_like.executors.selection import name_if_built_in, resolve
 from thunder_like.interpreter import Frame
 from thunder_like.ir import Location
 from thunder_like.ir.printing import Listing
@@ -23,6 +24,15 @@ class Options:
     dynamic: bool | None = None
     fullgraph: bool = False
     freeze: bool = False
+
+    def __reduce__(self) -> Any:
+        """The built-in executors hold caches, so they are saved by name."""
+        chain = self.executors and [name_if_built_in(executor) for executor in self.executors]
+        return _restore_options, (chain, self.transforms, self.dynamic, self.fullgraph, self.freeze)
+
+
+def _restore_options(chain: Any, *others: Any) -> Options:
+    return Options(chain and resolve(chain), *others)
 
 
 class GraphBreakError(RuntimeError):

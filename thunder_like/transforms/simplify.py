@@ -13,6 +13,7 @@ from thunder_like.ir.numbers import current, same
 from thunder_like.ir.proxies import map_leaves, structure_key, tensors_in
 from thunder_like.ir.strides import view_strides
 from thunder_like.ops import aten, prims, structure, views
+from thunder_like.ops.custom_gradient import with_backward
 from thunder_like.transforms.rewrite import Producers, Rule, rewrite
 
 _RULES: dict[Symbol, Rule] = {}
@@ -90,7 +91,7 @@ class _Repeats:
         return base, start, x.shape, tuple(strides)
 
 
-@_rule(aten.alias.default, aten.detach.default, structure.keep_history)
+@_rule(aten.alias.default, aten.detach.default, structure.keep_history, with_backward)
 def _identity(line: BoundSymbol, producers: Producers) -> Any:
     return line.args[0]
 

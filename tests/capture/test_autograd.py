@@ -1,0 +1,241 @@
+import pytest
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.utils.checkpoint import checkpoint
+
+import thunder_like
+from tests.checking import assert_like_eager, compiled_lines, gradients
+
+STRENGTH = 1.0
+
+
+class Exponential(Function):
+    @staticmethod
+    def forward(ctx, x):
+        result = x.exp()
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+class Reverse(Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.neg() * ctx.scale, None
+
+
+class Split(Function):
+    @staticmethod
+    def forward(x, weight):
+        return x * weight, x.argmax(-1), x + weight
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+        ctx.mark_non_differentiable(output[1])
+
+    @staticmethod
+    def backward(ctx, product, _, total):
+        x, weight = ctx.saved_tensors
+        first = product.clone()
+        first[x < 0] = 0
+        return first * weight + total, (product * x).sum(0) if ctx.needs_input_grad[1] else None
+
+
+def leaves(*shapes):
+    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: Exponential.apply(x * w).sin(),
+        lambda x, w, apply=Reverse.apply: apply(x, x.shape[0] / 2) * w,
+        lambda x, w: Split.apply(x, w)[0] * 2,
+        lambda x, w: Split.apply(x.t().contiguous().t(), w.detach())[2] * w,
+    ],
+)
+def test_custom_function_is_one_trace_and_twice_differentiable(function):
+    def scenario(jit):
+        f, results = jit(function), []
+        for rows in (3, 3, 4, 5):
+            x, w = leaves((rows, 2), (2,))
+            first = torch.autograd.grad(f(x, w).square().sum(), (x, w))
+            (slope,) = torch.autograd.grad(f(x, w).square().sum(), x, create_graph=True)
+            results.append((first, torch.autograd.grad(slope.square().sum(), (x, w))))
+        return results
+
+    assert thunder_like.cache_misses(assert_like_eager(scenario, fullgraph=True)) == 2
+
+
+def test_backward_sees_state_as_it_is_when_it_runs():
+    calls = []
+
+    class Late(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * STRENGTH
+
+    class Logged(Late):
+        @staticmethod
+        def backward(ctx, grad):
+            calls.append("backward")
+            return grad
+
+    def scenario(jit):
+        global STRENGTH
+        calls.clear()
+        f, results = jit(lambda x: Logged.apply(Late.apply(x.sin()).cos()).tanh()), []
+        for strength in (2.0, 3.0):
+            STRENGTH = 1.0
+            (x,) = leaves(3)
+            y = f(x)
+            STRENGTH = strength
+            calls.append("between")
+            results.append(torch.autograd.grad(y.sum(), x))
+        return results, list(calls)
+
+    assert compiled_lines(assert_like_eager(scenario))
+
+
+def saved_bytes(function, x):
+    sizes = {}
+
+    def pack(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        y = function(x)
+    return sum(sizes.values()), y
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_is_compiled_and_saves_memory(reentrant):
+    blocks = [nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)) for _ in range(3)]
+    model = nn.Sequential(*blocks).double()
+
+    def checkpointed(x):
+        for block in model:
+            x = checkpoint(block, x, use_reentrant=reentrant)
+        return x
+
+    f = thunder_like.jit(checkpointed, fullgraph=True)
+    x = torch.randn(512, 8, dtype=torch.float64, requires_grad=True)
+    plain_bytes, y = saved_bytes(thunder_like.jit(model, fullgraph=True), x)
+    y.square().sum().backward()
+    want = gradients(model)
+    for _ in range(2):
+        few_bytes, y = saved_bytes(f, x)
+        y.square().sum().backward()
+        torch.testing.assert_close(gradients(model), want)
+        assert few_bytes < plain_bytes / 4
+
+
+def test_checkpoint_repeats_its_effects_as_eager_does():
+    def scenario(jit):
+        block = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh())
+        f = jit(lambda x: checkpoint(block, x.sin(), use_reentrant=False).square().sum())
+        for _ in range(2):
+            f(torch.randn(8, 3)).backward()
+        return dict(block.named_buffers())
+
+    assert compiled_lines(assert_like_eager(scenario))
+
+
+OPTIMIZERS = {
+    "AdamW": lambda parameters: torch.optim.AdamW(parameters, lr=0.01),
+    "Adam, foreach": lambda parameters: torch.optim.Adam(parameters, foreach=True, amsgrad=True),
+    "SGD": lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.1),
+    "RMSprop": lambda parameters: torch.optim.RMSprop(parameters, momentum=0.5),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_whole_training_step_with_a_schedule(name):
+    misses = []
+
+    def scenario(jit):
+        model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).double()
+        optimizer = OPTIMIZERS[name](model.parameters())
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+
+        @jit
+        def step(x):
+            optimizer.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            return loss.detach(), norm
+
+        results = []
+        for _ in range(12):
+            results.append(step(torch.randn(4, 3, dtype=torch.float64)))
+            schedule.step()
+            if hasattr(step, "_jit_compiler"):
+                misses.append(thunder_like.cache_misses(step))
+        return results, list(model.parameters()), optimizer.state_dict()["state"]
+
+    step = assert_like_eager(scenario)
+    assert misses[-1] == misses[2] <= 3
+    assert len(step._jit_compiler.latest) == 2  # the one break is backward()
+
+
+@pytest.mark.parametrize("transform", ["grad", "vmap", "jvp"])
+def test_torch_func_transforms_are_right(transform):
+    def scenario(jit):
+        f, x = jit(lambda x: (x.sin() * x).sum()), torch.randn(3)
+        run = {
+            "grad": lambda: torch.func.grad(f)(x),
+            "vmap": lambda: torch.func.vmap(f)(torch.stack([x, -x])),
+            "jvp": lambda: torch.func.jvp(f, (x,), (x,)),
+        }[transform]
+        return f(x), run(), run(), f(x)
+
+    assert compiled_lines(assert_like_eager(scenario))
+
+
+def test_dual_tensors_keep_their_tangents():
+    def scenario(jit):
+        f, x = jit(lambda x: x.sin() * 2), torch.randn(3)
+        f(x)
+        with torch.autograd.forward_ad.dual_level():
+            y = f(torch.autograd.forward_ad.make_dual(x, x))
+            return tuple(torch.autograd.forward_ad.unpack_dual(y)), f(x)
+
+    assert_like_eager(scenario)
+
+
+def test_module_and_parameter_hooks_added_later_fire():
+    def scenario(jit):
+        model, seen = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)), []
+        f, x = jit(model), torch.randn(2, 3, requires_grad=True)
+        additions = [
+            lambda: None,
+            lambda: model[0].weight.register_hook(lambda grad: grad * 2),
+            lambda: model[2].register_forward_pre_hook(lambda module, args: args[0] + 1),
+            lambda: model[1].register_full_backward_hook(lambda m, i, o: seen.append(i[0].clone())),
+            lambda: model.register_forward_hook(lambda module, args, output: output * 3),
+        ]
+        for add in additions:
+            add()
+            for _ in range(2):
+                f(x).sum().backward()
+                seen.append(gradients(model))
+        return seen
+
+    assert compiled_lines(assert_like_eager(scenario))

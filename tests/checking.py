@@ -1,0 +1,57 @@
+"""Comparisons that many tests share."""
+
+import copy
+
+import torch
+
+import thunder_like
+
+
+def assert_same(got, want, where="result"):
+    """Compare nested results: values, dtypes, shapes and whether they require a gradient."""
+    if isinstance(want, torch.Tensor):
+        assert type(got) is type(want), where
+        assert got.requires_grad == want.requires_grad, where
+        torch.testing.assert_close(got, want, equal_nan=True, msg=lambda text: f"{where}: {text}")
+    elif isinstance(want, dict):
+        assert list(got) == list(want), where
+        for key in want:
+            assert_same(got[key], want[key], f"{where}[{key!r}]")
+    elif isinstance(want, list | tuple):
+        assert len(got) == len(want), where
+        for index, (left, right) in enumerate(zip(got, want, strict=True)):
+            assert_same(left, right, f"{where}[{index}]")
+    else:
+        assert type(got) is type(want) and got == want, f"{where}: {got!r}, not {want!r}"
+
+
+def assert_like_eager(scenario, **options):
+    """Run `scenario(jit)` with the identity and with the compiler. Return what it jitted."""
+    jitted = []
+
+    def jit(target):
+        jitted.append(thunder_like.jit(target, **options))
+        return jitted[-1]
+
+    torch.manual_seed(0)
+    want = scenario(lambda target: target)
+    torch.manual_seed(0)
+    assert_same(scenario(jit), want)
+    return jitted[0] if len(jitted) == 1 else jitted
+
+
+def twins(module, **options):
+    """A jitted copy of a module, and the module."""
+    return thunder_like.jit(copy.deepcopy(module), **options), module
+
+
+def gradients(module):
+    found = {name: parameter.grad for name, parameter in module.named_parameters()}
+    module.zero_grad()
+    return found
+
+
+def compiled_lines(jitted):
+    """The lines that the latest call ran, in all of its segments."""
+    traces = thunder_like.last_traces(jitted)
+    return [line for trace in traces for line in trace.lines if line.executor]

@@ -1,0 +1,109 @@
+"""Calls that are several segments."""
+
+import pytest
+import torch
+
+import thunder_like
+from tests.checking import assert_like_eager, compiled_lines
+from thunder_like.capture import segment
+
+
+def programs(jitted):
+    return [part.program for part in jitted._jit_compiler.latest if part.program]
+
+
+def test_a_deep_break_costs_one_break():
+    def descend(x, depth):
+        if depth == 0:
+            return x * x.sum().item()
+        return descend(x.sin(), depth - 1).cos()
+
+    def scenario(jit):
+        f = jit(descend)
+        return [f(torch.randn(3), 10) for _ in range(4)]
+
+    f = assert_like_eager(scenario)
+    assert len(f._jit_compiler.latest) == len(programs(f)) == 2
+    assert thunder_like.cache_misses(f) == 2
+
+
+def test_a_data_dependent_loop_closes():
+    def shrink(x):
+        steps = 0
+        while x.norm() > 0.01:
+            x = x * 0.7
+            steps += 1
+        return x, steps
+
+    def scenario(jit):
+        f = jit(shrink)
+        return [f(torch.randn(4) * 10**power) for power in (1, 5, 9)]
+
+    f = assert_like_eager(scenario)
+    assert len(set(programs(f))) <= 4 < 40 < len(programs(f))
+
+
+def test_effects_before_an_error_are_kept_and_later_ones_are_not():
+    def scenario(jit):
+        log, total, table = [], torch.zeros(()), torch.randn(3)
+
+        @jit
+        def f(index):
+            log.append("before")
+            total.add_(1)
+            value = table[index].sum()
+            log.append("after")
+            total.add_(10)
+            return value
+
+        results = [f(torch.tensor([1])), f(torch.tensor([2]))]
+        with pytest.raises(IndexError):
+            f(torch.tensor([7]))
+        return results, log, total
+
+    assert compiled_lines(assert_like_eager(scenario, fullgraph=True))
+
+
+def test_a_long_trace_is_cut_and_the_pieces_are_reused(monkeypatch):
+    monkeypatch.setattr(segment, "MOST_OPERATORS", 20)
+
+    def chain(x):
+        for _ in range(300):
+            x = x.sin() + 0.1
+        return x
+
+    def scenario(jit):
+        f = jit(chain)
+        return [f(torch.randn(3)) for _ in range(2)]
+
+    f = assert_like_eager(scenario)
+    assert len(set(programs(f))) <= 5 < 20 < len(programs(f))
+
+
+def test_a_busy_python_loop_is_left_to_cpython(monkeypatch):
+    monkeypatch.setattr(segment, "MOST_STEPS_WITHOUT_OPERATORS", 2000)
+
+    def count(limit):
+        total = 0
+        for number in range(limit):
+            total += number % 7
+        return total
+
+    def scenario(jit):
+        f = jit(lambda x: x.sin() * count(100_000) + 1)
+        return [f(torch.randn(3)) for _ in range(2)]
+
+    f = assert_like_eager(scenario)
+    assert len(programs(f)) == 2
+
+
+def test_a_fault_of_the_compiler_warns_and_runs_natively(monkeypatch):
+    def fail(*args):
+        raise KeyError("a fault")
+
+    monkeypatch.setattr("thunder_like.runtime.compiler.is_strict", lambda: False)
+    monkeypatch.setattr("thunder_like.runtime.segments.Program", fail)
+    f, x = thunder_like.jit(lambda x: x + 1), torch.randn(3)
+    with pytest.warns(UserWarning, match="KeyError") as caught:
+        torch.testing.assert_close([f(x), f(x)], [x + 1, x + 1])
+    assert len(caught) == 1

@@ -1,0 +1,251 @@
+"""Custom autograd functions and activation checkpoints.
+
+Each is traced whole or not at all, since torch must see one call from its start to its end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+
+from thunder_like import torch_internals
+from thunder_like.capture import polyfills
+from thunder_like.capture.attributes import get_attribute
+from thunder_like.capture.handlers import Earlier, handles
+from thunder_like.capture.tensor_methods import read_property
+from thunder_like.capture.torch_calls import call_torch
+from thunder_like.capture.values import is_instance, is_singleton, is_tensor
+from thunder_like.interpreter import semantics
+from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace, Unsupported
+from thunder_like.ir.proxies import tensors_in
+from thunder_like.ops.custom_gradient import CustomBackward, with_backward
+from thunder_like.ops.recording import computed, resolve, wrap
+from thunder_like.ops.recording.aliasing import tracking
+from thunder_like.transforms.grad import dense_strides
+from thunder_like.transforms.rewrite import live_lines
+
+if TYPE_CHECKING:
+    from thunder_like.capture.tracer import Tracer
+
+_LIBRARIES = ("torch", "math", "numpy", "builtins", "thunder_like")
+
+
+@contextlib.contextmanager
+def _as_a_whole(tracer: Tracer, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        raise Earlier(tracer.steps, f"{what} runs natively, because {error}") from None
+
+
+def _finish_call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
+    depth = len(tracer.frames)
+    call = function, tuple(args), kwargs or {}
+    tracer.frames.append(tracer.call(polyfills.call_or_give_up, call, {}))
+    tracer.run(depth)
+    return tracer.frames[-1].stack.pop()
+
+
+@handles(polyfills.give_up)
+def _give_up(tracer: Tracer, error: BaseException) -> None:
+    raise Unsupported(f"it raises {type(error).__name__}")
+
+
+@contextlib.contextmanager
+def _without_effects(tracer: Tracer, new: Sequence[TensorProxy] = ()) -> Iterator[None]:
+    """Eager runs this code during the backward, so its effects would come at another time."""
+    lines, overwritten = tracer.builder.lines, tracer.tensors.overwritten
+    effects, start, writes = tracer.effect_count(), len(lines), len(overwritten)
+    yield
+    made = {*new, *(x for line in lines[start:] for x in line.outputs)}
+    if tracer.effect_count() != effects or not made.issuperset(overwritten[writes:]):
+        raise Unsupported("it changes something that outlives it")
+
+
+@contextlib.contextmanager
+def _switched_off(tracer: Tracer, *settings: tuple[Any, ...]) -> Iterator[None]:
+    before = [tracer.modes.set(setter, (*args, False)) for setter, *args in settings]
+    yield
+    for (setter, *args), value in zip(settings, before, strict=True):
+        tracer.modes.set(setter, (*args, value))
+
+
+def _needs_gradient(tracer: Tracer, value: Any) -> bool:
+    return is_tensor(value) and bool(read_property(tracer, value, "requires_grad"))
+
+
+def _proxy(tracer: Tracer, tensor: Any) -> Any:
+    return resolve(tracer.tensors.wrapper(tensor, tracer.steps))
+
+
+@handles(torch.utils.checkpoint.checkpoint)
+def _checkpoint(
+    tracer: Tracer, function: Any, /, *args: Any, use_reentrant: Any = None, **kwargs: Any
+) -> Any:
+    with _as_a_whole(tracer, "a checkpoint"):
+        if use_reentrant is None or "context_fn" in kwargs:
+            raise Unsupported("it has a context_fn, or use_reentrant is not given")
+        if use_reentrant and not any(_needs_gradient(tracer, x) for x in args):
+            raise Unsupported("it is reentrant, and no argument requires a gradient")
+        options = ("preserve_rng_state", "determinism_check", "debug", "early_stop")
+        kwargs = {name: value for name, value in kwargs.items() if name not in options}
+        if not torch.is_grad_enabled():
+            return _finish_call(tracer, function, args, kwargs)
+        built = tracer.builder
+        outer, built.recompute = built.recompute, built.recompute or len(built.lines) + 1
+        with _without_effects(tracer):
+            result = _finish_call(tracer, function, args, kwargs)
+        built.recompute = outer
+        return result
+
+
+@handles(torch_internals.FUNCTION_APPLY)
+def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _as_a_whole(tracer, kind.__name__):
+        if kwargs:
+            raise Unsupported("it is given keyword arguments")
+        needs = tuple([_needs_gradient(tracer, argument) for argument in args])
+        inputs = tuple(_proxy(tracer, x) for x, need in zip(args, needs, strict=True) if need)
+        context = polyfills.FunctionContext(needs)
+        with _switched_off(tracer, (torch_internals.set_grad_enabled,)):
+            result = _forward(tracer, kind, context, args)
+        results = tracer.sequences.items(result) if type(result) is tuple else [result]
+        is_recorded = torch.is_grad_enabled() and any(needs)
+        positions = [
+            position
+            for position, x in enumerate(results)
+            if is_recorded and is_tensor(x) and _is_differentiable(tracer, x, context)
+        ]
+        given = list(results)
+        for position, x in enumerate(given):
+            if position not in positions and is_tensor(x):
+                results[position] = call_torch(tracer, torch.Tensor.detach, (x,), {})
+        if positions:
+            _attach(tracer, kind, context, inputs, given, results, positions)
+        return tuple(results) if type(result) is tuple else results[0]
+
+
+def _forward(tracer: Tracer, kind: Any, context: Any, args: tuple[Any, ...]) -> Any:
+    forward = get_attribute(tracer, kind, "forward")
+    setup = get_attribute(tracer, kind, "setup_context")
+    if setup is torch.autograd.Function.setup_context:
+        return _finish_call(tracer, forward, (context, *args))
+    if getattr(forward, "__defaults__", None):
+        raise Unsupported("its forward has default arguments")
+    result = _finish_call(tracer, forward, args)
+    _finish_call(tracer, setup, (context, args, result))
+    return result
+
+
+def _is_differentiable(tracer: Tracer, tensor: Any, context: Any) -> bool:
+    dtype = read_property(tracer, tensor, "dtype")
+    is_excluded = any(tensor is other for other in context.non_differentiable)
+    return (dtype.is_floating_point or dtype.is_complex) and not is_excluded
+
+
+def _attach(
+    tracer: Tracer,
+    kind: Any,
+    context: Any,
+    inputs: tuple[TensorProxy, ...],
+    given: list[Any],
+    results: list[Any],
+    positions: list[int],
+) -> None:
+    """Replace the results at `positions` by ones whose gradient is the user's backward."""
+    lines = tracer.builder.lines
+    if not context.materializes and len(given) > 1:
+        raise Unsupported("its backward asks which gradients are absent")
+    values = tuple(_proxy(tracer, given[position]) for position in positions)
+    with tracking(True):
+        outputs = with_backward(values, inputs)
+    index, calls = len(lines) - 1, len(tracer.calls)
+    for position, output in zip(positions, outputs, strict=True):
+        results[position] = computed(output)
+    later = {id(given[position]): results[position] for position in positions}
+    context.saved_tensors = tuple(
+        later[id(x)] if id(x) in later and _proxy(tracer, x) not in inputs else x
+        for x in context.to_save
+    )
+    cotangents = [x.fresh(strides=dense_strides(x)) for x in outputs]
+    for cotangent in cotangents:
+        cotangent.name = tracer.builder.names.numbered("t")
+    arriving = dict(zip(positions, map(wrap, cotangents), strict=True))
+    with _without_effects(tracer, cotangents):
+        gradients = _backward(tracer, kind, context, results, arriving)
+    added = lines[index + 1 :]
+    if any(line.has(Tag.RANDOM | Tag.EFFECT) for line in added):
+        raise Unsupported("its backward draws random numbers or has effects")
+    body = live_lines(added, gradients)
+    own = {*cotangents, *outputs, *(x for line in body for x in line.outputs)}
+    free = tensors_in(([line.inputs for line in body], gradients))
+    saved = tuple(x for x in dict.fromkeys(free) if x not in own)
+    numbers = tuple(tracer.outside.numbers)
+    parameters = [*cotangents, *outputs, *saved, *numbers]
+    backward = CustomBackward(Trace("backward", parameters, body, gradients, tracer.builder.names))
+    line = replace(lines[index], args=(values, inputs, saved, numbers, backward))
+    lines[index:] = [line, *_views_of_forward(added, cotangents)]
+    del tracer.calls[calls:]
+
+
+def _views_of_forward(lines: list[BoundSymbol], cotangents: list[TensorProxy]) -> list[BoundSymbol]:
+    """Views are made when first read, so the rest of the forward may count on these."""
+    gone, kept = set(cotangents), []
+    for line in lines:
+        if line.has(Tag.VIEW) and gone.isdisjoint(line.inputs):
+            kept.append(line)
+        else:
+            gone.update(line.outputs)
+    return kept
+
+
+def _backward(
+    tracer: Tracer, kind: Any, context: Any, results: list[Any], arriving: dict[int, Any]
+) -> tuple[Any, ...]:
+    """The gradients of the inputs that need one."""
+    settings = [(torch.set_autocast_enabled, device) for device in ("cpu", "cuda")]
+    with _switched_off(tracer, (torch_internals.set_grad_enabled,), *settings):
+        cotangents = [
+            arriving[position]
+            if position in arriving
+            else (call_torch(tracer, torch.zeros_like, (x,), {}) if is_tensor(x) else None)
+            for position, x in enumerate(results)
+        ]
+        backward = get_attribute(tracer, kind, "backward")
+        outer, tracer.observer = tracer.observer, _forbid_late_reads
+        returned = _finish_call(tracer, backward, (context, *cotangents))
+        tracer.observer = outer
+    gradients = tracer.sequences.items(returned) if type(returned) is tuple else [returned]
+    needs = context.needs_input_grad
+    wanted = [x for x, need in zip(gradients, needs, strict=False) if need]
+    fits = len(gradients) >= len(needs) and all(x is None for x in gradients[len(needs) :])
+    if not fits or not all(x is None or is_tensor(x) for x in wanted):
+        raise Unsupported("its backward does not return one gradient for each input")
+    return tuple(None if x is None else _proxy(tracer, x) for x in wanted)
+
+
+def _is_code(value: Any) -> bool:
+    return is_singleton(value) or type(value) in (types.FunctionType, types.MethodType)
+
+
+def _forbid_late_reads(tracer: Tracer, function: Any, args: Sequence[Any], result: Any) -> None:
+    """Guards run before the forward, and so cannot tell what the backward will find."""
+    for value in args:
+        if is_tensor(value) or type(value) is tuple or not (known := tracer.outside.find(value)):
+            continue
+        if function is semantics.read_global or is_instance(value, type | types.ModuleType):
+            owner = value.get("__name__") if type(value) is dict else value.__name__
+            owner = value.__module__ if is_instance(value, type) else owner
+            is_reading = function in (semantics.read_global, getattr)
+            if not is_reading or str(owner).partition(".")[0] in _LIBRARIES:
+                continue
+        elif _is_code(value):
+            continue
+        if not _is_code(result):
+            raise Unsupported(f"its backward reads {known.path}, which may change until then")
