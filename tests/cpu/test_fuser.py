@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import thunder_like
 from tests.cpu.fusing import Fused, assert_fuses, leaf
 from tests.ops.comparing import assert_like_eager
-from thunder_like.executors.cpu import arrangement, fusion
+from thunder_like.executors.cpu import arrangement, fusion, plans
 from thunder_like.executors.cpu.native import compiler, current_target, target, using_target
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -177,7 +178,9 @@ def test_results_do_not_depend_on_the_number_of_threads_at_run_time():
 # Rounding
 
 
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tanh", "sigmoid", "erf"])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tanh", "sigmoid", "erf"]
+)
 def test_mathematics_is_good_to_a_few_last_places(name):
     function = getattr(torch, name)
     any_bits = torch.randint(-(2**31), 2**31, (100_000,), dtype=torch.int32).view(torch.float32)
@@ -308,16 +311,39 @@ def test_empty_tensors():
 
 def test_layers_of_different_sizes_share_their_code():
     first = Fused(gated_norm, *gated_norm_operands(300, 128)).regions
-    count = len(fusion._compiled)
     second = Fused(gated_norm, *gated_norm_operands(500, 192)).regions
-    assert len(fusion._compiled) == count
     assert [region.code for region in first] == [region.code for region in second]
+
+
+def test_a_static_region_is_planned_once(tmp_path, monkeypatch):
+    planned = []
+    monkeypatch.setenv("THUNDER_LIKE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(fusion, "plan_region", lambda r: planned.append(r) or plans.plan_region(r))
+    x = torch.randint(9, (6, 6))
+    for scale, operand in [(0.0, x), (0.0, x), (-0.0, x), (0, x), (0.0, x.t()), (0.0, x.int())]:
+        assert_fuses(lambda x, scale=scale: (1 / (x * scale) + x.sum(0),), operand)
+    assert len(planned) == 5
+    monkeypatch.setattr(fusion, "_SOURCES", "those of another release")
+    assert_fuses(lambda x: (1 / (x * 0.0) + x.sum(0),), x)
+    assert len(planned) == 6
+
+
+def test_a_number_may_have_any_name():
+    def function(x, pooled, kernel0, in0):
+        return (x * pooled + kernel0).sum(0) - in0
+
+    jitted, x = thunder_like.jit(function, dynamic=True, fullgraph=True), torch.randn(5, 7)
+    for numbers in [(2.5, 3, -1.0), (0.5, 2**40, 7.0)]:
+        torch.testing.assert_close(jitted(x, *numbers), function(x, *numbers))
+    assert thunder_like.cache_misses(jitted) == 1
+    assert "cpu_fusion0" in str(thunder_like.last_traces(jitted)[-1])
 
 
 # Processors
 
 
 def test_streaming_and_prefetching_change_no_result(monkeypatch):
+    monkeypatch.setattr(fusion, "_stored_plan", plans.plan_region)
     monkeypatch.setattr(arrangement, "_STREAMED_BYTES", 0)
     monkeypatch.setattr(arrangement, "_PREFETCHED_BYTES", 0)
     monkeypatch.setattr(target.Target, "streams_quickly", current_target().is_x86)
@@ -343,12 +369,11 @@ def test_older_processors(name, dtype):
 def test_code_for_other_processors_compiles_to_their_vectors(name, register, monkeypatch):
     listings = []
 
-    def assemble(kernel):
-        listings.append(compiler.assembly(str(kernel), kernel.target))
+    def assemble(code, target):
+        listings.append(compiler.assembly(code, target))
         return 0
 
     monkeypatch.setattr(fusion, "load_kernel", assemble)
-    monkeypatch.setattr(fusion, "_compiled", {})
     with using_target(getattr(target, name)):
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             assert Fused(gated_norm, *gated_norm_operands(300, 100, dtype)).regions

@@ -1,28 +1,35 @@
 """Lets each executor in turn claim the lines that earlier ones left."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from thunder_like.executors.base import Executor
 from thunder_like.executors.partition import Region, partition
-from thunder_like.ir import BoundSymbol, Location, Symbol, Tag, TensorProxy, Trace
+from thunder_like.executors.supervision import Supervised
+from thunder_like.ir import BoundSymbol, Location, Symbol, Tag, Trace
 from thunder_like.ir.numbers import same
-from thunder_like.ir.proxies import structure_key
 from thunder_like.ir.verify import is_strict
+from thunder_like.ops.lowering import region_key
 
 # Told what could not be compiled, and the user's line.
 Complain = Callable[[str, Location | None], None]
+# Claims a region for other `executors`, when it has failed in the middle of a call.
+Reclaim = Callable[..., Trace]
 
 
 def is_fused(executors: Sequence[Executor], line: BoundSymbol) -> bool:
     return any(executor.can_fuse(line) for executor in executors)
 
 
-def claim(trace: Trace, executors: Sequence[Executor], complain: Complain) -> Trace:
+def claim(trace: Trace, executors: Sequence[Executor], complain: Complain, reclaim: Reclaim) -> Trace:
     """Return the trace as it will run."""
-    for executor in executors:
-        trace = executor.after_claim(_Claim(executor, complain).run(trace))
+    for position, executor in enumerate(executors):
+        pass_on = functools.partial(reclaim, executors=executors[position + 1 :])
+        trace = executor.after_claim(_Claim(executor, complain, pass_on).run(trace))
     lines = [
         replace(line, check_layout=True) if _may_choose_layout(line) else line
         for line in trace.lines
@@ -38,14 +45,24 @@ def _may_choose_layout(line: BoundSymbol) -> bool:
 
 
 class _Claim:
-    def __init__(self, executor: Executor, complain: Complain) -> None:
-        self.executor, self.complain = executor, complain
-        self.compiled: dict[Any, Callable[..., Any]] = {}
+    def __init__(self, executor: Executor, complain: Complain, pass_on: Reclaim) -> None:
+        self.executor, self.complain, self.pass_on = executor, complain, pass_on
+        self.compiled: dict[Any, Callable[..., Any] | None] = {}
 
     def run(self, trace: Trace) -> Trace:
         trace = trace.derive(trace.stage, [self.implement(line) for line in trace.lines])
+        for device in dict.fromkeys(map(_device, trace.lines)):
+            trace = self.fuse_on(device, trace)
+        return trace
+
+    def fuse_on(self, device: torch.device | None, trace: Trace) -> Trace:
+        """A kernel runs on one device."""
+
+        def can_fuse(line: BoundSymbol) -> bool:
+            return not line.executor and _device(line) == device and self.executor.can_fuse(line)
+
         lines = []
-        for step in partition(trace, lambda n: not n.executor and self.executor.can_fuse(n)):
+        for step in partition(trace, can_fuse):
             lines += self.fuse(step, trace) if isinstance(step, Region) else [step]
         return trace.derive(trace.stage, _first_bindings(lines))
 
@@ -68,42 +85,50 @@ class _Claim:
     def fuse(self, region: Region, trace: Trace) -> list[BoundSymbol]:
         name = self.executor.name
         location = next((line.location for line in region.lines if line.location), None)
-        spent = frozenset(x for x in region.dying if self.is_own(trace.producers.get(x)))
+        dying = () if self.executor.supervised else region.dying
+        spent = frozenset(x for x in dying if self.is_own(trace.producers.get(x)))
         body = Trace("region", region.inputs, region.lines, region.outputs, trace.names, spent=spent)
-        key = _structure(body)
+        key = region_key(body)
         if key not in self.compiled:
-            try:
-                self.compiled[key] = self.executor.compile(body)
-            except Exception as error:
-                if is_strict():
-                    raise
-                self.complain(f"{name} could not compile a region: {error!r}", location)
-                return region.lines
+            self.compiled[key] = self.compile(body, location)
+        if (function := self.compiled[key]) is None:
+            return region.lines
         tags = Tag.EXACT_LAYOUT
         for line in region.lines:
             tags |= line.symbol.tags & (Tag.RANDOM | Tag.MAY_RAISE | Tag.EFFECT)
             tags |= Tag.EFFECT if line.has(Tag.WRITES) else Tag.NONE
-        symbol = Symbol(trace.names.numbered(f"{name}_fusion"), self.compiled[key], tags=tags)
+        symbol = Symbol(trace.names.numbered(f"{name}_fusion"), function, tags=tags)
         arguments, children = tuple(region.inputs), tuple(region.lines)
         return [
             BoundSymbol(symbol, arguments, {}, region.outputs, children, location, executor=name)
         ]
 
+    def compile(self, region: Trace, location: Location | None) -> Callable[..., Any] | None:
+        name, complain, pass_on = self.executor.name, self.complain, self.pass_on
+        try:
+            function = self.executor.compile(region)
+        except Exception as error:
+            if is_strict():
+                raise
+            complain(f"{name} could not compile a region: {_summary(error)}", location)
+            return None
+        if function is None or not self.executor.supervised:
+            return function
+        return Supervised(
+            function,
+            region,
+            lambda: pass_on(region).function,
+            lambda error: complain(f"{name} could not run a region: {_summary(error)}", location),
+        )
 
-def _structure(region: Trace) -> Any:
-    """Equal for regions that differ only in their names, such as those of repeated layers."""
-    numbers: dict[TensorProxy, int] = {}
 
-    def describe(x: TensorProxy) -> Any:
-        return numbers.setdefault(x, len(numbers)), x.signature, x in region.spent
+def _summary(error: Exception) -> str:
+    """Compilers put pages of advice after their first line."""
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
 
-    lines = [(line.symbol, line.args, line.kwargs, line.output) for line in region.lines]
-    key = structure_key((region.inputs, lines, region.output), describe)
-    try:
-        hash(key)
-    except TypeError:
-        return region
-    return key
+
+def _device(line: BoundSymbol) -> torch.device | None:
+    return line.outputs[0].device if line.outputs else None
 
 
 def _first_bindings(lines: list[BoundSymbol]) -> list[BoundSymbol]:

@@ -32,6 +32,22 @@ def line_key(line: BoundSymbol) -> Any:
     return line.symbol, structure_key(arguments, lambda tensor: tensor.signature)
 
 
+def region_key(region: Trace) -> Any:
+    """Equal for regions that differ only in their names, such as those of repeated layers."""
+    numbers: dict[TensorProxy, int] = {}
+
+    def describe(x: TensorProxy) -> Any:
+        return numbers.setdefault(x, len(numbers)), x.signature, x in region.spent
+
+    lines = [(line.symbol, line.args, line.kwargs, line.output) for line in region.lines]
+    key = structure_key((region.inputs, lines, region.output), describe)
+    try:
+        hash(key)
+    except TypeError:
+        return region
+    return key
+
+
 def remembering_checker(accepts: Callable[[BoundSymbol], bool]) -> Callable[[BoundSymbol], bool]:
     """A fuser's checker, which takes the lines that consist of prims that it `accepts`."""
     answers: dict[Any, bool] = {}

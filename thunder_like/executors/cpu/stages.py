@@ -1,4 +1,4 @@
-"""A stage is a nest of loops that fills tensors, or boxes of them, not yet divided among threads."""
+"""A stage fills tensors, or boxes of them, over a domain that is not yet arranged as loops."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

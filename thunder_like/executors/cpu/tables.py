@@ -1,4 +1,4 @@
-"""Computes beforehand what a kernel's inner loop would repeat for every row, such as channel scales.
+"""Computes beforehand what a kernel would repeat for every row, such as channels' scales.
 
 A table can also spell out a broadcast that keeps a short inner axis apart from the one around it,
 so that vectors can span the two.

@@ -7,6 +7,7 @@ cost more than most small kernels.
 import ctypes
 import functools
 import os
+import re
 import struct
 from collections.abc import Callable
 
@@ -70,13 +71,13 @@ def compile_kernel(kernel: Kernel, grain: int = 1, dynamic: bool = False) -> Cal
     Each thread gets one run of at least `grain` tasks, so fewer than twice as many are done on the
     spot. If `dynamic`, the threads instead keep taking `grain` tasks until none is left.
     """
-    return launcher(load_kernel(kernel), grain, dynamic)
+    return launcher(load_kernel(str(kernel), kernel.target), grain, dynamic)
 
 
-def load_kernel(kernel: Kernel) -> int:
-    """The address of its machine code."""
-    imports = {name: torch_symbol(name) for name in kernel.declarations if name.startswith("Sleef")}
-    return compiler.load(str(kernel), [kernel.name], kernel.target, imports)[0]
+def load_kernel(code: str, target: Target) -> int:
+    """The address of the machine code for a kernel's text."""
+    imports = {name: torch_symbol(name) for name in re.findall(r"@(Sleef\w+)", code)}
+    return compiler.load(code, ["kernel"], target, imports)[0]
 
 
 def launcher(address: int, grain: int = 1, dynamic: bool = False) -> Callable[..., None]:
