@@ -2,14 +2,21 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from thunder_like.executors.cpu.convolution import direct, functions, weight_gradient
+from thunder_like.executors.cpu.convolution import (
+    direct,
+    functions,
+    sliding,
+    weight_gradient,
+    weights,
+)
 from thunder_like.executors.cpu.convolution.weights import FrozenWeight
-from thunder_like.executors.cpu.native import current_target, using_target
+from thunder_like.executors.cpu.native import compiler, current_target, target, using_target
 
 PLAIN = (1, 1), (1, 1), (1, 1), 1
 
@@ -86,7 +93,7 @@ def test_half_precision(dtype):
 def test_pairs_of_bfloat16(monkeypatch):
     """Without the instruction, tiles of pairs split their words, so any processor can run them."""
     for module in (direct, weight_gradient):
-        monkeypatch.setattr(module, "multiplies_pairs", lambda target: True)
+        monkeypatch.setattr(module, "multiplies_pairs", lambda _: True)
     for seed in range(200, 210):
         check(*random_case(seed, torch.bfloat16))
 
@@ -162,3 +169,23 @@ def test_winograd_rounds_about_as_little_as_eager(case):
     for actual, again, wanted in zip(first, second, exact, strict=True):
         assert (actual - wanted).norm() < 10 * torch.finfo(torch.float32).eps * wanted.norm()
         assert torch.equal(actual, again)
+
+
+PAIRS = replace(target.AVX512, features=target.AVX512.features | {"avx512bf16"})
+
+
+@pytest.mark.parametrize(("other", "instruction"), [(PAIRS, "vdpbf16ps"), (target.NEON, "fmla")])
+def test_code_for_other_processors(other, instruction, monkeypatch):
+    listings = []
+
+    def compile_only(kernel, **scheduling):
+        listings.append(compiler.assembly(str(kernel), other))
+        return lambda *arguments: None
+
+    for module in (direct, sliding, weight_gradient, weights):
+        monkeypatch.setattr(module, "compile_kernel", compile_only)
+    with using_target(replace(other, absent=frozenset({"xop"}))):  # unlike any real one, in caches
+        x = image((2, 32, 4, 4), dtype=torch.bfloat16)
+        for shape, groups in [((32, 32, 1, 1), 1), ((32, 2, 3, 3), 16)]:
+            ours(x, image(shape, dtype=x.dtype), ((1, 1), (shape[2] // 2,) * 2, (1, 1), groups), x)
+    assert sum(instruction in listing for listing in listings) >= 2
