@@ -51,8 +51,11 @@ def call_composite(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def make_wrapper(
     kind: type[torch.Tensor], shape: Sequence[Any], strides: Sequence[Any], **metadata: Any
 ) -> Any:
-    """A tensor that has metadata and no data."""
-    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, **metadata)
+    """A tensor that has metadata and no data. C++ code that asks for its data raises."""
+    wrapper = torch.Tensor._make_wrapper_subclass(kind, shape, strides, **metadata)
+    storage = torch._C._storage_address(wrapper)
+    torch._C._set_storage_data_ptr_access_error_msg(storage, "it needs a tensor's values")
+    return wrapper
 
 
 @contextlib.contextmanager

@@ -5,12 +5,15 @@ from typing import Any
 from thunder_like.capture.guards import Source, Stability
 from thunder_like.capture.values import differs
 
+_MOST_GROWTH = 3  # recompilations
+
 
 class History:
     """Belongs to one place in the program, and outlives its compilations."""
 
-    def __init__(self, dynamic: bool | None) -> None:
-        self._dynamic = dynamic
+    def __init__(self, dynamic: bool | None, fullgraph: bool) -> None:
+        self._dynamic, self._fullgraph = dynamic, fullgraph
+        self._lengths: dict[str, tuple[int, int, int]] = {}  # identity, length, times grown
         self._first: dict[str, Any] = {}
         self._current: dict[str, Any] = {}
         self._changed: set[str] = set()
@@ -34,7 +37,15 @@ class History:
         if self.has_changed(source.path, value):
             return True
         limit = Stability.IN_MODULE if type(value) is float else Stability.FREE
-        return bool(self._dynamic) and type(value) is not str and source.stability <= limit
+        return bool(self._dynamic) and type(value) in (int, float) and source.stability <= limit
+
+    def keeps_growing(self, path: str, identity: int, length: int) -> bool:
+        """Whether one container has been longer at each compilation, so that a break is cheaper."""
+        before, shorter, times = self._lengths.get(path, (identity, length, 0))
+        if times < _MOST_GROWTH:
+            times = times + (length > shorter) if before == identity and length >= shorter else 0
+        self._lengths[path] = identity, length, times
+        return times >= _MOST_GROWTH and not self._fullgraph
 
     @property
     def allows_symbols(self) -> bool:

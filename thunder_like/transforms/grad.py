@@ -45,7 +45,7 @@ def differentiate(
     Cotangents arrive for `results`. A node ends at each `visible` tensor, and also after every
     `bucket_bytes` of parameters, so that their gradients are ready early.
     """
-    needs = _with_gradients(trace)
+    needs = with_gradients(trace)
     results = [x for x in results if x in needs]
     groups = _cut(trace, needs, results, set(visible), bucket_bytes)
     made_outside = set(visible).difference(results)
@@ -79,7 +79,7 @@ def differentiate(
     return joint, nodes
 
 
-def _with_gradients(trace: Trace) -> set[TensorProxy]:
+def with_gradients(trace: Trace) -> set[TensorProxy]:
     """The tensors that a gradient could flow from."""
     needs = {x for x in tensors_in(trace.inputs) if x.requires_grad}
     for line in trace.lines:
