@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import logging
 import os
 import sys
 import threading
@@ -41,6 +42,13 @@ _GETTERS = (
     sys.getrecursionlimit, threading.get_ident, threading.current_thread, weakref.ref.__call__,
     *(getattr(torch.distributed, name, os.getenv) for name in ("is_initialized", "get_rank", "get_world_size")),
 )  # fmt: skip
+
+
+# They keep their answers in caches, behind locks and weak references.
+_GETTER_CODE = (
+    functools.singledispatch(len).dispatch.__code__,
+    logging.Logger.isEnabledFor.__code__,
+)
 
 
 def _modes() -> dict[str, Any]:
@@ -183,6 +191,8 @@ def ask(tracer: Tracer, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
 def is_getter(function: Any) -> bool:
     if type(function) is types.BuiltinFunctionType:
         return torch_internals.is_state_query(function)
+    if type(function) is types.FunctionType:
+        return function.__code__ in _GETTER_CODE
     return type(function) is type(functools.cache(len))
 
 

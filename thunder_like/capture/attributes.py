@@ -11,10 +11,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from thunder_like.capture import polyfills, tensor_methods
 from thunder_like.capture.guards import Source
-from thunder_like.capture.handlers import handles, natively
+from thunder_like.capture.handlers import (
+    DECLINED,
+    Failed,
+    handles,
+    handles_each,
+    natively,
+    substitute,
+)
 from thunder_like.capture.outside import Known
 from thunder_like.capture.pure import plain
-from thunder_like.capture.values import Text, is_constant, is_instance, is_tensor, type_of
+from thunder_like.capture.values import (
+    Varying,
+    is_constant,
+    is_instance,
+    is_set,
+    is_tensor,
+    native_base,
+    type_of,
+)
 from thunder_like.interpreter import NULL, Frame, Generator, Raised, semantics
 from thunder_like.ir import NumberProxy, Unsupported
 
@@ -27,10 +42,21 @@ _BINDING = (
 )  # fmt: skip
 _TupleField = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType, _TupleField)
-_FORWARDING = (*weakref.ProxyTypes, types.GenericAlias, types.UnionType)
+# Their attributes are another object's, or state that the tracer keeps elsewhere.
+_FORWARDING = (
+    *weakref.ProxyTypes, types.GenericAlias, types.UnionType, types.FrameType, types.CellType,
+)  # fmt: skip
 _ORDINARY_MODULES = {"builtins", "collections", "functools", "types", "_thread", "itertools",
                      "operator", "_contextvars", "re", "numpy", "torch", "weakref"}  # fmt: skip
 _CLASS_FACTS = ("__name__", "__qualname__", "__module__", "__flags__", "__mro__", "__bases__")
+_COMPLAINTS = {
+    "__call__": "'{}' object is not callable",
+    "__getitem__": "'{}' object is not subscriptable",
+    "__iter__": "'{}' object is not iterable",
+    "__len__": "object of type '{}' has no len()",
+    "__next__": "'{}' object is not an iterator",
+    "__setitem__": "'{}' object does not support item assignment",
+}
 
 
 class Pending(NamedTuple):
@@ -57,7 +83,10 @@ def _name(tracer: Tracer, name: Any) -> str:
 
 
 def _absent(value: Any, name: str) -> Raised:
-    return Raised(AttributeError(f"'{type_of(value).__name__}' object has no attribute '{name}'"))
+    owner = f"'{type_of(value).__name__}' object"
+    if is_instance(value, type | types.ModuleType):
+        owner = f"{'type object' if is_instance(value, type) else 'module'} '{value.__name__}'"
+    return Raised(AttributeError(f"{owner} has no attribute '{name}'", name=name, obj=value))
 
 
 def _find(tracer: Tracer, value: Any, name: str) -> Any:
@@ -159,7 +188,9 @@ def bound(tracer: Tracer, found: Any, instance: Any, owner: type) -> Any:
 def _part(tracer: Tracer, descriptor: Any, name: str) -> Any:
     """The function inside a property or the like, which cannot be replaced."""
     function = getattr(descriptor, name)
-    return function if function is None else tracer.outside.trust(function).value
+    if function is not None and tracer.outside.find(descriptor):
+        tracer.outside.trust(function)
+    return function
 
 
 def field(tracer: Tracer, value: Any, name: str) -> Any:
@@ -175,31 +206,25 @@ def _read_field(tracer: Tracer, descriptor: Any, value: Any) -> Any:
         return _dict_of(tracer, value)
     if is_tensor(value):
         return tensor_methods.read_property(tracer, value, name)
-    if type(value) is Text or issubclass(type(value), NumberProxy):
+    if type(value) is Varying or issubclass(type(value), NumberProxy):
         value = plain(tracer, value)
     known = tracer.outside.find(value)
-    if (known, descriptor) in tracer.field_writes:
+    if known is not None and (known, descriptor) in tracer.field_writes:
         return tracer.field_writes[known, descriptor]
     try:
         found = descriptor.__get__(value, type(value))
     except AttributeError:
         found = NULL
+    except Exception as error:
+        raise Unsupported(f"reading {name} raises {type(error).__name__}") from None
     if known is None or (name in _CLASS_FACTS and is_instance(value, type)):
         return found
     source = _field_source(tracer, known, descriptor, name)
     if found is not NULL:
         return tracer.outside.load(found, source)
     arguments = f"{tracer.guards.constant(descriptor)}, {known.name}"
-    tracer.guards.forbid(f"{tracer.guards.constant(_is_set)}({arguments})", f"{source.path} is set")
+    tracer.guards.forbid(f"{tracer.guards.constant(is_set)}({arguments})", f"{source.path} is set")
     return NULL
-
-
-def _is_set(descriptor: Any, value: Any) -> bool:
-    try:
-        descriptor.__get__(value)
-    except AttributeError:
-        return False
-    return True
 
 
 def _field_source(tracer: Tracer, known: Known, descriptor: Any, name: str) -> Source:
@@ -258,7 +283,9 @@ def call_special(tracer: Tracer, value: Any, name: str, /, *args: Any, **kwargs:
         return tracer.call(found, (value, *args), kwargs)
     method = NULL if found is None else bound(tracer, found, value, type_of(value))
     if method is NULL:
-        raise Raised(TypeError(f"'{type_of(value).__name__}' object has no method {name}"))
+        if name not in _COMPLAINTS:
+            raise Failed(f"a {type_of(value).__name__} has no method {name}")
+        raise Raised(TypeError(_COMPLAINTS[name].format(type_of(value).__name__)))
     if type(method) is Pending:
         raise Unsupported(f"{type_of(value).__name__}.{name} is a descriptor")
     return tracer.call(method, args, kwargs)
@@ -267,6 +294,25 @@ def call_special(tracer: Tracer, value: Any, name: str, /, *args: Any, **kwargs:
 @handles(vars)
 def _vars(tracer: Tracer, value: Any) -> Any:
     return get_attribute(tracer, value, "__dict__")
+
+
+@handles_each(object.__reduce_ex__, object.__getstate__)
+def _take_apart(tracer: Tracer, method: Any, value: Any, protocol: Any = 2) -> Any:
+    """Only for objects whose whole state is their `__dict__` and their items."""
+    kind, lookup = type_of(value), tracer.classes.lookup
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    if has_slots or native_base(kind) not in (object, dict, list, tuple):
+        return DECLINED
+    if method is object.__getstate__:
+        return tracer.call(polyfills.state_of, (value,), {})
+    if lookup(kind, "__reduce__") is not object.__reduce__:
+        return call_special(tracer, value, "__reduce__")
+    if protocol < 2 or lookup(kind, "__getnewargs_ex__") is not NULL:
+        return DECLINED
+    return tracer.call(polyfills.reduce_object, (value,), {})
+
+
+substitute(functools.cached_property.__get__, polyfills.read_cached)
 
 
 @handles(super)
@@ -301,8 +347,8 @@ def _set_plainly(tracer: Tracer, value: Any, name: Any, item: Any = NULL) -> Fra
                 raise Raised(
                     AttributeError(f"property '{name}' of '{kind.__name__}' has no setter")
                 )
-            return tracer.call(polyfills.discarding, (function, *args), {})  # type: ignore[no-any-return]
-        return tracer.call(polyfills.discarding, (setter, found, *args), {})  # type: ignore[no-any-return]
+            return tracer.call(polyfills.discarding, (function, *args), {})
+        return tracer.call(polyfills.discarding, (setter, found, *args), {})
     elif issubclass(kind, type):
         if item is NULL or name.startswith("__") or value.__flags__ & 1 << 8:
             raise Unsupported(f"the class {value.__name__} is changed")
@@ -332,7 +378,7 @@ def _write_field(tracer: Tracer, descriptor: Any, value: Any, item: Any) -> None
         if item is NULL:
             natively(descriptor.__delete__, value)
         else:
-            natively(descriptor.__set__, value, item if is_slot else _real_text(tracer, item))
+            natively(descriptor.__set__, value, item if is_slot else _for_field(tracer, name, item))
     elif is_slot and item is not NULL:
         known.is_changed = True
         tracer.field_writes[known, descriptor] = item
@@ -340,5 +386,8 @@ def _write_field(tracer: Tracer, descriptor: Any, value: Any, item: Any) -> None
         raise Unsupported(f"{name} of a {type(value).__name__} is written")
 
 
-def _real_text(tracer: Tracer, item: Any) -> Any:
-    return plain(tracer, item) if type(item) is Text else item
+def _for_field(tracer: Tracer, name: str, item: Any) -> Any:
+    """Native code checks the type of some fields, and reads through an exception's `args`."""
+    if name == "args" and is_instance(item, list | tuple):
+        return tracer.sequences.items(item)
+    return plain(tracer, item) if type(item) is Varying else item

@@ -41,9 +41,9 @@ _TRACED_LIBRARY = set(
     """_collections_abc abc collections contextlib copy copyreg dataclasses enum functools numbers
     operator types typing weakref""".split()
 )
-_TRACED_FUNCTIONS = ("inspect.is", "inspect.unwrap", "inspect.Signature.parameters", "inspect.Signature.return_annotation", "inspect.Parameter.", "torch._dynamo.decorators.graph_break", "os._Environ.", "os._createenviron.", "logging.Logger.isEnabledFor", "logging.Logger.debug", "logging.Logger.info", "logging.Manager.disable")  # fmt: skip
+_TRACED_FUNCTIONS = ("inspect.is", "inspect.unwrap", "inspect.Signature.parameters", "inspect.Signature.return_annotation", "inspect.Parameter.", "torch._dynamo.decorators.graph_break", "os._Environ.", "os._createenviron.", "logging.Logger.debug", "logging.Logger.info")  # fmt: skip
 _NATIVE = (
-    "copy.deepcopy", "numpy.", "scipy.", "pandas.", "matplotlib.", "PIL.", "tqdm.", "sympy.",
+    "numpy.", "scipy.", "pandas.", "matplotlib.", "PIL.", "tqdm.", "sympy.",
     "torch._dynamo.", "torch._functorch.", "torch._inductor.", "torch._tensor_str.",
     "torch.autograd.backward", "torch.autograd.grad.", "torch.autograd.functional.",
     "torch.autograd.graph.", "torch.autograd.function.Function.apply", "torch.cuda.",
@@ -86,12 +86,8 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
     if kind is types.FunctionType or is_singleton(function) or kind.__module__ == "numpy":
         if is_pure(function):
             _pin(tracer, function)
-            try:
-                return call_pure(tracer, function, args, kwargs)
-            except NotPlain:
-                if function is not dict:
-                    raise
-        if kind is types.FunctionType:
+            return call_pure(tracer, function, args, kwargs)
+        if kind is types.FunctionType and not ambient.is_getter(function):
             return enter(tracer, function, args, kwargs)
     if ambient.is_getter(function):
         return ambient.ask(tracer, function, *args, **kwargs)
@@ -159,7 +155,8 @@ def enter(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, 
 
     variables = bind(code, args, kwargs, closure, defaults, keyword_default)
     if variables is None:
-        raise Raised(TypeError(f"the arguments do not fit {name}()"))
+        natively(function, *[None] * len(args), **dict.fromkeys(kwargs))  # for CPython's message
+    assert variables is not None
     frame = Frame(code, function.__globals__, variables, [])
     return tracer.new_generator(frame) if code.is_generator else frame
 
@@ -284,9 +281,14 @@ def _resume(tracer: Tracer, generator: Generator, message: Any) -> Frame:
     return tracer.resumed(tracer.generator(generator), message)
 
 
-@handles(sys.exc_info, sys.exception)
-def _handled_exception(tracer: Tracer) -> Any:
-    raise Unsupported("the exception that is being handled is inspected")
+@handles_each(sys.exc_info, sys.exception)
+def _handled_exception(tracer: Tracer, function: Any) -> Any:
+    error = tracer.handled()
+    if error is None:
+        error = ambient.ask(tracer, sys.exception)  # a caller's
+    if function is sys.exception or error is None:
+        return error if function is sys.exception else (None, None, None)
+    return type(error), error, field(tracer, error, "__traceback__")
 
 
 @handles_each(functools.partial, types.MethodType, staticmethod, classmethod)

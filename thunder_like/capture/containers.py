@@ -1,4 +1,4 @@
-"""The methods of the built-in containers, in terms of `Sequences` and `Mappings`."""
+"""The methods of lists, tuples, deques and sets, in terms of `Sequences`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import functools
 import itertools
 import math
 import operator
-import types
-from collections import OrderedDict, defaultdict, deque
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_like.capture import mappings, polyfills, sequences
-from thunder_like.capture.attributes import call_special
+from thunder_like.capture import polyfills, sequences
+from thunder_like.capture.dictionaries import MAPPING_ITERATORS, MAPPINGS, VIEWS
 from thunder_like.capture.handlers import (
     DECLINED,
     handles,
@@ -22,8 +21,9 @@ from thunder_like.capture.handlers import (
     natively,
     substitute,
 )
-from thunder_like.capture.pure import NotPlain, call_pure, plain
+from thunder_like.capture.pure import NotPlain, call_pure, computed, plain
 from thunder_like.capture.values import (
+    Varying,
     View,
     is_constant,
     is_instance,
@@ -39,27 +39,18 @@ if TYPE_CHECKING:
 
 _ORDERED = (list, tuple, deque)
 _SETS = (set, frozenset)
-_MAPPINGS = (dict, OrderedDict, types.MappingProxyType)
-_PARTS = ("keys", "values", "items")
-_VIEWS = tuple(type(getattr(kind(), part)()) for kind in (dict, OrderedDict) for part in _PARTS)
 _SEQUENCE_ITERATORS = methods(sequences.BASES, "__iter__")
-_MAPPING_ITERATORS = methods(_MAPPINGS, "__iter__")
 
-for _function, _polyfill in [
-    (enumerate, polyfills.enumerate_), (zip, polyfills.zip_), (map, polyfills.map_),
-    (filter, polyfills.filter_), (any, polyfills.any_), (all, polyfills.all_),
-    (sorted, polyfills.sorted_), (functools.reduce, polyfills.reduce), (list.sort, polyfills.sort),
-    (list.remove, polyfills.remove), (dict.__init__, polyfills.update),
-    (OrderedDict.__init__, polyfills.update_ordered), (OrderedDict.update, polyfills.update_ordered),
-    (OrderedDict.copy, polyfills.copy_ordered), (defaultdict.__missing__, polyfills.fill_missing),
-    (defaultdict.__init__, polyfills.initialize_defaultdict),
-    (vars(itertools.chain)["from_iterable"], polyfills.chain_from),
-    *((method, polyfills.from_keys) for method in methods(_MAPPINGS, "fromkeys")),
-    *((method, polyfills.merged) for method in methods((dict, OrderedDict), "__or__")),
-    *((method, polyfills.merge_into) for method in methods((dict, OrderedDict), "__ior__")),
-    *((getattr(itertools, name), getattr(polyfills, name)) for name in
-      "accumulate chain count islice pairwise product repeat starmap zip_longest".split()),
-]:  # fmt: skip
+_POLYFILLS: dict[Any, Any] = {
+    enumerate: polyfills.enumerate_, zip: polyfills.zip_, map: polyfills.map_,
+    filter: polyfills.filter_, any: polyfills.any_, all: polyfills.all_, sorted: polyfills.sorted_,
+    functools.reduce: polyfills.reduce, list.sort: polyfills.sort, list.remove: polyfills.remove,
+    vars(itertools.chain)["from_iterable"]: polyfills.chain_from,
+    # These have polyfills of the same name.
+    **{kind: vars(polyfills)[name] for name, kind in vars(itertools).items()
+       if isinstance(kind, type) and name in vars(polyfills) and name[0] != "_"},
+}  # fmt: skip
+for _function, _polyfill in _POLYFILLS.items():
     substitute(_function, _polyfill)
 
 
@@ -76,7 +67,7 @@ def ready_items(tracer: Tracer, iterable: Any) -> list[Any] | None:
     method = tracer.classes.lookup(kind, "__iter__")
     if method in _SEQUENCE_ITERATORS:
         return tracer.sequences.items(iterable)
-    return tracer.mappings.keys(iterable) if method in _MAPPING_ITERATORS else None
+    return tracer.mappings.keys(iterable) if method in MAPPING_ITERATORS else None
 
 
 def _takes_items(position: int, *functions: Any) -> Any:
@@ -169,7 +160,7 @@ def _call_unpacked(tracer: Tracer, first: Any, second: Any, args: Any, kwargs: A
 @_takes_items(0, sum, math.prod)
 def _fold(tracer: Tracer, function: Any, items: list[Any], start: Any = NULL) -> Any:
     start = int(function is math.prod) if start is NULL else start
-    if is_constant((start, *items)):
+    if is_constant((start, *items)) or is_instance(start, str | bytes):
         return natively(function, items, start=start)
     step = operator.add if function is sum else operator.mul
     return tracer.call(polyfills.reduce, (step, items, start), {})
@@ -235,6 +226,11 @@ def _copy(tracer: Tracer, sequence: Any) -> Any:
     return tracer.sequences.items(sequence)
 
 
+@handles(deque.copy, deque.__copy__)
+def _copy_deque(tracer: Tracer, sequence: Any) -> Any:
+    return tracer.sequences.contents(sequence).copy() if type(sequence) is deque else DECLINED
+
+
 @handles_each(*methods((list, tuple, torch.Size), "__add__ __radd__ __mul__ __rmul__"))
 def _combine(tracer: Tracer, method: Any, sequence: Any, other: Any) -> Any:
     base, items = sequences.base_of(sequence), tracer.sequences.items(sequence)
@@ -257,6 +253,12 @@ def _number_of_elements(tracer: Tracer, size: Any) -> Any:
 @handles_each(*methods(_ORDERED, "__contains__ index count"))
 def _search(tracer: Tracer, method: Any, sequence: Any, *args: Any) -> Any:
     items, name = tracer.sequences.items(sequence), method.__name__
+    is_varying = Varying in map(type, args)
+    if (
+        is_varying
+        and (found := computed(tracer, getattr(list, name), (items, *args), {})) is not NULL
+    ):
+        return found
     try:
         return natively(getattr(list, name), *plain(tracer, (items, *args), comparing=True))
     except NotPlain:
@@ -287,7 +289,7 @@ def _iterate_range(tracer: Tracer, numbers: range) -> Any:
     return tracer.call(polyfills.iterate_range, (numbers.start, numbers.stop, numbers.step), {})
 
 
-@handles(*methods((list, deque, *_MAPPINGS, *_VIEWS), "__reversed__"))
+@handles(*methods((list, deque, *MAPPINGS, *VIEWS), "__reversed__"))
 def _iterate_backwards(tracer: Tracer, container: Any) -> Any:
     items = container if type(container) is list else ready_items(tracer, container)
     if items is None:
@@ -319,7 +321,7 @@ _SET_ALGEBRA = """copy union difference intersection symmetric_difference isdisj
 issuperset __or__ __and__ __sub__ __xor__ __ror__ __rand__ __rsub__ __rxor__"""
 
 
-@handles_each(*methods((*_SETS, *_VIEWS), f"{_SET_CHANGES} {_SET_ALGEBRA}"))
+@handles_each(*methods((*_SETS, *VIEWS), f"{_SET_CHANGES} {_SET_ALGEBRA}"))
 def _set_algebra(tracer: Tracer, method: Any, members: Any, *others: Any) -> Any:
     name, operands = method.__name__, []
     for position, other in enumerate(others, 1):
@@ -331,132 +333,8 @@ def _set_algebra(tracer: Tracer, method: Any, members: Any, *others: Any) -> Any
     if type(members) is View:
         keys = set(map(tracer.mappings.key, ready_items(tracer, members) or ()))
         return natively(getattr(keys, name), *operands)
-    if method.__objclass__ in _VIEWS:
+    if method.__objclass__ in VIEWS:
         return DECLINED
     contents = tracer.sequences.contents(members, changing=name in _SET_CHANGES.split())
     result = natively(method, contents, *operands)
     return members if result is contents else result
-
-
-# Dictionaries
-
-
-@handles(*methods(_MAPPINGS, "__len__"))
-def _count_keys(tracer: Tracer, mapping: Any) -> Any:
-    return tracer.mappings.length(mapping)
-
-
-@handles(*methods(_MAPPINGS, "__contains__"))
-def _has_key(tracer: Tracer, mapping: Any, key: Any) -> bool:
-    return tracer.mappings.contains(mapping, key)
-
-
-@handles(*methods(_MAPPINGS, "get"))
-def _get(tracer: Tracer, mapping: Any, key: Any, default: Any = None) -> Any:
-    found = tracer.mappings.get(mapping, key)
-    return default if found is NULL else found
-
-
-@handles(*methods(_MAPPINGS, "__getitem__"))
-def _get_value(tracer: Tracer, mapping: Any, key: Any) -> Any:
-    found = tracer.mappings.get(mapping, key)
-    if found is not NULL:
-        return found
-    if tracer.classes.lookup(type(mapping), "__missing__") is not NULL:
-        return call_special(tracer, mapping, "__missing__", key)
-    raise Raised(KeyError(key))
-
-
-@handles(*methods(_MAPPINGS, "__setitem__"))
-def _put(tracer: Tracer, mapping: Any, key: Any, value: Any) -> None:
-    tracer.mappings.put(mapping, key, value)
-
-
-@handles(*methods(_MAPPINGS, "__delitem__"))
-def _delete(tracer: Tracer, mapping: Any, key: Any) -> None:
-    if not tracer.mappings.contains(mapping, key):
-        raise Raised(KeyError(key))
-    tracer.mappings.put(mapping, key, NULL)
-
-
-def _honours_overrides(method: Any, mapping: Any) -> bool:
-    return method.__objclass__ is OrderedDict and any(
-        getattr(type(mapping), name) is not getattr(OrderedDict, name)
-        for name in ("__getitem__", "__setitem__", "__delitem__", "__contains__")
-    )
-
-
-@handles_each(*methods(_MAPPINGS, "pop setdefault"))
-def _get_and_change(tracer: Tracer, method: Any, mapping: Any, key: Any, *default: Any) -> Any:
-    if _honours_overrides(method, mapping):
-        return DECLINED
-    found, popping = tracer.mappings.get(mapping, key), method.__name__ == "pop"
-    if found is not NULL:
-        if popping:
-            tracer.mappings.put(mapping, key, NULL)
-        return found
-    if popping and not default:
-        raise Raised(KeyError(key))
-    found = default[0] if default else None
-    if not popping:
-        tracer.mappings.put(mapping, key, found)
-    return found
-
-
-@handles(*methods(_MAPPINGS, "popitem"))
-def _pop_item(tracer: Tracer, mapping: Any, last: bool = True) -> Any:
-    keys = tracer.mappings.keys(mapping)
-    if not keys:
-        raise Raised(KeyError("dictionary is empty"))
-    key = keys[-1 if last else 0]
-    return key, _get_and_change(tracer, dict.pop, mapping, key)
-
-
-@handles(*methods(_MAPPINGS, "clear"))
-def _clear(tracer: Tracer, mapping: Any) -> None:
-    for key in tracer.mappings.keys(mapping):
-        tracer.mappings.put(mapping, key, NULL)
-
-
-@handles(dict.copy, types.MappingProxyType.copy)
-def _copy_dict(tracer: Tracer, mapping: Any) -> Any:
-    return dict(tracer.mappings.items(mapping))
-
-
-@handles_each(dict, dict.update, semantics.update_dict, semantics.merge_keywords)
-def _update(tracer: Tracer, function: Any, /, *args: Any, **more: Any) -> Any:
-    target, *sources = ({}, *args) if function is dict else args
-    if len(sources) > 1 or any(type(source) is not dict for source in sources):
-        return tracer.call(polyfills.update, args, more) if function is dict.update else DECLINED
-    for key, value in (*(tracer.mappings.items(*sources) if sources else ()), *more.items()):
-        if function is semantics.merge_keywords and tracer.mappings.contains(target, key):
-            raise Raised(TypeError(f"got multiple values for keyword argument '{key}'"))
-        tracer.mappings.put(target, key, value)
-    return target if function is dict else None
-
-
-@handles_each(*methods(_MAPPINGS, " ".join(_PARTS)))
-def _view(tracer: Tracer, method: Any, mapping: Any) -> View:
-    kind = _VIEWS[_PARTS.index(method.__name__) + 3 * (method.__objclass__ is OrderedDict)]
-    return View(mapping, method.__name__, kind)
-
-
-@handles(*_MAPPING_ITERATORS, *methods(_VIEWS, "__iter__"))
-def _iterate_mapping(tracer: Tracer, source: Any) -> Any:
-    if is_instance(source, _VIEWS) and type(source) is not View:
-        return DECLINED
-    mapping, part = (source.mapping, source.part) if type(source) is View else (source, "keys")
-    arguments = mapping, mappings.base_of(mapping), tracer.mappings.keys(mapping), part
-    return tracer.call(polyfills.iterate_mapping, arguments, {})
-
-
-@handles(*methods(_VIEWS, "__len__"))
-def _count_view(tracer: Tracer, view: Any) -> Any:
-    return tracer.mappings.length(view.mapping) if type(view) is View else DECLINED
-
-
-@handles(*methods(_VIEWS, "__contains__"))
-def _is_in_view(tracer: Tracer, view: Any, item: Any) -> Any:
-    if type(view) is View and view.part == "keys":
-        return tracer.mappings.contains(view.mapping, item)
-    return tracer.call(polyfills.contains, (view, item), {})

@@ -79,9 +79,10 @@ class Guards:
         """An expression for this very object, which the segment then keeps alive."""
         if id(value) not in self._constants:
             if issubclass(type(value), _NAMED_TYPES):
-                if vars(builtins).get(value.__name__) is value:
-                    return str(value.__name__)
-                wish = wish or value.__name__
+                own_name = str(value.__name__)
+                if vars(builtins).get(own_name) is value:
+                    return own_name
+                wish = wish or own_name
             name = self._constants[id(value)] = self.names.like(wish or type(value).__name__)
             self.namespace[name] = value
         return self._constants[id(value)]

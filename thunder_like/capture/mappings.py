@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import gc
 import types
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from thunder_like.capture.classes import Classes
 from thunder_like.capture.guards import Source, tuple_text
 from thunder_like.capture.outside import Known, Outside
 from thunder_like.capture.sequences import Sequences, load_length, load_members
-from thunder_like.capture.values import SymbolicSize, Text, is_constant, is_singleton
+from thunder_like.capture.values import SymbolicSize, Varying, is_constant, is_singleton
 from thunder_like.interpreter import NULL, Raised
 from thunder_like.ir import NumberProxy, Unsupported
 from thunder_like.ir.numbers import specialize
@@ -40,6 +41,24 @@ class Overlay:
     latest: dict[Any, Any] = field(default_factory=dict)  # those that a read has needed so far
     merged: int = 0
 
+    def changes(self) -> list[tuple[Any, Any]]:
+        """The writes, without those that later ones make pointless."""
+        if any(_is_symbolic(key) for key, _ in self.writes):
+            return self.writes  # any two keys could turn out to be equal
+        removed: dict[Any, Any] = {}
+        final: dict[Any, Any] = {}
+        for key, value in self.writes:
+            if value is NULL:
+                removed[key] = NULL
+                final.pop(key, None)
+            else:
+                final[key] = value
+        return [*removed.items(), *final.items()]
+
+
+def _is_symbolic(key: Any) -> bool:
+    return type(key) is Varying or issubclass(type(key), NumberProxy)
+
 
 class Mappings:
     def __init__(self, outside: Outside, classes: Classes, sequences: Sequences) -> None:
@@ -53,8 +72,8 @@ class Mappings:
             return value
         if issubclass(kind, NumberProxy):
             return specialize(value)
-        if kind is Text:
-            return self._outside.specialize_text(value)
+        if kind is Varying:
+            return self._outside.specialize(value)
         hasher = self._classes.lookup(kind, "__hash__")
         if hasher is None:
             raise Raised(TypeError(f"unhashable type: '{kind.__name__}'"))
@@ -76,14 +95,11 @@ class Mappings:
         if overlay is None:
             return base_of(mapping).get(mapping, self.key(key), NULL)
         known = overlay.known
-        if (
-            not overlay.writes
-            and type(key) is Text
-            and dict.get(mapping, key.hint, NULL) is not NULL
-        ):
-            # A loop over the keys can close only if the lookup is left to run time.
-            source = known.reaching(self._item_text(known, key.expression), "[...]")
-            return self._outside.load(dict.get(mapping, key.hint), source)
+        if (symbol := self._symbolic_key(overlay, key)) is not None:
+            if not self.contains(mapping, key):
+                return NULL
+            source = known.reaching(self._item_text(known, symbol.expression), "[...]")
+            return self._outside.load(base_of(mapping).get(mapping, symbol.hint), source)
         key = self.key(key)
         if overlay.writes and key in self._latest(overlay):
             return overlay.latest[key]
@@ -95,7 +111,13 @@ class Mappings:
         return self._outside.load(value, self._item_source(known, key, text))
 
     def contains(self, mapping: Any, key: Any) -> bool:
-        overlay, key = self._overlay(mapping), self.key(key)
+        overlay = self._overlay(mapping)
+        if overlay and (symbol := self._symbolic_key(overlay, key)) is not None:
+            present = bool(base_of(mapping).__contains__(mapping, symbol.hint))
+            test = self._membership(overlay.known, symbol.expression, not present)
+            self._outside.guards.forbid(test, f"the keys of {overlay.known.path} changed")
+            return present
+        key = self.key(key)
         if overlay is None:
             return bool(base_of(mapping).__contains__(mapping, key))
         if overlay.writes and key in self._latest(overlay):
@@ -107,8 +129,7 @@ class Mappings:
         overlay = self._overlay(mapping)
         if overlay is not None:
             overlay.known.is_changed = True
-            symbolic = type(key) is Text or issubclass(type(key), NumberProxy)
-            overlay.writes.append((key if symbolic else self.key(key), value))
+            overlay.writes.append((key if _is_symbolic(key) else self.key(key), value))
         elif value is NULL:
             base_of(mapping).__delitem__(mapping, self.key(key))
         else:
@@ -146,12 +167,26 @@ class Mappings:
         return key is NULL or key in self._latest(overlay)
 
     def _overlay(self, mapping: Any) -> Overlay | None:
+        if type(mapping) is types.MappingProxyType:
+            (shown,) = gc.get_referents(mapping)
+            is_written = any(
+                gc.get_referents(vars(kind))[0] is shown for kind, _ in self._classes.writes
+            )
+            if type(shown) not in _PLAIN or is_written or self.has_written(shown):
+                raise Unsupported("a mapping proxy is read, and what it shows may have changed")
         if id(mapping) not in self.overlays:
             known = self._outside.find(mapping)
             if known is None:
                 return None
             self.overlays[id(mapping)] = Overlay(known)
         return self.overlays[id(mapping)]
+
+    @staticmethod
+    def _symbolic_key(overlay: Overlay, key: Any) -> Varying | None:
+        """A loop over the keys can close only if the lookup is left to run time."""
+        if overlay.writes or not _is_symbolic(key):
+            return None
+        return key if type(key) is Varying else Varying(f"({key.text})", key.hint)
 
     def _latest(self, overlay: Overlay) -> dict[Any, Any]:
         for key, value in overlay.writes[overlay.merged :]:

@@ -14,11 +14,12 @@ import torch
 
 from thunder_like.capture import polyfills
 from thunder_like.capture.attributes import call_special
-from thunder_like.capture.handlers import DECLINED, handles, handles_each, natively
-from thunder_like.capture.pure import NotPlain, call_pure, plain
+from thunder_like.capture.guards import Source
+from thunder_like.capture.handlers import DECLINED, handles, handles_each, methods, natively
+from thunder_like.capture.pure import NotPlain, call_pure, computed, plain
 from thunder_like.capture.torch_calls import call_torch, is_operand
 from thunder_like.capture.values import (
-    Text,
+    Varying,
     is_constant,
     is_instance,
     is_singleton,
@@ -26,7 +27,7 @@ from thunder_like.capture.values import (
     numpy_types,
     type_of,
 )
-from thunder_like.interpreter import NULL, Frame, Generator, Raised, semantics
+from thunder_like.interpreter import NULL, Frame, Generator, semantics
 from thunder_like.ir import FloatProxy, IntegerProxy, NumberProxy, Unsupported, numbers
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def _on_numbers(tracer: Tracer, function: Any, *operands: Any) -> Any:
 
 
 def _is_array_like(value: Any) -> bool:
-    return issubclass(type(value), numpy_types("ndarray", "generic"))
+    return is_instance(value, numpy_types("ndarray", "generic"))
 
 
 @handles_each(*_operators(*_ARITHMETIC, *(f"i{name}" for name in _ARITHMETIC)))
@@ -81,7 +82,8 @@ def _arithmetic(tracer: Tracer, function: Any, left: Any, right: Any) -> Any:
         return call_torch(tracer, function, (left, right), {})
     if is_instance(left, str) and type_of(left) is str and name in ("add", "mod"):
         return call_pure(tracer, getattr(str, f"__{name}__"), (left, right), {})
-    if (is_constant(left) and is_constant(right)) or _is_array_like(left) or _is_array_like(right):
+    is_numpy = _is_array_like(left) or _is_array_like(right)
+    if (is_constant(left) and is_constant(right)) or (is_numpy and not is_instance(left, list)):
         return call_pure(tracer, function, (left, right), {})
     if name == "or" and (is_instance(left, type) or is_instance(right, type)):
         return natively(function, left, right)
@@ -101,9 +103,12 @@ def _compare(tracer: Tracer, function: Any, left: Any, right: Any) -> Any:
         return function(left, right)
     if _is_tensor_operation(left, right):
         return call_torch(tracer, function, (left, right), {})
+    is_numpy = _is_array_like(left) or _is_array_like(right)
+    is_varying = is_numpy or Varying in (type(left), type(right))
+    if is_varying and (answer := computed(tracer, function, (left, right), {})) is not NULL:
+        return answer
     try:
-        symbolic = not (_is_array_like(left) or _is_array_like(right))
-        return natively(function, *plain(tracer, (left, right), comparing=symbolic))
+        return natively(function, *plain(tracer, (left, right), comparing=not is_numpy))
     except NotPlain:
         symbol, reflection = _COMPARISONS[function.__name__]
     attempts = _attempts(tracer, left, f"__{function.__name__}__", right, f"__{reflection}__")
@@ -156,7 +161,7 @@ def _objects_unequal(tracer: Tracer, left: Any, right: Any) -> Any:
     return tracer.call(polyfills.not_equal, (left, right), {})
 
 
-@handles(object.__lt__, object.__le__, object.__gt__, object.__ge__)
+@handles(*methods(object, "__lt__ __le__ __gt__ __ge__"))
 def _unordered(tracer: Tracer, left: Any, right: Any) -> Any:
     return NotImplemented
 
@@ -185,12 +190,12 @@ def _is_not(tracer: Tracer, left: Any, right: Any) -> bool:
 def _truth(tracer: Tracer, value: Any = False) -> Any:
     if type(value) in _NUMBER_TYPES or value is None:
         return bool(value)
-    if type(value) is Text:
-        tracer.guards.forbid(
-            f"bool({value.expression}) is not {bool(value.hint)}", "a string is empty"
-        )
-        return bool(value.hint)
-    if tracer.classes.lookup(type_of(value), "__bool__") is not NULL:
+    if type(value) is Varying:
+        return call_pure(tracer, bool, (value,), {})
+    method = tracer.classes.lookup(type_of(value), "__bool__")
+    if type(method) is types.FunctionType and not is_tensor(value):
+        return tracer.call(polyfills.then, (polyfills.require_bool, method, value), {})
+    if method is not NULL:
         return call_special(tracer, value, "__bool__")
     method = tracer.classes.lookup(type_of(value), "__len__")
     if type(method) is types.WrapperDescriptorType:
@@ -283,7 +288,10 @@ def _object_as_string(tracer: Tracer, value: Any) -> Any:
 @handles_each(BaseException.__str__, KeyError.__str__, BaseException.__repr__)
 def _exception_as_text(tracer: Tracer, method: Any, error: Any) -> Any:
     is_simple = tracer.outside.find(error) is None and is_constant(error.args)
-    return method(error) if is_simple else DECLINED
+    if is_simple:
+        return method(error)
+    is_message = method is BaseException.__str__ and tracer.outside.find(error) is None
+    return _as_text(tracer, str, *error.args) if is_message and len(error.args) == 1 else DECLINED
 
 
 @handles(semantics.build_string)
@@ -299,13 +307,11 @@ def _hash(tracer: Tracer, value: Any) -> Any:
 
 
 @handles(id, torch.Tensor.__hash__)
-def _identity(tracer: Tracer, value: Any) -> int:
+def _identity(tracer: Tracer, value: Any) -> Any:
     known = tracer.outside.find(value)
     if known is None:
         raise Unsupported("id() of an object that the traced code has made")
-    if not known.is_pinned:
-        tracer.guards.forbid(f"id({known.name}) != {id(value)}", f"{known.path} is another object")
-    return id(value)
+    return tracer.outside.load(id(value), Source(f"id({known.name})", f"id({known.path})"))
 
 
 @handles(len)
@@ -367,6 +373,8 @@ def _is_instance(tracer: Tracer, value: Any, kinds: Any) -> Any:
     if _is_custom_check(tracer, kinds):
         checker = tracer.classes.lookup(type(kinds), "__instancecheck__")
         return tracer.call(polyfills.then, (bool, checker, kinds, value), {})
+    if is_instance(kinds, type):
+        return _instance_check(tracer, kinds, value)
     return natively(issubclass, kind, plain(tracer, kinds))
 
 
@@ -385,9 +393,22 @@ def _instance_check(tracer: Tracer, kind: type, value: Any) -> bool:
     return bool(base.__subclasscheck__(kind, _visible_type(value)))
 
 
-@handles_each(issubclass, type.__subclasscheck__, polyfills.sorting_order)
+@handles_each(issubclass, type.__subclasscheck__)
 def _as_pure(tracer: Tracer, function: Any, *args: Any) -> Any:
     return call_pure(tracer, function, args, {})
+
+
+@handles(polyfills.sorting_order)
+def _sorting_order(tracer: Tracer, *args: Any) -> Any:
+    return natively(polyfills.sorting_order, *plain(tracer, args, comparing=True))
+
+
+@handles(semantics.as_exception, semantics.reraised)
+def _refuse_outside_exception(tracer: Tracer, error: Any, *cause: Any) -> Any:
+    """Raising an exception changes it. With None, the one to raise again is a caller's."""
+    if error is None or (is_instance(error, BaseException) and tracer.outside.find(error)):
+        raise Unsupported("an exception that the traced code did not make is raised")
+    return DECLINED
 
 
 @handles(semantics.exception_matches)
@@ -399,13 +420,11 @@ def _exception_matches(tracer: Tracer, error: Any, kinds: Any) -> Any:
 def _iterate(tracer: Tracer, iterable: Any, *sentinel: Any) -> Frame | Any:
     lookup, kind = tracer.classes.lookup, type_of(iterable)
     if sentinel:
-        return DECLINED
+        return tracer.call(polyfills.iterate_calls, (iterable, *sentinel), {})
     if kind is Generator:
         return iterable
     if lookup(kind, "__iter__") is NULL and lookup(kind, "__getitem__") is not NULL:
         return tracer.call(polyfills.iterate_by_index, (iterable,), {})
-    if lookup(kind, "__iter__") is NULL:
-        raise Raised(TypeError(f"'{kind.__name__}' object is not iterable"))
     return call_special(tracer, iterable, "__iter__")
 
 
@@ -422,5 +441,7 @@ def _next(tracer: Tracer, iterator: Any, *default: Any) -> Any:
 def _reversed(tracer: Tracer, sequence: Any) -> Any:
     if tracer.classes.lookup(type_of(sequence), "__reversed__") is not NULL:
         return call_special(tracer, sequence, "__reversed__")
+    if tracer.classes.lookup(type_of(sequence), "__getitem__") is NULL:
+        return DECLINED
     backwards = functools.partial(polyfills.iterate_backwards, sequence)
     return tracer.call(polyfills.then, (backwards, len, sequence), {})

@@ -12,9 +12,10 @@ from thunder_like.capture.guards import Guards, Source, Stability, changed
 from thunder_like.capture.history import History
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
-    Text,
+    Varying,
     instance_dict,
     is_constant,
+    is_scalar,
     is_singleton,
     is_unique_value,
     make_size,
@@ -24,7 +25,7 @@ from thunder_like.interpreter.semantics import class_attribute
 from thunder_like.ir import NumberProxy
 from thunder_like.ir.numbers import Environment
 
-_SCALARS = (int, float, str)
+_COMPOUND = (tuple, torch.Size, slice)
 _BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 
@@ -127,35 +128,43 @@ class Outside:
         self.numbers[proxy] = source.path
         return proxy
 
-    def specialize_text(self, text: Text) -> str:
-        self.guards.require_equal(Source(text.expression, "a string"), text.hint)
-        return text.hint
+    def vary(self, value: Any, source: Source) -> Any:
+        """Like `load`, for a scalar that is sure to be symbolic."""
+        if source.expression not in self._loaded:
+            symbol: NumberProxy | Varying
+            if type(value) in (int, float):
+                name = (symbol := self.number(value, source)).name
+            else:
+                symbol = Varying(name := self.guards.variable(source), value)
+            self.guards.require_type(source._replace(expression=name), type(value))
+            self._loaded[source.expression] = symbol
+        return self._loaded[source.expression]
 
-    def are_static(self, items: Any, source: Source) -> bool:
-        """Whether none of the constants in a tuple or list should be symbolic."""
-        symbolic = self.history.has_changed(f"len({source.path})", len(items))
-        for index, item in enumerate(items):
-            inner = source._replace(path=f"{source.path}[{index}]")
-            if type(item) in _SCALARS:
-                symbolic |= self.history.is_symbolic(inner, item)
-            elif type(item) in (tuple, torch.Size):
-                symbolic |= not self.are_static(item, inner)
-        return not symbolic
+    def specialize(self, value: Varying) -> Any:
+        self.guards.require_equal(Source(value.expression, value.expression), value.hint)
+        return value.hint
+
+    def _is_static(self, constant: Any, source: Source) -> bool:
+        """Whether no part of a constant should be symbolic."""
+        if is_scalar(constant):
+            return not self.history.is_symbolic(source, constant)
+        if type(constant) not in _COMPOUND:
+            return True
+        parts = _parts(constant)
+        verdicts = [
+            self._is_static(x, source._replace(path=source.path + step)) for x, step in parts
+        ]
+        return not self.history.has_changed(f"len({source.path})", len(parts)) and all(verdicts)
 
     def _load(self, value: Any, source: Source) -> Any:
         kind, guards = type(value), self.guards
         if is_unique_value(value):
             guards.require_identical(source, value, guards.literal(value))
-        elif kind in _SCALARS and self.history.is_symbolic(source, value):
-            guards.require_type(source, kind)
-            return (
-                Text(guards.variable(source), value) if kind is str else self.number(value, source)
-            )
-        elif is_constant(value) and (
-            kind not in (tuple, torch.Size) or self.are_static(value, source)
-        ):
+        elif is_constant(value):
+            if not self._is_static(value, source):
+                return (self.vary if is_scalar(value) else self._load_parts)(value, source)
             guards.require_equal(source, value)
-        elif kind is torch.Size or kind is slice:
+        elif kind is slice:
             return self._load_parts(value, source)
         elif id(value) not in self._known and is_singleton(value):
             guards.require_identical(source, value, self.trust(value).name)
@@ -185,14 +194,18 @@ class Outside:
         return known
 
     def _load_parts(self, value: Any, source: Source) -> Any:
-        known = self._add(value, source)
-        if type(value) is slice:
-            parts = [(getattr(value, name), f".{name}") for name in ("start", "stop", "step")]
-        else:
-            self.guards.require_equal(known.reaching(f"len({known.name})", ".length"), len(value))
-            parts = [(item, f"[{index}]") for index, item in enumerate(value)]
-        items = [self.load(item, known.reaching(known.name + step, step)) for item, step in parts]
-        return slice(*items) if type(value) is slice else make_size(items)
+        """A fresh copy. In a frame, the original would pass for an unchanging constant."""
+        kind, name = type(value), self.guards.variable(source)
+        self.guards.require_type(source._replace(expression=name), kind)
+        if kind is not slice:
+            self.guards.require_equal(Source(f"len({name})", f"len({source.path})"), len(value))
+        items = [
+            self.load(item, Source(name + step, source.path + step, source.stability))
+            for item, step in _parts(value)
+        ]
+        return (
+            slice(*items) if kind is slice else tuple(items) if kind is tuple else make_size(items)
+        )
 
     def _load_bound_builtin(self, method: Any, source: Source) -> Any:
         """Bind it as a Python method is, so that calls see the object as their first argument."""
@@ -213,3 +226,10 @@ class Outside:
             self.guards.forbid(
                 f"len({{{identities}}}) != {len(group)}", "two objects are now one and the same"
             )
+
+
+def _parts(value: Any) -> list[tuple[Any, str]]:
+    """The parts of a tuple or slice, each with the text that selects it."""
+    if type(value) is slice:
+        return [(getattr(value, name), f".{name}") for name in ("start", "stop", "step")]
+    return [(item, f"[{index}]") for index, item in enumerate(value)]

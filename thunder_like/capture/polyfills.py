@@ -4,6 +4,7 @@ A break can leave one of these frames half done, so each must also be right when
 """
 
 import collections
+import copyreg
 from collections.abc import Callable, Iterable, Iterator
 from operator import add, index
 from typing import Any
@@ -70,6 +71,12 @@ def then(after: Any, function: Any, *args: Any) -> Any:
     return after(function(*args))
 
 
+def require_bool(answer: Any) -> bool:
+    if type(answer) is not bool:
+        raise TypeError(f"__bool__ should return bool, returned {type(answer).__name__}")
+    return answer
+
+
 def discarding(function: Any, *args: Any) -> None:
     function(*args)
 
@@ -83,6 +90,8 @@ def first_implemented(attempts: Any, left: Any, right: Any, symbol: str) -> Any:
     if symbol in ("==", "!="):
         return (left is right) == (symbol == "==")
     kinds = f"'{type(left).__name__}' and '{type(right).__name__}'"
+    if symbol in ("<", "<=", ">", ">="):
+        raise TypeError(f"'{symbol}' not supported between instances of {kinds}")
     raise TypeError(f"unsupported operand type(s) for {symbol}: {kinds}")
 
 
@@ -104,6 +113,27 @@ def get_items(keys: tuple[Any, ...], value: Any) -> Any:
     return value[keys[0]] if len(keys) == 1 else tuple([value[key] for key in keys])
 
 
+def reduce_object(value: Any) -> tuple[Any, ...]:
+    """`object.__reduce_ex__`, which `copy.copy` calls."""
+    args = value.__getnewargs__() if hasattr(type(value), "__getnewargs__") else ()
+    items = iter(value) if isinstance(value, list) else None
+    pairs = iter(value.items()) if isinstance(value, dict) else None
+    return vars(copyreg)["__newobj__"], (type(value), *args), value.__getstate__(), items, pairs
+
+
+def state_of(value: Any) -> Any:
+    return dict(getattr(value, "__dict__", {})) or None
+
+
+def read_cached(descriptor: Any, instance: Any, owner: Any = None) -> Any:
+    """`cached_property`, without the lock that it has in Python 3.11."""
+    if instance is None:
+        return descriptor
+    if descriptor.attrname not in instance.__dict__:
+        instance.__dict__[descriptor.attrname] = descriptor.func(instance)
+    return instance.__dict__[descriptor.attrname]
+
+
 # Iterators. All are generators, so that only one kind of object has to be rebuilt at a break.
 
 
@@ -115,7 +145,7 @@ def iterate_sequence(sequence: Any, base: Any) -> Iterator[Any]:
 
 
 def iterate_backwards(sequence: Any, position: int) -> Iterator[Any]:
-    while position > 0:
+    while 0 < position <= len(sequence):
         position -= 1
         yield sequence[position]
 
@@ -127,6 +157,10 @@ def iterate_by_index(sequence: Any) -> Iterator[Any]:
         except (IndexError, StopIteration):
             return
         yield item
+
+
+def iterate_calls(function: Any, sentinel: Any) -> Iterator[Any]:
+    return takewhile(lambda item: not contains([item], sentinel), starmap(function, repeat(())))
 
 
 def iterate_range(current: int, stop: int, step: int) -> Iterator[int]:
@@ -237,6 +271,40 @@ def product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
     for pool in [tuple(iterable) for iterable in iterables] * repeat:
         rows = [(*row, item) for row in rows for item in pool]
     return iter(rows)
+
+
+def permutations(iterable: Any, r: int | None = None) -> Iterator[Any]:
+    pool = tuple(iterable)
+    return _choices(pool, len(pool) if r is None else r, lambda row, new: new not in row)
+
+
+def combinations(iterable: Any, r: int) -> Iterator[Any]:
+    return _choices(tuple(iterable), r, lambda row, new: not row or new > row[-1])
+
+
+def _choices(pool: tuple[Any, ...], size: int, may_follow: Any) -> Iterator[Any]:
+    if size < 0:
+        raise ValueError("r must be non-negative")
+    rows: list[Any] = [()]
+    for _ in range(size):
+        rows = [(*row, new) for row in rows for new in range(len(pool)) if may_follow(row, new)]
+    return (tuple([pool[position] for position in row]) for row in rows)
+
+
+def cycle(iterable: Any) -> Iterator[Any]:
+    seen = []
+    for item in iterable:
+        seen.append(item)
+        yield item
+    while seen:
+        yield from seen
+
+
+def takewhile(predicate: Any, iterable: Any) -> Iterator[Any]:
+    for item in iterable:
+        if not predicate(item):
+            return
+        yield item
 
 
 def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Iterator[Any]:
@@ -366,13 +434,18 @@ def from_keys(kind: Any, keys: Any, value: Any = None) -> Any:
     return mapping
 
 
+def count_elements(mapping: Any, iterable: Any) -> None:
+    for item in iterable:
+        mapping[item] = mapping.get(item, 0) + 1
+
+
 def merge_into(mapping: Any, other: Any) -> Any:
-    mapping.update(other)
+    (update_ordered if isinstance(mapping, collections.OrderedDict) else update)(mapping, other)
     return mapping
 
 
-def merged(mapping: Any, other: Any) -> Any:
-    return merge_into(mapping.copy(), other) if isinstance(other, dict) else NotImplemented
+def merged(base: Any, mapping: Any, other: Any) -> Any:
+    return merge_into(base.copy(mapping), other)
 
 
 def copy_ordered(mapping: Any) -> Any:

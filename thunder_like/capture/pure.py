@@ -1,7 +1,8 @@
-"""Functions whose result depends on nothing but their arguments, and so can be called right away."""
+"""Functions whose result depends on nothing but their arguments, and so can be called at once."""
 
 from __future__ import annotations
 
+import bisect
 import collections
 import enum
 import re
@@ -11,18 +12,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_like.capture import sequences
-from thunder_like.capture.guards import tuple_text
+from thunder_like.capture.guards import Source, tuple_text
 from thunder_like.capture.handlers import natively
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
     SymbolicSize,
-    Text,
+    Varying,
     View,
     is_constant,
+    is_scalar,
     is_singleton,
     numpy_types,
     type_of,
 )
+from thunder_like.interpreter import NULL
 from thunder_like.ir import NumberProxy, Unsupported
 from thunder_like.ir.numbers import current, hint, specialize
 
@@ -35,8 +38,12 @@ _TYPES = (
     re.Pattern, re.Match,
 )  # fmt: skip
 _MODULES = {"math", "cmath", "unicodedata", "re", "fnmatch", "keyword", "textwrap"}
-_FUNCTIONS = (chr, ord, bin, oct, hex, torch.promote_types, torch.can_cast, str.maketrans)
-_CHANGING = set("append extend insert pop remove clear sort reverse add discard popitem".split())
+_FUNCTIONS = (
+    chr, ord, bin, oct, hex, torch.promote_types, torch.can_cast, str.maketrans,
+    bisect.bisect_left, bisect.bisect_right,
+)  # fmt: skip
+_CHANGING = re.compile("append|extend|insert|pop|remove|clear|sort|reverse|add$|discard|update|__i")
+_LONGEST_EXPRESSION = 400  # Python cannot parse very deep ones
 _NUMPY_IMPURE = re.compile(r"^_|save|load|file|text|txt|buffer|dump|empty|print|seterr|ctypes|show")
 _NUMPY_MODULES = ("numpy", "numpy.linalg", "numpy.fft", "numpy._core._multiarray_umath")
 
@@ -51,7 +58,7 @@ def is_pure(function: Any) -> bool:
     if kind in DESCRIPTOR_TYPES:
         owner = function.__objclass__
         if owner in (list, dict, set):
-            return name not in _CHANGING and "update" not in name and not name.startswith("__i")
+            return not _CHANGING.search(name)
         return name not in ("__enter__", "__exit__") and (owner in _TYPES or is_numpy(function))
     if issubclass(kind, type) and (function in _TYPES or issubclass(function, enum.Enum)):
         return True
@@ -82,10 +89,12 @@ def plain(tracer: Tracer, value: Any, comparing: bool = False) -> Any:
         return value
     if issubclass(kind, NumberProxy):
         return value if comparing else specialize(value)
-    if kind is Text:
-        return tracer.outside.specialize_text(value)
+    if kind is Varying:
+        return tracer.outside.specialize(value)
     if kind in sequences.BASES or kind is SymbolicSize:
         items = [plain(tracer, item, comparing) for item in tracer.sequences.items(value)]
+        if kind is collections.deque:
+            return kind(items, tracer.sequences.contents(value).maxlen)
         return (tuple if comparing else torch.Size)(items) if kind is SymbolicSize else kind(items)
     if kind is slice:
         return slice(*plain(tracer, (value.start, value.stop, value.step), comparing))
@@ -108,8 +117,8 @@ def plain(tracer: Tracer, value: Any, comparing: bool = False) -> Any:
 
 
 def call_pure(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if text := _symbolic_text(tracer, function, args, kwargs):
-        return text
+    if (result := computed(tracer, function, args, kwargs)) is not NULL:
+        return result
     if type(function) in DESCRIPTOR_TYPES:
         args = [_as_base(tracer, argument, function.__objclass__) for argument in args]
     args, kwargs = plain(tracer, tuple(args)), plain(tracer, dict(kwargs))
@@ -132,21 +141,34 @@ def _as_base(tracer: Tracer, value: Any, base: Any) -> Any:
     return value
 
 
-def _symbolic_text(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> Text | None:
-    """Putting a size in a message, which is often never shown, must not make it a constant."""
-    owner = getattr(function, "__objclass__", None)
-    if kwargs or not (owner is str or function in (str, repr, format, ascii)):
-        return None
+def computed(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Leave a pure call on symbolic values to the prologue, if it gives a scalar. Else `NULL`.
+
+    So `f"{size}"` and `math.isnan(loss)` do not make constants of their arguments.
+    """
     symbols: list[Any] = []
     try:
-        expressions, hints = _spelled(tracer, args, symbols)
-        result = function(*hints) if symbols else None
+        texts, hints = _spelled(tracer, [*args, *kwargs.values()], symbols)
+    except NotPlain:
+        return NULL
+    if not symbols:
+        return NULL
+    count = len(args)
+    try:
+        result = function(*hints[:count], **dict(zip(kwargs, hints[count:], strict=True)))
     except Exception:
-        return None
-    if type(result) is not str:
-        return None
-    name = tracer.guards.constant(function)
-    return Text(f"{name}({', '.join(expressions)})", result)
+        return NULL  # the error holds only for these very values
+    texts[count:] = [f"**{{{k!r}: {text}}}" for k, text in zip(kwargs, texts[count:], strict=True)]
+    expression = f"{tracer.guards.constant(function)}({', '.join(texts)})"
+    makes_text = getattr(function, "__objclass__", None) is str or function in (str, repr, format)
+    if makes_text and type(result) is str and len(expression) < _LONGEST_EXPRESSION:
+        return Varying(expression, result)  # a message is often never shown, and then costs nothing
+    source = Source(expression, f"{getattr(function, '__name__', 'call')}(...)")
+    if is_scalar(result):
+        return tracer.outside.vary(result, source)
+    if result is None or issubclass(type(result), (bool, *numpy_types("bool_"))):
+        return tracer.outside.load(result, source)
+    return NULL
 
 
 def _spelled(tracer: Tracer, values: Any, symbols: list[Any]) -> tuple[list[str], list[Any]]:
@@ -157,17 +179,17 @@ def _spelled(tracer: Tracer, values: Any, symbols: list[Any]) -> tuple[list[str]
         kind = type(value)
         if is_constant(value):
             expression = tracer.guards.literal(value)
-        elif kind is Text or issubclass(kind, NumberProxy):
+        elif kind is Varying or issubclass(kind, NumberProxy):
             symbols.append(value)
             expression, value = (
-                (value.expression, value.hint) if kind is Text else (value.text, hint(value))
+                (value.expression, value.hint) if kind is Varying else (value.text, hint(value))
             )
         elif kind in (tuple, list, SymbolicSize):
             parts, items = _spelled(tracer, tracer.sequences.items(value), symbols)
             expression = f"{tracer.guards.constant(type_of(value))}({tuple_text(parts)})"
             value = type_of(value)(items)
         else:
-            raise NotPlain(f"a {type_of(value).__name__} is not text")
+            raise NotPlain(f"a {type_of(value).__name__} is not made of scalars")
         expressions.append(expression)
         hints.append(value)
     return expressions, hints

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
+import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,11 +16,14 @@ from thunder_like.capture.guards import Source, tuple_text
 from thunder_like.capture.outside import Known
 from thunder_like.capture.pure import Unbuildable
 from thunder_like.capture.values import (
+    DESCRIPTOR_TYPES,
     SymbolicSize,
-    Text,
+    Varying,
     View,
     instance_dict,
     is_constant,
+    is_set,
+    native_base,
     numpy_types,
 )
 from thunder_like.interpreter import NULL, UNBOUND, Deferred, Frame, Generator, semantics
@@ -35,13 +39,9 @@ _BASES = (
     types.SimpleNamespace,
 )  # fmt: skip
 _FUNCTION_FIELDS = (
-    "__name__",
-    "__qualname__",
-    "__module__",
-    "__doc__",
-    "__defaults__",
-    "__kwdefaults__",
-)
+    "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__",
+    "__annotate__" if sys.version_info >= (3, 14) else "__annotations__",
+)  # fmt: skip
 
 
 class Epilogue:
@@ -57,22 +57,28 @@ class Epilogue:
         self._unfinished: set[int] = set()
         self._fillings: list[Callable[[], None]] = []
         self._alive: list[Any] = []  # so that no identity is used twice
+        self._is_escaping = True  # whether the program will see what is being made
 
     def listing(self, modes: list[tuple[Any, ...]]) -> Listing:
         """Returns the call's result if it has ended, and otherwise its frames."""
         tracer = self._tracer
-        result = self.value(tracer.frames if tracer.frames else tracer.result)
+        result = self.value(tracer.result)
         self._add_effects()
-        while self._fillings:
-            self._fillings.pop()()
+        self._fill()
+        self._is_escaping = False
+        result = self.value(tracer.frames) if tracer.frames else result
+        for known, generator in tracer.generator_shadows.items():
+            self._call(setattr, known.value, "frame", generator.frame)
+        self._fill()
         for function, *args in modes:
             self._call(function, *args)
         for generator in tracer.new_generators:
-            if generator.needs_closing and id(generator) not in self._names:
+            is_dropped = id(generator) not in self._names
+            if is_dropped and generator.needs_closing and not tracer.closes_quietly(generator):
                 raise Unbuildable(generator, "a generator is dropped before it has finished")
         unpacking = [(self._outputs, "outputs"), (list(self.kept), "kept")]
-        text = [f"{tuple_text(names)} = {group}" for names, group in unpacking if names]
-        text = "".join(f"    {line}\n" for line in [*text, *self._lines, f"return {result}"])
+        start = [f"{tuple_text(names)} = {group}" for names, group in unpacking if names]
+        text = "".join(f"    {line}\n" for line in [*start, *self._lines, f"return {result}"])
         return Listing("epilogue", f"def epilogue(outputs, kept):\n{text}", tracer.guards.namespace)
 
     def value(self, value: Any) -> str:
@@ -84,8 +90,10 @@ class Epilogue:
             return tracer.guards.literal(value)
         if kind is Deferred:
             return self._keep(value.origin)
-        if kind is Text or issubclass(kind, NumberProxy):
-            return self._keep(Source(value.expression if kind is Text else value.text, "computed"))
+        if kind is Varying or issubclass(kind, NumberProxy):
+            return self._keep(
+                Source(value.expression if kind is Varying else value.text, "computed")
+            )
         if known := tracer.outside.find(value):
             return self._known(known)
         if id(value) in tracer.outside.owners:
@@ -126,6 +134,10 @@ class Epilogue:
     def _later(self, function: Any, *args: Any) -> None:
         self._fillings.append(lambda: self._call(function, *args))
 
+    def _fill(self) -> None:
+        while self._fillings:
+            self._fillings.pop()()
+
     def _tensor(self, tensor: TracedTensor) -> str:
         name = self._names[id(tensor)] = self._tracer.guards.names.numbered("v")
         self.tensors.append(tensor)
@@ -143,7 +155,8 @@ class Epilogue:
         if is_list:
             text = f"[{', '.join([self.value(item) for item in container])}]"
         else:
-            text = f"{{{', '.join([f'{self.value(k)}: {self.value(v)}' for k, v in container.items()])}}}"
+            pairs = [f"{self.value(key)}: {self.value(item)}" for key, item in container.items()]
+            text = f"{{{', '.join(pairs)}}}"
         if id(container) in self._names:
             self._lines.append(f"{self._names[id(container)]} {'+=' if is_list else '|='} {text}")
         return self._assign(container, text)
@@ -170,16 +183,15 @@ class Epilogue:
     def _function(self, function: types.FunctionType) -> str:
         if id(function) not in self._tracer.births:
             return self._constant(function)
-        namespace = self._constant(function.__globals__)
-        parts = f"{self._constant(function.__code__)}, {namespace}, None, None, {self.value(function.__closure__)}"
-        blank = types.FunctionType(
-            function.__code__, function.__globals__, None, None, function.__closure__
+        code, namespace, closure = function.__code__, function.__globals__, function.__closure__
+        parts = (
+            f"{self._constant(code)}, {self._constant(namespace)}, closure={self.value(closure)}"
         )
-        for name in (
-            *_FUNCTION_FIELDS,
-            "__annotate__" if hasattr(blank, "__annotate__") else "__annotations__",
-        ):
-            if (item := getattr(function, name)) is not getattr(blank, name) and item != {}:
+        blank = types.FunctionType(code, namespace, closure=closure)
+        for name in _FUNCTION_FIELDS:
+            if (item := getattr(function, name)) is not getattr(blank, name) and not _is_empty(
+                item
+            ):
                 self._later(setattr, function, name, item)
         self._fill_attributes(function)
         return self._assign(function, f"{self._constant(types.FunctionType)}({parts})")
@@ -205,6 +217,8 @@ class Epilogue:
         for known, shadow in self._tracer.generator_shadows.items():
             if shadow is generator:
                 return self._known(known)
+        if self._is_escaping:  # ours would be slow, and could not be copied or inspected
+            raise Unbuildable(generator, "an iterator outlives the trace")
         self._later(setattr, generator, "frame", generator.frame)
         return self._assign(generator, self._expression(Generator, None))
 
@@ -219,9 +233,7 @@ class Epilogue:
                 self._tracer.arrays.use(value), f"{self._constant(value)}.copy('K')"
             )
         base: Any = next((base for base in _BASES if issubclass(kind, base)), object)
-        native = next(
-            x for x in kind.__mro__ if type(vars(x).get("__new__")) is types.BuiltinFunctionType
-        )
+        native = native_base(kind)
         if not (issubclass(base, native) or (base is tuple and hasattr(kind, "n_fields"))):
             raise Unbuildable(value, f"a {kind.__name__} outlives the trace")
         if base is tuple:
@@ -240,7 +252,7 @@ class Epilogue:
         for owner in kind.__mro__:
             has_fields = "__slots__" in vars(owner) or owner is collections.defaultdict
             for slot in vars(owner).values() if has_fields else ():
-                if type(slot) is types.MemberDescriptorType and _is_filled(slot, value):
+                if type(slot) is types.MemberDescriptorType and is_set(slot, value):
                     self._later(
                         types.MemberDescriptorType.__set__, slot, value, slot.__get__(value)
                     )
@@ -256,7 +268,7 @@ class Epilogue:
         for overlay in tracer.mappings.overlays.values():
             if overlay.writes:
                 mapping = overlay.known.value
-                self._call(_put_all, mappings.base_of(mapping), mapping, overlay.writes)
+                self._call(_put_all, mappings.base_of(mapping), mapping, overlay.changes())
         for shadow in tracer.sequences.shadows.values():
             sequence = shadow.known.value
             base = sequences.base_of(sequence)
@@ -272,26 +284,20 @@ class Epilogue:
             self._call(type.__setattr__, kind, name, item)
         for known, item in tracer.tensors.gradients.items():
             self._call(setattr, known.value, "grad", item)
-        for known, generator in tracer.generator_shadows.items():
-            self._call(setattr, known.value, "frame", generator.frame)
         for _, token in tracer.modes.variables.values():
             self.value(token)
 
 
-def _is_filled(slot: Any, value: Any) -> bool:
-    try:
-        slot.__get__(value)
-    except AttributeError:
-        return False
-    return True
+def _is_empty(item: Any) -> bool:
+    return type(item) is dict and not item
 
 
 def _put_all(base: Any, mapping: Any, pairs: list[tuple[Any, Any]]) -> None:
     for key, item in pairs:
-        if item is NULL:
-            base.__delitem__(mapping, key)
-        else:
+        if item is not NULL:
             base.__setitem__(mapping, key, item)
+        elif base.__contains__(mapping, key):
+            base.__delitem__(mapping, key)
 
 
 def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
@@ -301,6 +307,15 @@ def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
 def _replace_contents(base: Any, sequence: Any, items: list[Any]) -> None:
     base.clear(sequence)
     (base.update if base is set else base.extend)(sequence, items)
+
+
+def _make_method(function: Any, instance: Any) -> Any:
+    """The tracer binds built-in methods as it does Python's."""
+    if type(function) is types.ClassMethodDescriptorType:
+        return function.__get__(None, instance)
+    if type(function) in DESCRIPTOR_TYPES and issubclass(type(instance), function.__objclass__):
+        return function.__get__(instance)
+    return types.MethodType(function, instance)
 
 
 def _make_partial(function: Any, args: Any, keywords: Any, attributes: Any) -> Any:
@@ -313,7 +328,7 @@ def _make_partial(function: Any, args: Any, keywords: Any, attributes: Any) -> A
 _PARTS: dict[type, Callable[[Any], tuple[Any, Any]]] = {
     slice: lambda x: (slice, (x.start, x.stop, x.step)),
     frozenset: lambda x: (frozenset, (list(x),)),
-    types.MethodType: lambda x: (types.MethodType, (x.__func__, x.__self__)),
+    types.MethodType: lambda x: (_make_method, (x.__func__, x.__self__)),
     staticmethod: lambda x: (staticmethod, (x.__func__,)),
     classmethod: lambda x: (classmethod, (x.__func__,)),
     super: lambda x: (super, (x.__thisclass__, x.__self__)),

@@ -10,7 +10,7 @@ from thunder_like.capture.guards import Source, changed
 from thunder_like.capture.outside import Known, Outside
 from thunder_like.capture.values import is_constant
 from thunder_like.interpreter import Raised
-from thunder_like.ir import IntegerProxy
+from thunder_like.ir import IntegerProxy, Unsupported
 from thunder_like.ir.numbers import current, hint
 
 BASES = (list, tuple, collections.deque, set, frozenset)
@@ -112,7 +112,7 @@ class Sequences:
 
     def _load_all(self, known: Known, base: Any) -> list[Any]:
         if base is list or base is tuple:
-            count = base.__len__(known.value)
+            count = _settled_length(self._outside, known, base)
             length = _length_source(self._outside, known, base)
             self._outside.guards.forbid(f"{length.expression} != {count}", changed(length, count))
             return [self._load_item(known, base, index) for index in range(count)]
@@ -126,6 +126,15 @@ def _length_source(outside: Outside, known: Known, base: Any) -> Source:
     return Source(expression, f"len({known.path})")
 
 
+def _settled_length(outside: Outside, known: Known, base: Any) -> int:
+    """The length of a container that is about to be read whole."""
+    count: int = base.__len__(known.value)
+    is_mutable = base not in (tuple, frozenset) and known.path != "kwargs"
+    if is_mutable and outside.history.keeps_growing(known.path, id(known.value), count):
+        raise Unsupported(f"all of {known.path} is read, and it keeps growing")
+    return count
+
+
 def load_length(outside: Outside, known: Known, base: Any) -> Any:
     count, source = base.__len__(known.value), _length_source(outside, known, base)
     if outside.history.has_changed(source.path, count):
@@ -136,6 +145,7 @@ def load_length(outside: Outside, known: Known, base: Any) -> Any:
 
 def load_members(outside: Outside, known: Known, base: Any) -> list[Any]:
     """What iterating over a set, deque or dictionary gives. Constants stay constants."""
+    _settled_length(outside, known, base)
     members = list(base.__iter__(known.value))
     guards, iterator = outside.guards, known.name
     if type(known.value).__iter__ is not base.__iter__:

@@ -12,9 +12,9 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.capture.guards import Source
 from thunder_like.capture.handlers import Failed
-from thunder_like.capture.pure import NotPlain, plain
+from thunder_like.capture.pure import NotPlain, call_pure, plain
 from thunder_like.capture.values import (
-    Text,
+    Varying,
     is_constant,
     is_instance,
     is_singleton,
@@ -74,7 +74,11 @@ def is_torch_operation(function: Any) -> bool:
 
 def is_operand(value: Any) -> bool:
     """Whether an operator between it and a tensor is torch's to carry out."""
-    return is_tensor(value) or is_instance(value, (int, float)) or is_constant(value)
+    return (
+        is_tensor(value)
+        or is_instance(value, (int, float, *numpy_types("number")))
+        or is_constant(value)
+    )
 
 
 def _symbol(function: Any) -> Symbol | None:
@@ -93,8 +97,10 @@ def _symbol(function: Any) -> Symbol | None:
 class _Arguments:
     """Turns what frames hold into what torch's own code can take."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, name: str) -> None:
         self._tracer = tracer
+        # To the others a NumPy number is just a number.
+        self._sees_dtypes = name in ("tensor", "as_tensor", "asarray")
         self.wrappers: list[TracedTensor] = []
 
     def convert(self, value: Any) -> Any:
@@ -106,12 +112,14 @@ class _Arguments:
             return self.wrappers[-1]
         if issubclass(kind, NumberProxy):
             return to_torch(value)
+        if kind is Varying and is_instance(value, numpy_types("number")) and not self._sees_dtypes:
+            return self.convert(call_pure(tracer, type(value.hint).item, (value,), {}))
         if issubclass(kind, list | tuple):
             items = [self.convert(item) for item in tracer.sequences.items(value)]
             return items if issubclass(kind, list) else tuple(items)
         if kind is slice:
             return slice(*self.convert((value.start, value.stop, value.step)))
-        if kind is Text or (
+        if kind is Varying or (
             is_singleton(value) and (is_instance(value, type) or not callable(value))
         ):
             return plain(tracer, value)
@@ -155,7 +163,7 @@ def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any])
         getter = tracer.guards.constant(torch_internals.attention_settings)
         source = Source(f"{getter}()", "the choice of attention kernels")
         tracer.guards.require_equal(source, torch_internals.attention_settings())
-    arguments, built, recorder = _Arguments(tracer), tracer.builder, tracer.tensors.recorder
+    arguments, built, recorder = _Arguments(tracer, name), tracer.builder, tracer.tensors.recorder
     args = [arguments.convert(argument) for argument in args]
     kwargs = {key: arguments.convert(argument) for key, argument in kwargs.items()}
     built.location, writes = tracer.location(), recorder.writes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,11 +21,14 @@ from thunder_like.capture.pure import Arrays
 from thunder_like.capture.sequences import Sequences
 from thunder_like.capture.tensors import Tensors
 from thunder_like.capture.values import is_constant
-from thunder_like.interpreter import UNBOUND, Code, Frame, Generator, Interpreter
+from thunder_like.interpreter import UNBOUND, Code, Frame, Generator, Interpreter, semantics
 from thunder_like.ir import BoundSymbol, Location, Unsupported
 from thunder_like.ir.symbols import Builder
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MATCHING = (
+    semantics.exception_matches, semantics.read_global, semantics.build_tuple, getattr, operator.truth,
+)  # fmt: skip
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -140,6 +144,26 @@ class Tracer(Interpreter):
         self.new_generators.append(Generator(frame))
         return self.new_generators[-1]
 
+    def closes_quietly(self, generator: Generator) -> bool:
+        """Whether closing it only passes `except` clauses by, so that the time does not matter."""
+
+        def forbid_work(tracer: Tracer, function: Any, args: Any, result: Any) -> None:
+            is_own = id(tracer.frames[-1].globals) in calls.OWN_NAMESPACES
+            if not is_own and function not in _MATCHING:
+                raise Unsupported("it has work left to do")
+
+        before = self.frames, self.result, self.observer
+        self.frames, self.observer = [], forbid_work
+        try:
+            self.frames.append(self.call(Generator.close, (generator,), {}))
+            self.run()
+            return self.error is None
+        except Unsupported:
+            return False
+        finally:
+            self.frames, self.result, self.observer = before
+            self.error = None
+
     def location(self) -> Location | None:
         return locate(self.frames)
 
@@ -176,6 +200,8 @@ class Tracer(Interpreter):
         return self.sequences.items(sequence)
 
     def passing(self, error: BaseException, frame: Frame) -> None:
+        if self.outside.find(error) is None:
+            super().passing(error, frame)
         self.births.setdefault(id(error), (self.steps, error))
         self.raised_at.setdefault(id(error), self.location())
 

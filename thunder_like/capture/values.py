@@ -32,11 +32,11 @@ def make_size(items: Any) -> Any:
 
 
 @dataclass(eq=False)
-class Text:
-    """A string that changes between calls. It is guarded only if the program looks into it."""
+class Varying:
+    """A string or NumPy number that changes between calls, and how the prologue computes it."""
 
     expression: str
-    hint: str
+    hint: Any
 
 
 @dataclass(eq=False)
@@ -53,14 +53,15 @@ _REAL_TYPES: dict[type, type] = {
     IntegerProxy: int,
     FloatProxy: float,
     SymbolicSize: torch.Size,
-    Text: str,
 }
 
 
 def type_of(value: Any) -> type:
     """The type that the value has in eager."""
     kind = type(value)
-    return value.kind if kind is View else _REAL_TYPES.get(kind, kind)  # type: ignore[no-any-return]
+    if kind is Varying:
+        return type(value.hint)
+    return value.kind if kind is View else _REAL_TYPES.get(kind, kind)
 
 
 def is_instance(value: Any, kinds: Any) -> bool:
@@ -120,6 +121,11 @@ def is_constant(value: Any) -> bool:
     return issubclass(kind, numpy_types("number", "bool_", "dtype"))
 
 
+def is_scalar(value: Any) -> bool:
+    """Whether it is a constant that can be made symbolic."""
+    return type(value) in (int, float, str) or issubclass(type(value), numpy_types("number"))
+
+
 def numpy_types(*names: str) -> tuple[type, ...]:
     numpy = sys.modules.get("numpy")  # if the program has not imported it, there are none
     return tuple([getattr(numpy, name) for name in names]) if numpy else ()
@@ -134,7 +140,9 @@ def differs(value: Any, constant: Any) -> bool:
         return len(value) != len(constant) or any(map(differs, value, constant))
     if kind is int or kind is str or kind is bytes:
         return bool(value != constant)
-    return value is not constant and repr(value) != repr(constant)
+    if value is constant:
+        return False
+    return repr(value) != repr(constant) or bool(value != constant and constant == constant)
 
 
 def instance_dict(value: Any) -> Any:
@@ -142,3 +150,18 @@ def instance_dict(value: Any) -> Any:
     if issubclass(type(value), threading.local):
         return threading.local.__getattribute__(value, "__dict__")
     return object.__getattribute__(value, "__dict__")
+
+
+def is_set(field: Any, value: Any) -> bool:
+    """Whether a slot, or the like, holds anything."""
+    try:
+        field.__get__(value)
+    except AttributeError:
+        return False
+    return True
+
+
+def native_base(kind: type) -> Any:
+    """The built-in type that allocates the instances of a class."""
+    allocators = (vars(base).get("__new__") for base in kind.__mro__)
+    return next(new.__self__ for new in allocators if type(new) is types.BuiltinFunctionType)

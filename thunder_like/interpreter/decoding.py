@@ -1,18 +1,16 @@
-"""Translates CPython's bytecode. Each version is a few rows of the tables here."""
+"""Translates CPython's bytecode. What is regular is a row in `opcodes`, and the rest a method."""
 
 from __future__ import annotations
 
-import builtins
 import dis
 import functools
 import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
-from thunder_like.interpreter import semantics
+from thunder_like.interpreter import opcodes, semantics
 from thunder_like.interpreter.instructions import (
     NULL,
     UNBOUND,
@@ -29,77 +27,7 @@ from thunder_like.interpreter.instructions import (
 VERSION = sys.version_info[:2]
 IS_SUPPORTED = sys.implementation.name == "cpython" and (3, 11) <= VERSION <= (3, 14)
 
-_ARITHMETIC = "add and_ floordiv lshift matmul mul mod or_ pow rshift sub truediv xor".split()
-_BINARY = [
-    *(getattr(operator, name) for name in _ARITHMETIC),
-    *(getattr(operator, f"i{name.rstrip('_')}") for name in _ARITHMETIC),
-    operator.getitem,
-]
-_COMPARISONS = {
-    "<": operator.lt, "<=": operator.le, "==": operator.eq,
-    "!=": operator.ne, ">": operator.gt, ">=": operator.ge,
-}  # fmt: skip
-_CONVERSIONS = (None, str, repr, ascii)
-_COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
-_FUNCTION_PARTS = {1: "defaults", 2: "kwdefaults", 4: "annotations", 8: "closure", 16: "annotate"}
-_INTRINSICS = {"INTRINSIC_UNARY_POSITIVE": operator.pos, "INTRINSIC_LIST_TO_TUPLE": tuple}
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
-
-_IGNORED = {"NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "COPY_FREE_VARS", "NOT_TAKEN", "KW_NAMES"}
-# Opcodes that are one operation with the same argument.
-_RENAMED = {
-    **dict.fromkeys(["LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW"], Operation.LOAD),
-    **dict.fromkeys(["POP_TOP", "POP_ITER"], Operation.POP),
-    "LOAD_CLOSURE": Operation.LOAD,
-    "LOAD_FAST_AND_CLEAR": Operation.TAKE,
-    "STORE_FAST": Operation.STORE,
-    "COPY": Operation.COPY,
-    "SWAP": Operation.SWAP,
-    "LOAD_SMALL_INT": Operation.CONSTANT,
-    "RETURN_VALUE": Operation.RETURN,
-    "RETURN_GENERATOR": Operation.RECEIVE,
-    "PUSH_EXC_INFO": Operation.BEGIN_HANDLER,
-    "POP_EXCEPT": Operation.END_HANDLER,
-}
-_PAIRS = {
-    "LOAD_FAST_LOAD_FAST": (Operation.LOAD, Operation.LOAD),
-    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": (Operation.LOAD, Operation.LOAD),
-    "STORE_FAST_LOAD_FAST": (Operation.STORE, Operation.LOAD),
-    "STORE_FAST_STORE_FAST": (Operation.STORE, Operation.STORE),
-}
-_CONSTANTS = {
-    "PUSH_NULL": NULL,
-    "LOAD_ASSERTION_ERROR": AssertionError,
-    "LOAD_BUILD_CLASS": builtins.__build_class__,
-}
-# Opcodes that call a function on so many values, or on as many as their argument says.
-_APPLIED: dict[str, tuple[Callable[..., Any], int | None]] = {
-    "UNARY_POSITIVE": (operator.pos, 1),
-    "UNARY_NEGATIVE": (operator.neg, 1),
-    "UNARY_INVERT": (operator.invert, 1),
-    "TO_BOOL": (operator.truth, 1),
-    "BINARY_SUBSCR": (operator.getitem, 2),
-    "GET_ITER": (iter, 1),
-    "GET_YIELD_FROM_ITER": (iter, 1),
-    "LIST_TO_TUPLE": (tuple, 1),
-    "FORMAT_SIMPLE": (format, 1),
-    "FORMAT_WITH_SPEC": (format, 2),
-    "BUILD_TUPLE": (semantics.build_tuple, None),
-    "BUILD_LIST": (semantics.build_list, None),
-    "BUILD_SET": (semantics.build_set, None),
-    "BUILD_STRING": (semantics.build_string, None),
-    "BUILD_SLICE": (slice, None),
-}
-# Opcodes that add to the container that lies as deep as their argument says.
-_ADDING: dict[str, tuple[Callable[..., Any], int]] = {
-    "LIST_APPEND": (list.append, 1),
-    "LIST_EXTEND": (list.extend, 1),
-    "SET_ADD": (set.add, 1),
-    "SET_UPDATE": (set.update, 1),
-    "MAP_ADD": (dict.__setitem__, 2),
-    "DICT_UPDATE": (semantics.update_dict, 1),
-    "DICT_MERGE": (semantics.merge_keywords, 1),
-}
 
 
 def decode(code: types.CodeType) -> Code:
@@ -168,23 +96,23 @@ class _Decoder:
         return earlier[-min(distance, len(earlier))]
 
     def _translate(self, name: str, argument: int, value: Any) -> None:
-        if name in _RENAMED:
-            self._emit(_RENAMED[name], argument)
-        elif name in _PAIRS:
-            self._emit(_PAIRS[name][0], argument >> 4)
-            self._emit(_PAIRS[name][1], argument & 15)
-        elif name in _CONSTANTS:
-            self._emit(Operation.CONSTANT, _CONSTANTS[name])
-        elif name in _APPLIED:
-            function, size = _APPLIED[name]
+        if name in opcodes.RENAMED:
+            self._emit(opcodes.RENAMED[name], argument)
+        elif name in opcodes.PAIRS:
+            self._emit(opcodes.PAIRS[name][0], argument >> 4)
+            self._emit(opcodes.PAIRS[name][1], argument & 15)
+        elif name in opcodes.CONSTANTS:
+            self._emit(Operation.CONSTANT, opcodes.CONSTANTS[name])
+        elif name in opcodes.APPLIED:
+            function, size = opcodes.APPLIED[name]
             self._apply(function, argument if size is None else size)
-        elif name in _ADDING:
-            function, size = _ADDING[name]
+        elif name in opcodes.ADDING:
+            function, size = opcodes.ADDING[name]
             self._emit(Operation.COPY, argument + size)
             self._perform(function, size + 1, order=(size, *range(size)))
         elif "JUMP" in name:
             self._jump(name, value)
-        elif name not in _IGNORED:
+        elif name not in opcodes.IGNORED:
             rule = getattr(self, f"_{name.lower()}", None)
             if rule is None:
                 raise Undecodable(f"uses the instruction {name}")
@@ -210,7 +138,7 @@ class _Decoder:
         self._emit(Operation.CONSTANT, value)
 
     def _load_common_constant(self, argument: int, value: Any) -> None:
-        self._emit(Operation.CONSTANT, _COMMON_CONSTANTS[argument])
+        self._emit(Operation.CONSTANT, opcodes.COMMON_CONSTANTS[argument])
 
     def _return_const(self, argument: int, value: Any) -> None:
         self._emit(Operation.CONSTANT, value)
@@ -296,10 +224,10 @@ class _Decoder:
         self._apply(operator.is_, 1, False)
 
     def _binary_op(self, argument: int, value: Any) -> None:
-        self._apply(_BINARY[argument], 2)
+        self._apply(opcodes.BINARY[argument], 2)
 
     def _compare_op(self, argument: int, symbol: str) -> None:
-        self._apply(_COMPARISONS[symbol], 2)
+        self._apply(opcodes.COMPARISONS[symbol], 2)
         if argument & 16 and VERSION >= (3, 13):
             self._apply(operator.truth, 1)
 
@@ -327,8 +255,8 @@ class _Decoder:
 
     def _call_intrinsic_1(self, argument: int, value: Any) -> None:
         name = self.source[self.index].argrepr
-        if name in _INTRINSICS:
-            self._apply(_INTRINSICS[name], 1)
+        if name in opcodes.INTRINSICS:
+            self._apply(opcodes.INTRINSICS[name], 1)
         elif name != "INTRINSIC_STOPITERATION_ERROR":
             raise Undecodable(f"uses the instruction {name}")
 
@@ -347,7 +275,7 @@ class _Decoder:
         self._emit(Operation.SPREAD)
 
     def _convert_value(self, argument: int, value: Any) -> None:
-        self._apply(_CONVERSIONS[argument], 1)
+        self._apply(opcodes.CONVERSIONS[argument], 1)
 
     def _format_value(self, argument: int, value: Any) -> None:
         size = 2 if argument & 4 else 1
@@ -361,11 +289,11 @@ class _Decoder:
 
     def _make_function(self, flags: int, value: Any) -> None:
         """Since 3.13 the parts are set one by one, but a closure cannot be set afterwards."""
-        parts = [name for flag, name in _FUNCTION_PARTS.items() if flags & flag]
+        parts = [name for flag, name in opcodes.FUNCTION_PARTS.items() if flags & flag]
         for later in self.source[self.index + 1 : self.index + 6]:
             if later.opname != "SET_FUNCTION_ATTRIBUTE":
                 break
-            parts.insert(0, _FUNCTION_PARTS[later.arg or 0])
+            parts.insert(0, opcodes.FUNCTION_PARTS[later.arg or 0])
         self._emit(Operation.GLOBALS)
         self._apply(semantics.define_function, len(parts) + 2, tuple(parts))
 
@@ -426,8 +354,11 @@ class _Decoder:
         self._emit(Operation.POP)
 
     def _yield_value(self, argument: int, value: Any) -> None:
-        self._emit(Operation.YIELD)
-        if self._before().opname != "SEND":  # which passes an exception on
+        if self._before().opname == "SEND":  # which passes a thrown exception on
+            self.handler = self.output[-1].handler
+            self._emit(Operation.YIELD)
+        else:
+            self._emit(Operation.YIELD)
             self._emit(Operation.RECEIVE)
 
     def _cleanup_throw(self, argument: int, value: Any) -> None:

@@ -36,13 +36,13 @@ class Interpreter:
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Return the result, or a `Frame` that will give it. Failures are `Raised`."""
         try:
-            return native.call_from(self.frames[-1], function, args, kwargs, self.handled())
+            return native.call_from(self.frames, function, args, kwargs, self.handled())
         except BaseException as error:
             native.drop_own_frames(error)
             raise Raised(error) from None
 
     def elements(self, sequence: Any) -> Sequence[Any]:
-        return sequence  # type: ignore[no-any-return]
+        return sequence
 
     def namespace(self, frame: Frame) -> dict[str, Any]:
         return frame.globals
@@ -73,8 +73,10 @@ class Interpreter:
             return
         except Raised as raised:
             error = raised.error
-        self._chain(error)
+        if error.__context__ is None:
+            self._chain(error)
         self._unwind(error)
+        del error  # its traceback may lead back to this very frame
 
     def handled(self) -> Any:
         for frame in reversed(self.frames):
@@ -98,7 +100,7 @@ class Interpreter:
 
     def _chain(self, error: BaseException) -> None:
         handled = self.handled()
-        if handled is not None and handled is not error and error.__context__ is None:
+        if handled is not None and handled is not error:
             link = handled
             while link.__context__ is not None and link.__context__ is not error:
                 link = link.__context__

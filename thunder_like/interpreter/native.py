@@ -1,58 +1,70 @@
 """Makes interpreted frames visible to native code: in tracebacks, warnings and `sys.exc_info`."""
 
 import functools
-import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunder_like.interpreter.frames import Frame
-from thunder_like.interpreter.instructions import Code
+from thunder_like.interpreter.instructions import Code, Operation
 
 _CALLER = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+# A generator's frame refers to no caller, so a traceback made of these keeps nothing alive.
+_IDLER = (lambda: (yield)).__code__
 # An entry of a line table: one instruction, on the same line, without columns.
 _SAME_LINE = bytes([0b1110_1000, 0])
+# Enough for the `stacklevel` of warnings and logging, which is all that looks further up.
+_MOST_CALLERS = 4
 
 
 @functools.lru_cache(maxsize=4096)
-def _caller_code(code: Code, line: int) -> types.CodeType:
+def _placed(template: types.CodeType, code: Code, line: int) -> types.CodeType:
     original = code.original
-    return _CALLER.replace(
+    return template.replace(
         co_filename=original.co_filename,
         co_name=original.co_name,
         co_qualname=original.co_qualname,
         co_firstlineno=line,
-        co_linetable=_SAME_LINE * (len(_CALLER.co_code) // 2),
+        co_linetable=_SAME_LINE * (len(template.co_code) // 2),
     )
 
 
+def _impersonating(frame: Frame, template: types.CodeType) -> types.FunctionType:
+    """A real function that has the frame's file, name, line and globals."""
+    return types.FunctionType(_placed(template, frame.code, frame.line), frame.globals)
+
+
 def call_from(
-    frame: Frame,
+    frames: Sequence[Frame],
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    handled: BaseException | None = None,
+    handled: BaseException | None,
 ) -> Any:
-    """Call a function from a real frame that has this one's file, line and globals."""
-    caller = types.FunctionType(_caller_code(frame.code, frame.line), frame.globals)
+    """Call a function from real frames that look like the innermost of these."""
+    top = frames[-1]
+    is_call = top.code.instructions[top.position - 1].operation is Operation.CALL
+    for frame in reversed(frames[-_MOST_CALLERS:]) if is_call else (top,):
+        function, args, kwargs = _impersonating(frame, _CALLER), (function, args, kwargs), {}
     if handled is None:
-        return caller(function, args, kwargs)
+        return function(*args)
     traceback, context = handled.__traceback__, handled.__context__
     try:
         raise handled
     except BaseException:
         handled.__traceback__, handled.__context__ = traceback, context
-        return caller(function, args, kwargs)
+        return function(*args)
 
 
 def drop_own_frames(error: BaseException) -> None:
-    """Remove the interpreter's frames, and that of `call_from`, from the top of a traceback."""
+    """Remove the interpreter's frames, and those of `call_from`, from the top of a traceback."""
     traceback = error.__traceback__
-    while traceback is not None and traceback.tb_frame.f_code.co_code != _CALLER.co_code:
-        traceback = traceback.tb_next
-    error.__traceback__ = traceback and traceback.tb_next
+    for is_caller in (False, True):
+        while traceback and (traceback.tb_frame.f_code.co_code == _CALLER.co_code) is is_caller:
+            traceback = traceback.tb_next
+    error.__traceback__ = traceback
 
 
 def add_to_traceback(error: BaseException, frame: Frame) -> None:
-    real = call_from(frame, sys._getframe, (), {})
-    error.__traceback__ = types.TracebackType(error.__traceback__, real, real.f_lasti, frame.line)
+    real = _impersonating(frame, _IDLER)().gi_frame
+    error.__traceback__ = types.TracebackType(error.__traceback__, real, 0, frame.line)

@@ -32,7 +32,7 @@ class Compiler:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.entry = Place(History(options.dynamic))
+        self.entry = Place(History(options.dynamic, options.fullgraph))
         self.places: dict[Any, Place] = {}
         self.calls = self.misses = 0
         self.latest: Sequence[Segment] = ()  # those that the latest call ran
@@ -120,7 +120,8 @@ class _Call:
                 return interpreter.outcome()
             key = tuple([frame_key(frame) for frame in interpreter.frames])
             if key not in compiler.places:
-                compiler.places.setdefault(key, Place(History(self._options.dynamic)))
+                history = History(self._options.dynamic, self._options.fullgraph)
+                compiler.places.setdefault(key, Place(history))
             segment, found = self._find(compiler.places[key])
 
     def _run_natively(self, segment: Segment | None) -> Any:

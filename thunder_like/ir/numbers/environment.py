@@ -156,7 +156,8 @@ class Environment:
     def compare(self, relation: str, left: Any, right: Any) -> bool:
         """See Note [Comparing numbers]."""
         if not (is_number(left) and is_number(right)):
-            raise TypeError(f"cannot compare {left!r} with {right!r}")
+            # Such as an IntEnum or a NumPy number. Anything else raises Python's own error.
+            return bool(COMPARISONS[relation](specialize(left), specialize(right)))
         answer = self.settled(relation, left, right)
         if answer is not None:
             return answer

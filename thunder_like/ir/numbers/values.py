@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ class NumberProxy:
         return id(self) >> 4
 
     def __eq__(self, other: object) -> bool:
-        return is_number(other) and self.environment.compare("==", self, other)
+        return isinstance(other, NumberProxy | numbers.Number) and self.environment.compare("==", self, other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
