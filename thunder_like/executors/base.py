@@ -25,6 +25,10 @@ class Executor:
     """
 
     name: str
+    # Whether the results of compiled regions are checked and given the right strides and memory
+    # of their own, and whether a region that raises passes to the executors further down. Turning
+    # this off saves microseconds, and lets results take the memory of the inputs in `region.spent`.
+    supervised = True
 
     def __init__(self, name: str) -> None:
         if not (name.isascii() and name.isidentifier()):
@@ -50,13 +54,13 @@ class Executor:
         """Whether the line may join a region that `compile` is given."""
         return False
 
-    def compile(self, region: Trace) -> Callable[..., Any]:
+    def compile(self, region: Trace) -> Callable[..., Any] | None:
         """Return a function from the region's inputs to the tuple of its outputs.
 
         The inputs are tensors, then every number variable that the region mentions. Each output
         is a new tensor with its proxy's strides, and never a view; only the result of a
-        `prims.write` is the tensor that it overwrote. It may take the memory of an input in
-        `region.spent`. If this raises, the region's lines go to the executors further down.
+        `prims.write` is the tensor that it overwrote. Returning None leaves the region's lines to
+        the executors further down. So does raising, with a warning.
         """
         raise NotImplementedError(f"{self.name} fuses lines but does not compile them")
 

@@ -25,7 +25,9 @@ def is_fused(executors: Sequence[Executor], line: BoundSymbol) -> bool:
     return any(executor.can_fuse(line) for executor in executors)
 
 
-def claim(trace: Trace, executors: Sequence[Executor], complain: Complain, reclaim: Reclaim) -> Trace:
+def claim(
+    trace: Trace, executors: Sequence[Executor], complain: Complain, reclaim: Reclaim
+) -> Trace:
     """Return the trace as it will run."""
     for position, executor in enumerate(executors):
         pass_on = functools.partial(reclaim, executors=executors[position + 1 :])
@@ -80,14 +82,18 @@ class _Claim:
         """An executor can be sure only of its own results that nobody else holds them."""
         if line is None or line.has(Tag.CONSTANT):
             return False
-        return line.executor == self.executor.name if line.executor else self.executor.can_fuse(line)
+        return (
+            line.executor == self.executor.name if line.executor else self.executor.can_fuse(line)
+        )
 
     def fuse(self, region: Region, trace: Trace) -> list[BoundSymbol]:
         name = self.executor.name
         location = next((line.location for line in region.lines if line.location), None)
         dying = () if self.executor.supervised else region.dying
         spent = frozenset(x for x in dying if self.is_own(trace.producers.get(x)))
-        body = Trace("region", region.inputs, region.lines, region.outputs, trace.names, spent=spent)
+        body = Trace(
+            "region", region.inputs, region.lines, region.outputs, trace.names, spent=spent
+        )
         key = region_key(body)
         if key not in self.compiled:
             self.compiled[key] = self.compile(body, location)

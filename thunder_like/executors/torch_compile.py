@@ -8,9 +8,18 @@ import torch
 
 from thunder_like.executors.base import Executor
 from thunder_like.ir import BoundSymbol, FloatProxy, NumberProxy, Symbol, Tag, Trace, building
-from thunder_like.ir.proxies import tensors_in
-from thunder_like.ops import prims
-from thunder_like.ops.lowering import lower_to_prims
+from thunder_like.ops import aten, prims
+from thunder_like.ops.lowering import lower_to_prims, prims_of
+
+# Inductor calls the same library kernels for these as eager does.
+_LIBRARY_CALLS = {
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.baddbmm.default,
+}
 
 
 class TorchCompileExecutor(Executor):
@@ -25,35 +34,42 @@ class TorchCompileExecutor(Executor):
         # Its kernels answer a bad index by aborting the process, where eager raises.
         if line.has(Tag.MAY_RAISE) and not all(x.dtype.is_floating_point for x in line.inputs):
             return False
-        types = self._device_types
-        if types is not None and any(x.device.type not in types for x in line.outputs):
+        tensors, types = (*line.inputs, *line.outputs), self._device_types
+        if types is not None and any(x.device.type not in types for x in tensors):
             return False
-        if any(x.dtype.is_complex for x in (*line.inputs, *line.outputs)):
+        if any(x.dtype.is_complex for x in tensors):
             return False
         if any(isinstance(proxy, FloatProxy) for proxy in line.uses):
             return False  # Dynamo would compile again for each value
-        namespace = getattr(line.symbol.operator, "namespace", None)
-        return namespace == "aten" or line.symbol.decompose is not None or line.symbol is prims.relayout
+        return _is_aten(line) or prims_of(line) is not None
 
-    def compile(self, region: Trace) -> Callable[..., Any]:
+    def compile(self, region: Trace) -> Callable[..., Any] | None:
+        if all(line.has(Tag.VIEW) or line.symbol in _LIBRARY_CALLS for line in region.lines):
+            return None
         with building(region.names) as built:
             for line in region.lines:
-                built.lines += _in_torch_terms(line, region)
-            # Inductor keeps the strides of results, and this makes each a new tensor too.
-            output = tuple(prims.relayout(x, x.strides) for x in region.output)
-        function = region.derive("", built.lines, output=output).function
+                _add_in_torch_terms(line, region, built.lines)
+        function = region.derive("", built.lines).function
         dynamic = any(isinstance(proxy, NumberProxy) for proxy in region.inputs)
         options: dict[str, Any] = {"emulate_precision_casts": True}
         return torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)
 
 
-def _in_torch_terms(line: BoundSymbol, region: Trace) -> list[BoundSymbol]:
-    """Lines whose functions Dynamo can trace, which our quicker bindings are not."""
-    operator = line.symbol.operator
-    if operator is not None:
-        return [replace(line, symbol=Symbol(f"torch.ops.{operator}", operator))]
-    if line.symbol is prims.relayout:
-        return [line]
-    lowered = lower_to_prims(region.derive("", [line], output=line.output))
-    pairs = zip(tensors_in(lowered.output), line.outputs, strict=True)
-    return lowered.lines + [BoundSymbol(prims.relayout, (x, y.strides), {}, y) for x, y in pairs]
+def _is_aten(line: BoundSymbol) -> bool:
+    return getattr(line.symbol.operator, "namespace", None) == "aten"
+
+
+def _add_in_torch_terms(line: BoundSymbol, region: Trace, lines: list[BoundSymbol]) -> None:
+    """Add lines whose functions Dynamo can trace, which our quicker bindings are not.
+
+    Dynamo takes layouts from meta kernels, which are not always eager's, so a line whose layout is
+    in doubt has it checked. Otherwise a view further on could be refused.
+    """
+    if _is_aten(line):
+        symbol = Symbol(f"torch.ops.{line.symbol.operator}", line.symbol.operator)
+        lines.append(replace(line, symbol=symbol, check_layout=not line.has(Tag.VIEW)))
+        return
+    lowered = lower_to_prims(region.derive("", [line], output=tuple(line.outputs)))
+    lines += lowered.lines
+    for value, x in zip(lowered.output, line.outputs, strict=True):
+        lines.append(BoundSymbol(prims.relayout, (value, x.strides), {}, x))

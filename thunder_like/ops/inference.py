@@ -24,6 +24,8 @@ from thunder_like.ops.symbolic import from_torch, to_torch
 
 CPU = torch.device("cpu")
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+# Operators with sizes among their results. In a trace those are None.
+RETURNING_SIZES: set[Any] = set()
 _MOST_REMEMBERED = 20_000
 _remembered: dict[Any, Any] = {}
 
@@ -157,9 +159,8 @@ def _laid_out_like(x: TensorProxy | None, example: Any, operator: Any) -> Tensor
 
 def _remembered_static(operator: Any, arguments: Any) -> Any:
     key = structure_key(arguments, lambda tensor: (tensor.signature, tensor.offset))
-    result = _remember(
-        (operator, key, torch.get_default_dtype()), functools.partial(_static, operator, arguments)
-    )
+    modes = torch.get_default_dtype(), torch.is_grad_enabled()
+    result = _remember((operator, key, modes), functools.partial(_static, operator, arguments))
     return map_leaves(lambda x: x.viewed(x.shape, x.strides) if x is not None else x, result)
 
 
@@ -223,7 +224,7 @@ def _run_on(operator: Any, arguments: Any, place: str) -> Any:
         return tensor if place == "meta" else tensor.fill_(0.5)
 
     def proxy(result: Any) -> TensorProxy | None:
-        if result is None:
+        if result is None or (operator in RETURNING_SIZES and not torch.is_tensor(result)):
             return None
         if not isinstance(result, torch.Tensor):
             raise Unsupported(f"{operator} returns a Python value")
