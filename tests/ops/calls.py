@@ -453,11 +453,18 @@ def resizing_gradient(draw, rank, nearest):
     return draw.tensor([*x.shape[:2], *sizes], x.dtype), sizes, list(x.shape), *rest
 
 
-for _name in (
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d "
-    "_upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d "
-    "upsample_bicubic2d upsample_trilinear3d"
-).split():
+for _name in [
+    "upsample_nearest1d",
+    "upsample_nearest2d",
+    "upsample_nearest3d",
+    "_upsample_nearest_exact1d",
+    "_upsample_nearest_exact2d",
+    "_upsample_nearest_exact3d",
+    "upsample_linear1d",
+    "upsample_bilinear2d",
+    "upsample_bicubic2d",
+    "upsample_trilinear3d",
+]:
     _kind = int(_name[-2]), "nearest" in _name
     calls(_name)(lambda d, kind=_kind: resizing(d, *kind))
     calls(f"{_name}_backward")(lambda d, kind=_kind: resizing_gradient(d, *kind))

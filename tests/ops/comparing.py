@@ -1,5 +1,8 @@
 """What it means for a result to be eager's."""
 
+import contextlib
+import functools
+
 import torch
 
 from thunder_like.ir.proxies import leaves, map_leaves
@@ -68,26 +71,6 @@ def copied(value):
     return map_tensors(copy, value)
 
 
-def _sharing(results, operands):
-    """Which of the tensors are in the same memory."""
-    places = [
-        x.untyped_storage().data_ptr() if x.layout == torch.strided and x.numel() else None
-        for x in (*operands, *results)
-    ]
-    return [place and places.index(place) for place in places]
-
-
-def _gradients(results, operands):
-    """Those of the leaves. Operands that were overwritten count as results."""
-    results = [x for x in (*results, *operands) if x.grad_fn is not None]
-    operands = [x for x in operands if x.requires_grad and x.is_leaf]
-    if not results or not operands or any(x.layout != torch.strided for x in results):
-        return []
-    generator = torch.Generator().manual_seed(0)
-    cotangents = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in results]
-    return torch.autograd.grad(results, operands, cotangents, allow_unused=True)
-
-
 def eager_error(function, args, kwargs=None):
     """The type of what a call raises, or None."""
     args, kwargs = copied((args, kwargs or {}))
@@ -98,37 +81,70 @@ def eager_error(function, args, kwargs=None):
     return None
 
 
+class _Call:
+    """All that one call can be seen to do."""
+
+    def __init__(self, function, args, kwargs):
+        args, kwargs = copied((args, kwargs))
+        torch.manual_seed(0)
+        self.results = leaves(function(*args, **kwargs))
+        self.operands = tensors((args, kwargs))
+
+    def sharing(self):
+        """Which of the tensors are in the same memory."""
+        places = [
+            x.untyped_storage().data_ptr() if x.layout == torch.strided and x.numel() else None
+            for x in tensors((self.operands, self.results))
+        ]
+        return [place and places.index(place) for place in places]
+
+    @functools.cached_property
+    def gradients(self):
+        """Those of the leaves. Operands that were overwritten count as results."""
+        results = [x for x in tensors((self.results, self.operands)) if x.grad_fn is not None]
+        operands = [x for x in self.operands if x.requires_grad and x.is_leaf]
+        if not results or not operands or any(x.layout != torch.strided for x in results):
+            return []
+        generator = torch.Generator().manual_seed(0)
+        cotangents = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in results]
+        found = torch.autograd.grad(results, operands, cotangents, allow_unused=True)
+        return [None if x is None else x.to_dense().contiguous() for x in found]
+
+
+def _in_double(x):
+    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+
+def _assert_as_accurate(actual, expected, exact):
+    """Where rounding errors grow, as in a sum that cancels, eager's own error is the measure."""
+    own, eagers = ((x.double() - exact).abs().max() for x in (actual, expected))
+    assert eagers <= 0.05 * max(exact.abs().max(), 1), "the difference is not one of rounding"
+    assert own <= 4 * eagers
+
+
 def assert_like_eager(compiled, function, args, kwargs=None, values=True):
     """Compare one call's results, their aliasing, its writes and its gradients."""
-    calls = []
-    for callee in (function, compiled):
-        arguments, keywords = copied((args, kwargs or {}))
-        torch.manual_seed(0)
-        calls.append((callee(*arguments, **keywords), tensors((arguments, keywords))))
-    (expected, operands), (actual, own_operands) = calls
-
-    def compare(actual, expected, gradient=False):
-        assert (actual is None) == (expected is None)
-        if expected is None:
-            return
-        if expected.layout != torch.strided or gradient:
-            actual, expected = actual.to_dense().contiguous(), expected.to_dense().contiguous()
-        assert_same_metadata(actual, expected)
-        assert gradient or actual.requires_grad == expected.requires_grad
-        if values:
-            assert_same_values(actual, expected, operands)
-
-    for mine, theirs in zip(leaves(actual), leaves(expected), strict=True):
-        if isinstance(theirs, torch.Tensor):
-            compare(mine, theirs)
-        else:
-            assert repr(mine) == repr(theirs)
-    for pair in zip(own_operands, operands, strict=True):
-        compare(*pair)
-    assert _sharing(tensors(actual), own_operands) == _sharing(tensors(expected), operands)
-    try:
-        gradients = _gradients(tensors(expected), operands)
-    except RuntimeError:
-        return
-    for pair in zip(_gradients(tensors(actual), own_operands), gradients, strict=True):
-        compare(*pair, gradient=True)
+    eager, own = (_Call(callee, args, kwargs or {}) for callee in (function, compiled))
+    assert own.sharing() == eager.sharing()
+    parts = ["results", "operands"]
+    with contextlib.suppress(RuntimeError):  # eager has no derivative
+        parts += ["gradients"] if eager.gradients else []
+    for part in parts:
+        pairs = zip(getattr(own, part), getattr(eager, part), strict=True)
+        for position, (actual, expected) in enumerate(pairs):
+            if not isinstance(expected, torch.Tensor) or actual is None:
+                assert repr(actual) == repr(expected)
+                continue
+            assert actual.requires_grad == expected.requires_grad
+            if expected.layout != torch.strided:
+                actual, expected = actual.to_dense(), expected.to_dense()
+            assert_same_metadata(actual, expected)
+            if not values:
+                continue
+            try:
+                assert_same_values(actual, expected, eager.operands)
+            except AssertionError:
+                if expected.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+                    raise
+                precise = _Call(function, *map_tensors(_in_double, (args, kwargs or {})))
+                _assert_as_accurate(actual, expected, getattr(precise, part)[position])

@@ -5,6 +5,7 @@
 
 import argparse
 import collections
+import itertools
 import os
 import random
 import re
@@ -79,6 +80,18 @@ def check_entry(name, count=None, dtype=None, in_place=False, **options):
     return reasons
 
 
+def check_errors(name, count=None, **options):
+    """The table's bad inputs must raise what they raise in eager."""
+    entry = TABLE[name]
+    for case in itertools.islice(
+        entry.error_inputs("cpu") if entry.error_inputs_func else (), count
+    ):
+        sample = case.sample_input
+        args = (sample.input, *sample.args)
+        raised = eager_error(thunder_like.jit(entry.op, **options), args, sample.kwargs)
+        assert raised is eager_error(entry.op, args, sample.kwargs), (raised, case.error_regex)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
@@ -88,12 +101,15 @@ def main():
     parser.add_argument("--dynamic", action="store_true", help="make sizes and numbers symbolic")
     parser.add_argument("--in-place", action="store_true", help="check the in-place variants")
     options = vars(parser.parse_args())
+    dtype, in_place = options.pop("dtype"), options.pop("in_place")
     os.environ.setdefault("THUNDER_LIKE_STRICT", "1")
     warnings.simplefilter("ignore")
     totals = collections.Counter()
     for name in filter(re.compile(options.pop("pattern")).search, TABLE):
         try:
-            reasons = check_entry(name, **options)
+            reasons = check_entry(name, dtype=dtype, in_place=in_place, **options)
+            if not (dtype or in_place):
+                check_errors(name, **options)
         except Exception:
             totals["wrong"] += 1
             print(f"WRONG {name}: {traceback.format_exc(limit=-2)}", flush=True)

@@ -53,6 +53,25 @@ def test_the_gates_of_a_recurrent_cell_are_never_put_together_again(cell, traini
         assert "scatter" not in traced(cell(4, 3), [torch.randn(2, 4, requires_grad=training)])
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_an_lstm_keeps_its_workspace_for_the_backward(training):
+    with torch.set_grad_enabled(training):
+        traced(nn.LSTM(4, 3, 2, bidirectional=True), [torch.randn(5, 2, 4, requires_grad=training)])
+
+
+def test_cpp_code_that_reads_a_tensors_memory_runs_natively():
+    layer = nn.LSTM(3, 4)
+
+    def function(x, lengths):
+        packed, _ = layer(nn.utils.rnn.pack_padded_sequence(x * 2, lengths))
+        return nn.utils.rnn.pad_packed_sequence(packed)[0] + 1
+
+    compiled = thunder_like.jit(function)
+    for lengths in ([4, 2], [3, 3]):
+        x = torch.randn(4, 2, 3, requires_grad=True)
+        assert_like_eager(compiled, function, [x, torch.tensor(lengths)])
+
+
 def test_a_write_to_an_unsafe_piece_shows_in_the_whole():
     def function(x):
         whole = x * 2

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.ops.operator_table import TABLE, check_entry
+from tests.ops.operator_table import TABLE, check_entry, check_errors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -14,6 +14,11 @@ SAMPLE = random.Random(0).sample(sorted(TABLE), 80)
 def test_a_sample_is_right_and_mostly_captured():
     broken = {name: reason for name in SAMPLE for reason in check_entry(name, 1) if reason}
     assert len(broken) <= 0.05 * len(SAMPLE), broken
+
+
+def test_bad_inputs_raise_eagers_errors():
+    for name in SAMPLE:
+        check_errors(name, 3)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunder_like
-from tests.ops.comparing import assert_like_eager
+from tests.ops.comparing import assert_like_eager, eager_error
 
 
 def floats(*shape):
@@ -66,6 +66,14 @@ CASES = {
     "numbers": (
         lambda x, a: (a - x, x.add(x, alpha=a), torch.where(x > a, x, a), x * int(a + 2)),
         lambda n: [floats(3, 4), n / 3],
+    ),
+    "tensor of numbers": (
+        lambda x, n, a: (
+            torch.tensor([[n], [len(x)]]),
+            torch.tensor((a, 1)),
+            x * torch.as_tensor(a),
+        ),
+        lambda n: [floats(n), n + 1, n / 3],
     ),
     "attention": (
         attend,
@@ -122,6 +130,25 @@ def test_sizes_0_and_1_get_compilations_of_their_own():
     for size in (3, 1, 0, 5, 1, 0):
         assert_like_eager(compiled, function, [floats(size, 4)])
     assert thunder_like.cache_misses(compiled) == 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "numbers"),
+    [
+        (torch.uint8, (3, 200, 300, -300, 7)),
+        (torch.int64, (3, 2**40, 2**63, 2**70)),
+        (torch.float16, (0.5, 1e39, math.inf, math.nan, 2.0)),
+    ],
+)
+def test_a_number_that_overflows_is_treated_as_in_eager(dtype, numbers):
+    x = torch.arange(5).to(dtype)
+    for function in (lambda x, n: torch.full_like(x, n) * x, lambda x, n: (x + n) * x):
+        compiled = thunder_like.jit(function, dynamic=True)
+        for number in numbers:
+            if error := eager_error(function, (x, number)):
+                assert eager_error(compiled, (x, number)) is error
+            else:
+                assert_like_eager(compiled, function, (x, number))
 
 
 def test_what_torch_cannot_do_with_symbolic_sizes_is_still_one_trace():

@@ -88,7 +88,9 @@ def _convolution(x: TensorProxy, weight: TensorProxy, bias: TensorProxy | None, 
         return NotImplemented
     settings = _settings(x, *rest)
     stride, padding, dilation, transposed, output_padding, groups = settings
-    if groups <= 0 or min(*stride, *dilation) <= 0 or min(*padding, *output_padding) < 0:
+    if any(n <= 0 for n in (groups, *stride, *dilation)) or any(
+        n < 0 for n in (*padding, *output_padding)
+    ):
         raise RuntimeError("a stride, dilation, padding or group count is out of range")
     incoming, outgoing = weight.shape[1] * groups, weight.shape[0]
     if transposed:

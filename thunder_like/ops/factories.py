@@ -9,6 +9,7 @@ import torch
 
 from thunder_like.ir import NumberProxy, Shape, Size, Symbol, Tag, TensorProxy, Unsupported
 from thunder_like.ir.numbers import hint, same
+from thunder_like.ir.proxies import leaves, map_leaves
 from thunder_like.ir.strides import (
     broadcast_shapes,
     channels_last_strides,
@@ -16,8 +17,8 @@ from thunder_like.ir.strides import (
 )
 from thunder_like.ops import prims, structure
 from thunder_like.ops.inference import CPU, preserved_strides, promoted_dtype
-from thunder_like.ops.pointwise import always_fits
-from thunder_like.ops.registry import aten, decomposition, gradient, shape_rule
+from thunder_like.ops.registry import SUBSTITUTES, aten, decomposition, gradient, shape_rule
+from thunder_like.ops.symbolic import from_torch
 from thunder_like.ops.terms import Term, as_term, call, formula, is_ordinary
 
 _FRESH = Tag.CHEAP | Tag.EXACT_LAYOUT
@@ -101,7 +102,7 @@ def _factory(symbol: Symbol, make: Any, value: Any = _GIVEN) -> None:
         if not is_ordinary(number):
             return NotImplemented
         result = make(*args, **options)
-        if not (is_ordinary(result) and always_fits(number, result.dtype)):
+        if not is_ordinary(result):
             return NotImplemented
         return prims.full(result.shape, number, result.dtype, result.device)
 
@@ -159,6 +160,24 @@ def _arange(*bounds: Any, **options: Any) -> Any:
         steps = steps.to(torch.float64)
     steps = steps if same(step, 1) else steps * step
     return (steps if same(start, 0) else steps + start).proxy
+
+
+def _from_numbers(build: Any, /, data: Any, *args: Any, **options: Any) -> Any:
+    """`torch.tensor([position])` would turn a symbolic number into a constant."""
+    numbers = leaves(data)
+    if args or not any(isinstance(x, torch.SymInt | torch.SymFloat) for x in numbers):
+        return build(data, *args, **options)
+    if not all(isinstance(x, int | float | torch.SymInt | torch.SymFloat) for x in numbers):
+        return build(data, **options)
+    like = build(map_leaves(lambda x: hint(from_torch(x)), data), **options)
+    if like.requires_grad:
+        return build(data, **options)
+    parts = [like.new_full((1,), number) for number in numbers]
+    return torch.ops.aten._unsafe_view.default(torch.cat(parts), like.shape)
+
+
+for _build in (torch.tensor, torch.as_tensor):
+    SUBSTITUTES[_build] = functools.partial(_from_numbers, _build)
 
 
 shape_rule(aten.clone.default, tags=Tag.POINTWISE | Tag.EXACT_LAYOUT, run=torch.clone)(new_like)

@@ -254,6 +254,16 @@ def _addcdiv(x: Term, y: Term, z: Term, *, value: Any = 1) -> Any:
     return x + scaled(y, value) / z
 
 
+@gradient(aten.lerp.Scalar)
+def _lerp_gradient(
+    needs: Any, cotangent: Any, output: Any, start: Any, end: Any, weight: Any
+) -> Any:
+    """Torch's formula would turn a symbolic weight into a constant."""
+    if isinstance(weight, complex):
+        return NotImplemented
+    return aten.mul.Tensor(cotangent, 1 - weight), aten.mul.Tensor(cotangent, weight)
+
+
 @elementwise(aten.lerp.Scalar, operands=2)
 @elementwise(aten.lerp.Tensor, operands=3)
 def _lerp(start: Term, end: Term, weight: Any) -> Any:
@@ -272,16 +282,6 @@ def _where(condition: Term, x: Term, y: Term) -> Any:
     return condition.to(torch.bool).where(x.to(dtype).wide(), y.to(dtype).wide())
 
 
-def always_fits(value: Any, dtype: torch.dtype) -> bool:
-    """Eager refuses to fill with a number that overflows, and a proxy's value is not known."""
-    if type(value) is Term:
-        return value.dtype == dtype
-    wide = (torch.float32, torch.float64, torch.bfloat16, torch.bool)
-    if not isinstance(value, NumberProxy) or dtype in wide:
-        return True
-    return dtype == torch.int64 and type(value.hint) is int
-
-
 def _infer_masked_fill(operator: Any, x: TensorProxy, mask: TensorProxy, value: Any) -> Any:
     if type(value) is TensorProxy and value.ndim:
         raise RuntimeError("the value must have no dimensions")
@@ -296,6 +296,6 @@ for _symbol in overloads("masked_fill", "Scalar", "Tensor"):
 
 @formula(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def _masked_fill(x: Term, mask: Term, value: Any) -> Any:
-    if not always_fits(value, x.dtype):
-        return NotImplemented
+    if type(value) is Term and value.dtype != x.dtype:
+        return NotImplemented  # eager refuses a value that overflows
     return mask.where(rounded(value, x.dtype, x.device), x.wide())

@@ -14,7 +14,6 @@ from thunder_like.ops import prims
 from thunder_like.ops.convolution import looks_channels_last
 from thunder_like.ops.factories import check_fill, new_like, new_tensor
 from thunder_like.ops.norms import suggested_strides
-from thunder_like.ops.pointwise import always_fits
 from thunder_like.ops.reductions import reduced_dims
 from thunder_like.ops.registry import aten, decomposition, shape_rule
 from thunder_like.ops.terms import Term, call, formula, is_ordinary, positions
@@ -108,8 +107,6 @@ def _infer_pad(x: TensorProxy, padding: Sequence[Size], value: Any = 0) -> Any:
 
 @formula(aten.constant_pad_nd.default)
 def _pad(x: Term, padding: Sequence[Size], value: Any = 0) -> Any:
-    if not always_fits(value, x.dtype):
-        return NotImplemented
     result = x.convert(x.dtype)
     for dim, before, after in _widths(x, padding):
         if before < 0 or after < 0:

@@ -17,14 +17,15 @@ from typing import Any
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Unsupported, builder
+from thunder_like.ir import BoundSymbol, NumberProxy, Symbol, TensorProxy, Unsupported, builder
 from thunder_like.ir.numbers import specialize
-from thunder_like.ir.proxies import leaves, map_leaves
+from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
 from thunder_like.ir.strides import contiguous_strides, is_dense
 from thunder_like.ops import prims, structure, views
 from thunder_like.ops.recording import aliasing, constants, foreign
 from thunder_like.ops.recording.aliasing import Alias, tracking
 from thunder_like.ops.recording.functional import functional_form
+from thunder_like.ops.recording.ranges import guard_ranges
 from thunder_like.ops.registry import EXPANSIONS, SUBSTITUTES, aten, bind, symbol_for
 from thunder_like.ops.symbolic import SYMBOLIC_TYPES, from_torch, to_torch
 
@@ -376,10 +377,13 @@ def _record(symbol: Symbol, args: Any, kwargs: Any) -> Any:
     args, kwargs = _operands((args, kwargs))
     if kwargs.get("layout") not in (None, torch.strided) or kwargs.get("pin_memory"):
         raise Unsupported("a sparse or pinned tensor")
-    if torch_internals.schema(symbol.operator).returns:
-        return symbol(*args, **kwargs)
-    builder().add(BoundSymbol(symbol, args, kwargs, None))
-    return None
+    if not torch_internals.schema(symbol.operator).returns:
+        builder().add(BoundSymbol(symbol, args, kwargs, None))
+        return None
+    result = symbol(*args, **kwargs)
+    if any(isinstance(argument, NumberProxy) for argument in (*args, *kwargs.values())):
+        guard_ranges(symbol.operator, args, kwargs, tensors_in(result)[0].dtype)
+    return result
 
 
 def _wrap_all(result: Any) -> Any:
