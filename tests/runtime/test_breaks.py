@@ -1,5 +1,8 @@
 """Calls that are several segments."""
 
+import collections.abc
+import copy
+
 import pytest
 import torch
 
@@ -107,3 +110,33 @@ def test_a_fault_of_the_compiler_warns_and_runs_natively(monkeypatch):
     with pytest.warns(UserWarning, match="KeyError") as caught:
         torch.testing.assert_close([f(x), f(x)], [x + 1, x + 1])
     assert len(caught) == 1
+
+
+def test_what_is_no_break():
+    class Rows(collections.abc.Sequence):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return [2.0, 3.0, 5.0][index]
+
+    class Settings:
+        def __init__(self):
+            self.sizes = self.same = [1, {"gain": 2.0}]
+
+    def scenario(jit):
+        settings = Settings()
+
+        @jit
+        def f(x):
+            twin = copy.deepcopy(settings)
+            twin.same[1]["gain"] *= 2
+            for row, _ in zip(Rows(), range(2), strict=False):  # drops a generator inside a `try`
+                x = x * row
+            return x * twin.sizes[1]["gain"], twin.sizes
+
+        results = [f(torch.ones(2)), f(torch.ones(2))]
+        settings.sizes[1]["gain"] = 7.0
+        return results, f(torch.ones(2)), settings.sizes
+
+    assert_like_eager(scenario, fullgraph=True)

@@ -1,7 +1,7 @@
 """What makes the interpreter a tracer: sources, guards, effects and torch calls."""
 
 # Importing these registers their handlers.
-from thunder_like.capture import autograd, containers, modules, operators, optimizers  # noqa: F401
+from thunder_like.capture import autograd, containers, copying, modules, operators, optimizers  # noqa: F401
 from thunder_like.capture.guards import Miss, why_missed
 from thunder_like.capture.handlers import substitute
 from thunder_like.capture.history import History
