@@ -70,7 +70,10 @@ def test_random_products(seed):
         (100, 1100, 1100, "columns", "rows"),  # several slabs, and several blocks across
         (30, 4500, 100, "rows", "columns"),  # transposed, with several slabs
         (50, 4099, 70, "columns", "rows"),  # the sum is split among workers
-        (2, 1030, 4200, "rows", "rows"),  # `right` streams
+        (70, 4099, 17, "rows", "rows"),  # likewise, transposed
+        (7, 1030, 4200, "rows", "rows"),  # `right` streams
+        (1, 1031, 421, "rows", "padded rows"),  # its rows are weighted
+        (4, 1031, 421, "columns", "rows"),
     ],
 )
 def test_products_of_many_blocks(rows, depth, columns, left, right):

@@ -1,6 +1,6 @@
-"""Generates products with very few rows, whose operands are both contiguous along the sum.
+"""Generates products with very few rows, which are as fast as `right` can be read.
 
-Such a product is as fast as `right` can be read, so vectors run along the sum. Nothing is packed.
+Nothing is packed. Memory is quickest when read as a few long streams that are far apart.
 """
 
 import functools
@@ -10,9 +10,10 @@ from collections.abc import Callable
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
-from thunder_like.executors.cpu.products.matrices import Arguments, Matrix
+from thunder_like.executors.cpu.products.matrices import Arguments, Matrix, along_row
 
 MOST_ROWS = 4
+_BYTES_AHEAD = 512
 
 
 @functools.cache
@@ -21,8 +22,8 @@ def dots_kernel(
 ) -> Callable[..., None]:
     """`launch(workers, numbers, None, out, *addends, left, right)`.
 
-    `numbers` holds the workers, batches, columns and depth, and then the strides.
-    `transposed` means that the kernel's `left` is the last tensor, not the one before.
+    Both operands are contiguous along the sum. `numbers` holds the workers, batches, columns and
+    depth, and then the strides. If `transposed`, the kernel's `left` is the last tensor.
     """
     k = Kernel()
     arguments, order = Arguments(k), -1 if transposed else 1
@@ -35,8 +36,7 @@ def dots_kernel(
     tasks = batches * groups
     with k.loop(k.first * tasks // workers, k.last * tasks // workers) as task:
         out, *extras, left, right = (operand.at(task // groups) for operand in operands)
-        first = task % groups * together
-        chosen = [k.minimum(first + n, columns - 1) for n in range(together)]
+        chosen = [k.minimum(task % groups + groups * n, columns - 1) for n in range(together)]
         sums = _dots(k, left, rows, [right.starting_at(0, n) for n in chosen], depth)
         for (row, n), value in sums.items():
             for extra in extras:
@@ -54,7 +54,7 @@ def _dots(
         sums = [k.variable(value) for value in initial]
         with k.loop(start, stop, lanes) as step:
             for column in columns if lanes > 1 else ():
-                k.prefetch(column.at(step, len(columns)))
+                k.prefetch(column.at(step + _BYTES_AHEAD // column.dtype.itemsize, 0))
             lefts = [left.load(row, step, lanes) for row in range(rows)]
             rights = [column.load(step, 0, lanes) for column in columns]
             for (row, n), total in zip(places, sums, strict=True):
@@ -65,3 +65,70 @@ def _dots(
     vectors = add_up(0, depth & -lanes, lanes, [k.constant(0, "float", lanes)] * len(places))
     scalars = add_up(depth & -lanes, depth, 1, [k.reduce(v, operator.add) for v in vectors])
     return dict(zip(places, scalars, strict=True))
+
+
+@functools.cache
+def weighted_rows_kernel(target: Target, dtype: torch.dtype, rows: int) -> Callable[..., None]:
+    """`launch(workers, numbers, None, partial_sums, left, right)`, for a `right` stored by rows.
+
+    Each worker does a part of the sum. `numbers` holds the workers, columns and depth, and then
+    the strides of the operands.
+    """
+    k = Kernel(target)
+    arguments, _, partial_sums = Arguments(k), k.pointer("float"), k.pointer("float")
+    workers, columns, depth = (arguments.number() for _ in range(3))
+    left, right = (arguments.batch(dtype, axis, rank=2).at() for axis in (None, 1))
+    streams = 4 if rows < 4 or target.registers > 16 else 3
+
+    def add_rows(sums: Matrix, steps: list[Value]) -> None:
+        weights = [[left.load(row, step) for step in steps] for row in range(rows)]
+        sources = [right.starting_at(step, 0) for step in steps]
+
+        def add(column: Value, lanes: int) -> None:
+            for source in sources if lanes > 1 else ():
+                k.prefetch(source.at(0, column + _BYTES_AHEAD // dtype.itemsize))
+            values = [source.load(0, column, lanes) for source in sources]
+            for row, (first, *others) in enumerate(weights):
+                total = first * values[0]
+                for weight, value in zip(others, values[1:], strict=True):
+                    total = k.fma(weight, value, total)
+                sums.store(row, column, sums.load(row, column, lanes) + total)
+
+        along_row(k, columns, add)
+
+    with k.loop(k.first, k.last) as worker:
+        sums = Matrix(partial_sums + worker * rows * columns, torch.float32, columns)
+        along_row(
+            k, columns * rows, lambda n, lanes: sums.store(0, n, k.constant(0, "float", lanes))
+        )
+        first, last = (n * depth // workers for n in (worker, worker + 1))
+        length = (last - first) // streams
+        with k.loop(first, first + length) as step:
+            add_rows(sums, [step + length * n for n in range(streams)])
+        with k.loop(first + length * streams, last) as step:
+            add_rows(sums, [step])
+    return compile_kernel(k)
+
+
+@functools.cache
+def total_kernel(target: Target, dtype: torch.dtype, addends: int) -> Callable[..., None]:
+    """`launch(workers, numbers, None, out, *addends, partial_sums)` adds up float32 matrices.
+
+    `numbers` holds the workers, how many matrices there are, their rows and columns, and then the
+    strides of the result and of the addends.
+    """
+    k = Kernel(target)
+    arguments, _ = Arguments(k), k.pointer("float")
+    workers, count, rows, columns = (arguments.number() for _ in range(4))
+    out, *extras = (arguments.batch(dtype, 1, rank=2).at() for _ in range(1 + addends))
+    partial_sums = Matrix(k.pointer("float"), torch.float32, columns)
+    with k.loop(k.first * rows // workers, k.last * rows // workers) as row:
+
+        def add(column: Value, lanes: int) -> None:
+            total = k.variable(partial_sums.load(row, column, lanes))
+            with k.loop(1, count) as part:
+                total.set(total.get() + partial_sums.load(part * rows + row, column, lanes))
+            out.store(row, column, sum((x.load(row, column, lanes) for x in extras), total.get()))
+
+        along_row(k, columns, add)
+    return compile_kernel(k)

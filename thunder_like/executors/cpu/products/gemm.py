@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_like.executors.cpu.elements import IN_MEMORY
-from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
+from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
 from thunder_like.executors.cpu.products.matrices import Arguments, Matrix, along_row, is_unit
 from thunder_like.executors.cpu.products.packing import pack
 from thunder_like.executors.cpu.products.tiles import LINE_WORDS, UNROLL, Tile
@@ -70,26 +69,6 @@ def gemm_kernel(variant: Variant) -> Callable[..., None]:
 
 def write_gemm(variant: Variant) -> Kernel:
     return _Writer(variant).write()
-
-
-@functools.cache
-def total_kernel(target: Target, dtype: torch.dtype) -> Callable[..., None]:
-    """`launch(workers, numbers, None, out, parts)` adds up float32 arrays, in their order."""
-    k = Kernel(target)
-    arguments, _ = Arguments(k), k.pointer("float")
-    workers, count, size = (arguments.number() for _ in range(3))
-    first, last = (n * size // workers for n in (k.first, k.last))
-    out = Matrix(k.pointer(IN_MEMORY[dtype]) + first, dtype, 0)
-    parts = Matrix(k.pointer("float") + first, torch.float32, size)
-
-    def add(position: Value, lanes: int) -> None:
-        total = k.variable(parts.load(0, position, lanes))
-        with k.loop(1, count) as part:
-            total.set(total.get() + parts.load(part, position, lanes))
-        out.store(0, position, total.get())
-
-    along_row(k, last - first, add)
-    return compile_kernel(k)
 
 
 class _Writer:

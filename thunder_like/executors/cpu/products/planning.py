@@ -72,7 +72,7 @@ class Problem(NamedTuple):
         sizes = self.batches, self.columns, self.rows, self.depth
         results = tuple(strides.transposed for strides in self.results)
         operands = self.right.transposed, self.left.transposed
-        return Problem(*sizes, results, *operands, self.workers, True)
+        return Problem(*sizes, results, *operands, self.workers, not self.is_transposed)
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -93,6 +93,8 @@ def plan_product(threads: Threads, target: Target, dtype: torch.dtype, *layouts:
         for way in (problem, problem.transposed):
             if way.rows <= dots.MOST_ROWS and way.left.column == way.right.row == 1:
                 return _plan_dots(way, result, dtype, target)
+        if _weighs_rows(problem, dtype):
+            return _plan_weighted_rows(problem, result, dtype, target)
         way = min(problem, problem.transposed, key=lambda way: _cycles(way, target))
         if _splits_sum(way):
             return _plan_split(way, result, dtype, target)
@@ -163,6 +165,46 @@ def _plan_dots(problem: Problem, result: Layout, dtype: torch.dtype, target: Tar
     return launching(launch, workers, numbers, 0, [Fresh(*result, dtype)])
 
 
+def _weighs_rows(problem: Problem, dtype: torch.dtype) -> bool:
+    is_large = problem.columns * problem.depth * dtype.itemsize > cache_bytes()
+    is_wide = problem.columns >= _SMALL_SIDE and problem.right.column == 1
+    is_deep = problem.depth >= _SHORT_SUM * problem.workers
+    return (
+        problem.batches == 1 and problem.rows <= dots.MOST_ROWS and is_large and is_wide and is_deep
+    )
+
+
+def _plan_weighted_rows(
+    problem: Problem, result: Layout, dtype: torch.dtype, target: Target
+) -> Plan:
+    _, rows, columns, depth, _, left, right, workers, _ = problem
+    launch = dots.weighted_rows_kernel(target, dtype, rows)
+    numbers = (workers, columns, depth, *left[1:], *right[1:])
+    partial_sums = Fresh((workers, rows, columns), (rows * columns, columns, 1), torch.float32)
+    first = launching(launch, workers, numbers, 0, [partial_sums])
+    return _totalled(first, workers, problem, Fresh(*result, dtype), target)
+
+
+def _totalled(first: Any, count: int, problem: Problem, result: Fresh, target: Target) -> Plan:
+    """`first(left, right)` gives `count` parts of the product, to which this adds the addends."""
+    _, rows, columns, _, results, *_ = problem
+    workers = min(problem.workers, rows, parts(rows * columns, _STREAM_WORDS))
+    launch = dots.total_kernel(target, result.dtype, len(results) - 1)
+    numbers = (workers, count, rows, columns, *(n for strides in results for n in strides[1:]))
+    second = launching(launch, workers, numbers, 0, [result])
+
+    def run(*tensors: torch.Tensor) -> Any:
+        return second(*tensors[:-2], first(*tensors[-2:]))
+
+    def recipe(*tensors: Any) -> Recipe:
+        earlier = first.recipe(*tensors[-2:])
+        later = second.recipe(*tensors[:-2], *earlier.results)
+        return Recipe(earlier.launches + later.launches, later.results)
+
+    run.recipe = recipe  # type: ignore[attr-defined]
+    return run
+
+
 def _cycles(problem: Problem, target: Target) -> float:
     _, rows, columns, depth, _, left, right, _, is_transposed = problem
     packing = columns * {1: 0.3, 0: 0.6, None: 2}[right.unit_axis]
@@ -173,9 +215,10 @@ def _cycles(problem: Problem, target: Target) -> float:
 
 def _splits_sum(problem: Problem) -> bool:
     """Workers that shared out a small result would each read and pack most of both operands."""
-    is_plain = problem.batches == len(problem.results) == 1
     side = max(problem.rows, problem.columns, _SLAB_DEPTH)
-    return is_plain and problem.workers > 1 and problem.depth >= 2 * side * problem.workers
+    return (
+        problem.batches == 1 and problem.workers > 1 and problem.depth >= 2 * side * problem.workers
+    )
 
 
 def _plan_split(problem: Problem, result: Layout, dtype: torch.dtype, target: Target) -> Plan:
@@ -190,21 +233,9 @@ def _plan_split(problem: Problem, result: Layout, dtype: torch.dtype, target: Ta
     )
     stacked = Layout((count, *result.shape), (size, *result.strides))
     last_depth = problem.depth - depth * (count - 1)
-    first: Any = _plan_tiles(split, stacked, dtype, torch.float32, target, last_depth)
-    workers = min(count, parts(size, _STREAM_WORDS))
-    launch = gemm.total_kernel(target, dtype)
-    second = launching(launch, workers, (workers, count, size), 0, [Fresh(*result, dtype)])
-
-    def recipe(*tensors: Any) -> Recipe:
-        partial_sums = first.recipe(*tensors)
-        total: Recipe = second.recipe(*partial_sums.results)
-        return Recipe(partial_sums.launches + total.launches, total.results)
-
-    def run(*tensors: torch.Tensor) -> Any:
-        return second(first(*tensors))
-
-    run.recipe = recipe  # type: ignore[attr-defined]
-    return run
+    first = _plan_tiles(split, stacked, dtype, torch.float32, target, last_depth)
+    upright = problem.transposed if problem.is_transposed else problem
+    return _totalled(first, count, upright, Fresh(*result, dtype), target)
 
 
 def _plan_tiles(

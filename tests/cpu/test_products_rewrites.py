@@ -1,0 +1,83 @@
+"""What happens to products in a trace: merging, shrinking and packing ahead of time."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import thunder_like
+from tests.cpu.fusing import Fused, leaf
+from tests.ops.comparing import assert_like_eager, assert_same_values
+from thunder_like.executors.cpu.native import current_target, using_target
+from thunder_like.executors.cpu.products import planning, prepacking
+
+
+@pytest.fixture(autouse=True)
+def _on_any_processor(monkeypatch):
+    for module in (planning, prepacking):
+        monkeypatch.setattr(module, "prefers_library", lambda *_: False)
+
+
+def lines_named(name, trace):
+    lines = [part for line in trace.lines for part in (line, *line.children)]
+    return [line for line in lines if line.symbol.name == name]
+
+
+def check(function, *args, **options):
+    fused = Fused(function, *args, **options)
+    for _ in range(2):
+        assert_like_eager(fused, function, args)
+    return fused
+
+
+def loop(xs, state, weight, bias):
+    for x in xs:
+        state = torch.addmm(bias, torch.cat([x, state], 1), weight / 8).tanh()
+    return (state,)
+
+
+def loop_operands(rows, order=None):
+    return torch.randn(6, rows, 30), torch.randn(rows, 50), leaf(80, 50, order=order), leaf(50)
+
+
+@pytest.mark.parametrize(("rows", "order"), [(8, (0, 1)), (13, (1, 0))])
+def test_a_weight_that_a_loop_shares(rows, order):
+    forward, backward = check(loop, *loop_operands(rows, order)).traces
+    assert len(lines_named("cpu_pack", forward)) == 1
+    assert len(lines_named("cpu_packed_mm", forward)) == 6
+    # Only the state needs a gradient, and the weight's is one product over all the steps.
+    assert [n.output.shape for n in lines_named("cpu_packed_mm", backward)] == [(rows, 50)] * 5
+
+
+def test_one_product_gives_a_shared_weights_gradient():
+    def repeated(xs, weight):
+        return (sum((x @ weight).tanh() for x in xs),)
+
+    backward = check(repeated, torch.randn(5, 3, 40), leaf(40, 50)).traces[1]
+    assert [line.args[0].shape for line in lines_named("cpu_mm", backward)] == [(40, 15)]
+
+
+def test_packed_weights_with_symbolic_rows():
+    fused = check(loop, *loop_operands(9), symbolic=[9])
+    assert lines_named("cpu_pack", fused.traces[0])
+    for rows in (2, 16, 1500):
+        assert_like_eager(fused, loop, loop_operands(rows))
+
+
+def test_sums_of_products_accumulate():
+    def siblings(x, *weights):
+        return (sum(F.linear(x, weight).sin() for weight in weights),)
+
+    backward = check(siblings, leaf(70, 20), *(leaf(30, 20) for _ in range(3))).traces[1]
+    assert len(lines_named("cpu_addmm", backward)) == 2
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_frozen_weights_are_packed_once(vector_bytes):
+    model = torch.nn.Sequential(torch.nn.Linear(600, 77), torch.nn.Linear(77, 9, bias=False))
+    frozen, x = thunder_like.jit(model, freeze=True, fullgraph=True), torch.randn(2, 19, 600)
+    with torch.no_grad(), using_target(current_target().with_vector_bytes(vector_bytes)):
+        for _ in range(2):
+            assert_same_values(frozen(x), model(x))
+    trace = thunder_like.last_traces(frozen)[-1]
+    assert len(lines_named("cpu_packed_mm", trace)) == 2
+    assert not lines_named("cpu_pack", trace)
