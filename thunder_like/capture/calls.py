@@ -44,7 +44,7 @@ _TRACED_LIBRARY = set(
 _TRACED_FUNCTIONS = ("inspect.is", "inspect.unwrap", "inspect.Signature.parameters", "inspect.Signature.return_annotation", "inspect.Parameter.", "torch._dynamo.decorators.graph_break", "os._Environ.", "os._createenviron.", "logging.Logger.debug", "logging.Logger.info")  # fmt: skip
 _NATIVE = (
     "numpy.", "scipy.", "pandas.", "matplotlib.", "PIL.", "tqdm.", "sympy.",
-    "torch._dynamo.", "torch._functorch.", "torch._inductor.", "torch._tensor_str.",
+    "torch._dynamo.", "torch._functorch.", "torch._higher_order_ops.", "torch._inductor.", "torch._tensor_str.",
     "torch.autograd.backward", "torch.autograd.grad.", "torch.autograd.functional.",
     "torch.autograd.graph.", "torch.autograd.function.Function.apply", "torch.cuda.",
     "torch.distributed.fsdp.", "torch.distributed.tensor.", "torch.distributed.distributed_c10d.",

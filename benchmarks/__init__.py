@@ -1,0 +1,1 @@
+"""Speed, memory and compile time. See docs/performance.md."""

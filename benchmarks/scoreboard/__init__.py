@@ -1,0 +1,1 @@
+"""Ten workloads, each under eager, torch.compile and thunder_like."""
