@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 from tests.cpu.fusing import Fused, leaf
 from tests.ops.comparing import assert_like_eager
+from thunder_like.executors.cpu import sequences as joining
+from thunder_like.executors.cpu.native.recipes import compile_sequence
 
 STEPS = 12
 
@@ -47,6 +49,22 @@ def test_results_and_views_that_leave(operands):
     for _ in range(2):
         assert_like_eager(fused, recurrent, operands)
     assert sequences(fused.traces[0])
+
+
+def test_symbolic_sizes_that_come_again(operands, monkeypatch):
+    def varying(xs, state, weight):
+        state = recurrent(xs, state, weight)[0]
+        return (state[state.shape[0] // 2 :] / state.shape[0],)
+
+    compiled = []
+    fused = Fused(varying, *operands, symbolic=[40])
+    assert sequences(fused.traces[0])
+    monkeypatch.setattr(
+        joining, "compile_sequence", lambda n: compiled.append(n) or compile_sequence(n)
+    )
+    for rows in [40, 7, 13] * 5:
+        assert_like_eager(fused, varying, (leaf(STEPS, rows, 48), leaf(rows, 48), operands[2]))
+    assert len(compiled) == 3 * sum(len(sequences(trace)) for trace in fused.traces)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -2,10 +2,15 @@
 
 Between small kernels, Python and torch's allocator take as long as the work. In a sequence, views
 are only offsets, and tensors that do not leave it are places in one block of memory.
+
+With symbolic sizes the lines run one by one, until the same sizes have come a few times.
 """
 
 import bisect
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,42 +18,52 @@ import torch
 from thunder_like.executors.cpu.native.recipes import (
     Fresh,
     Place,
-    Recipe,
     Scratch,
     compile_sequence,
 )
 from thunder_like.executors.cpu.products.resources import round_up, scratch
-from thunder_like.ir import BoundSymbol, NumberProxy, Symbol, Tag, TensorProxy, Trace
-from thunder_like.ir.proxies import tensors_in
-from thunder_like.ir.symbols import substitute
+from thunder_like.ir import (
+    BoundSymbol,
+    FloatProxy,
+    Names,
+    NumberProxy,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+)
+from thunder_like.ir.proxies import map_leaves, tensors_in
+from thunder_like.transforms.rewrite import free_proxies
 
-_FEWEST_KERNELS = 16
+_FEWEST_KERNELS, _FEWEST_LINES = 6, 16
 _LARGEST_RESULT_BYTES = 1 << 20
 _MOST_BYTES = 32 << 20  # nothing that a sequence reads or returns is freed before it ends
+_CALLS_BEFORE_SPECIALIZING = 3
+_MOST_SPECIALIZATIONS = 256
 
 
-def join_sequences(trace: Trace, executor: str) -> Trace:
+def join_sequences(trace: Trace, executor: str, static_only: bool = False) -> Trace:
     """For a trace whose lines have been claimed."""
     last_reader = {x: line for line in trace.lines for x in line.inputs}
     returned = set(tensors_in(trace.output))
     lines: list[BoundSymbol] = []
-    for run in _runs(trace.lines):
-        if sum(map(_is_kernel, run)) < _FEWEST_KERNELS:
+    for run in _runs(trace.lines, static_only):
+        if len(run) < _FEWEST_LINES or sum(map(_is_kernel, run)) < _FEWEST_KERNELS:
             lines += run
             continue
         members = set(run)
         made = [x for line in run for x in line.outputs]
         wanted = [x for x in made if x in returned or last_reader.get(x, run[0]) not in members]
-        lines += _joined(run, wanted, trace.names.numbered(f"{executor}_sequence"), executor)
+        lines += _joined(run, wanted, trace.names, executor)
     return trace if lines == trace.lines else trace.derive(trace.stage, lines)
 
 
-def _runs(lines: Sequence[BoundSymbol]) -> Iterator[list[BoundSymbol]]:
+def _runs(lines: Sequence[BoundSymbol], static_only: bool) -> Iterator[list[BoundSymbol]]:
     run: list[BoundSymbol] = []
     size = 0
     for line in lines:
-        is_static = not any(isinstance(proxy, NumberProxy) for proxy in line.uses)
-        joins = is_static and (_is_kernel(line) or _is_offset(line) or line.has(Tag.CONSTANT))
+        joins = _is_kernel(line) or _is_offset(line) or line.has(Tag.CONSTANT)
+        joins &= not (static_only and any(isinstance(proxy, NumberProxy) for proxy in line.uses))
         if not joins or size > _MOST_BYTES:
             yield run
             run, size = [], 0
@@ -74,7 +89,7 @@ def _is_offset(line: BoundSymbol) -> bool:
 
 
 def _joined(
-    run: list[BoundSymbol], wanted: list[TensorProxy], name: str, executor: str
+    run: list[BoundSymbol], wanted: list[TensorProxy], names: Names, executor: str
 ) -> list[BoundSymbol]:
     """The sequence, and then the views and constants that later lines need as tensors."""
     producers = {x: line for line in run for x in line.outputs}
@@ -86,34 +101,73 @@ def _joined(
             x = next(iter(producers[x].inputs), None)  # type: ignore[assignment]
         if x in producers:
             results[x] = None
-    inputs = tuple(dict.fromkeys(x for line in run for x in line.inputs if x not in producers))
+    body = Trace("sequence", free_proxies(run, ()), run, tuple(results), names, frees=True)
+    is_static = all(isinstance(proxy, TensorProxy) for proxy in body.inputs)
+    function = _compile(body, {}) if is_static else _specializing(body, executor)
+    if function is None:
+        return run
     tags = Tag.EXACT_LAYOUT
     for line in run:
         tags |= line.symbol.tags & (Tag.RANDOM | Tag.MAY_RAISE)
-    symbol = Symbol(name, _compile(run, inputs, list(results)), tags=tags)
+    symbol = Symbol(names.numbered(f"{executor}_sequence"), function, tags=tags)
     location = next((line.location for line in run if line.location), None)
+    arguments = tuple(body.inputs)
     joined = BoundSymbol(
-        symbol, inputs, {}, tuple(results), tuple(run), location, executor=executor
+        symbol, arguments, {}, body.output, tuple(run), location, executor=executor
     )
     return [joined, *(line for line in run if line in later)]
 
 
+def _specializing(body: Trace, executor: str) -> Callable[..., Any]:
+    """The inputs are tensors, and then numbers."""
+    count = len(tensors_in(body.inputs))
+    names = [number.name for number in body.inputs[count:]]
+    general = join_sequences(replace(body, names=Names()), executor, static_only=True).function
+    special: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+    calls: Counter[tuple[Any, ...]] = Counter()
+    # Equal floats can differ, as the two zeros do.
+    may_specialize = not any(isinstance(number, FloatProxy) for number in body.inputs)
+
+    def sequence(*arguments: Any) -> Any:
+        numbers = arguments[count:]
+        if function := special.get(numbers):
+            return function(*arguments[:count])
+        results = general(*arguments)
+        if may_specialize and numbers not in special and len(special) < _MOST_SPECIALIZATIONS:
+            if len(calls) > 16 * _MOST_SPECIALIZATIONS:
+                calls.clear()
+            calls[numbers] += 1
+            if calls[numbers] >= _CALLS_BEFORE_SPECIALIZING:
+                special[numbers] = _compile(body, dict(zip(names, numbers, strict=True)))
+        return results
+
+    return sequence
+
+
+@dataclass(eq=False)
 class _Address:
     """Stands for a tensor in a recipe."""
 
-    def __init__(self, base: TensorProxy | Fresh | torch.Tensor, offset: int = 0) -> None:
-        self.base, self.offset = base, offset
+    base: TensorProxy | Fresh | torch.Tensor
+    offset: int = 0
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
 
 
-def _compile(
-    run: list[BoundSymbol], inputs: Sequence[TensorProxy], results: Sequence[TensorProxy]
-) -> Callable[..., Any]:
-    addresses = {x: _Address(x) for x in inputs}
-    launches = [launch for line in run for launch in _launches(line, addresses)]
-    made: list[Any] = [addresses[x].base for x in results]
+def _compile(body: Trace, numbers: dict[str, int]) -> Callable[..., Any] | None:
+    """A function of the tensors alone, or None if some line has no recipe for these numbers."""
+    inputs, gathering = tensors_in(body.inputs), _Gathering(numbers)
+    for x in inputs:
+        gathering.place(x, x)
+    if not all(map(gathering.add, body.lines)):
+        return None
+    addresses = gathering.addresses
+    made: list[Any] = [addresses[x].base for x in body.output]
     positions = {x: position for position, x in enumerate([*inputs, *made], 1)}
-    offsets, size = _lay_out(launches, positions)
-    constants = [x.base for x in addresses.values() if isinstance(x.base, torch.Tensor)]
+    offsets, size = _lay_out(gathering.launches, positions)
 
     def resolved(argument: Any) -> Any:
         if isinstance(argument, Scratch):
@@ -121,13 +175,11 @@ def _compile(
         if not isinstance(argument, _Address):
             return argument
         base, offset = argument.base, argument.offset
-        if isinstance(base, torch.Tensor):
+        if isinstance(base, torch.Tensor):  # the body's lines keep it alive
             return base.data_ptr() + offset
-        return (
-            Place(0, offsets[base] + offset) if base in offsets else Place(positions[base], offset)
-        )
+        return Place(positions.get(base, 0), offsets.get(base, 0) + offset)
 
-    launch = compile_sequence([tuple(map(resolved, arguments)) for arguments in launches])
+    launch = compile_sequence([tuple(map(resolved, each)) for each in gathering.launches])
     allocators = [fresh.allocator for fresh in made]
 
     def sequence(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -135,25 +187,55 @@ def _compile(
         launch(scratch(size // 4), *tensors, *outputs)
         return outputs
 
-    sequence.constants = constants  # type: ignore[attr-defined]  # their addresses are in use
+    sequence.body = body  # type: ignore[attr-defined]
     return sequence
 
 
-def _launches(line: BoundSymbol, addresses: dict[TensorProxy, _Address]) -> list[tuple[Any, ...]]:
-    """Also note where the line's results are."""
-    if line.has(Tag.CONSTANT):
-        addresses[line.output] = _Address(line.symbol.function())
-        return []
-    if line.has(Tag.VIEW):
-        assert line.symbol.infer is not None
-        operand, start = line.inputs[0], addresses[line.inputs[0]]
-        shift = line.symbol.infer(*line.args, **line.kwargs).offset - operand.offset
-        addresses[line.output] = _Address(start.base, start.offset + shift * operand.dtype.itemsize)
-        return []
-    args, kwargs = substitute((line.args, line.kwargs), addresses)
-    recipe: Recipe = line.symbol.function.recipe(*args, **kwargs)  # type: ignore[attr-defined]
-    addresses.update(zip(line.outputs, map(_Address, recipe.results), strict=True))
-    return [tuple(_Address(x) if isinstance(x, Fresh) else x for x in n) for n in recipe.launches]
+class _Gathering:
+    """Collects the launches of one line after another, with values for the symbolic numbers."""
+
+    def __init__(self, numbers: dict[str, int]) -> None:
+        self.addresses: dict[TensorProxy, _Address] = {}
+        self.launches: list[tuple[Any, ...]] = []
+        self._namespace = {"math": math, "torch": torch, **numbers}
+        self._known: dict[Any, Any] = {}
+
+    def known(self, leaf: Any) -> Any:
+        if isinstance(leaf, NumberProxy | Fresh):
+            if id(leaf) not in self._known:
+                self._known[id(leaf)] = leaf, self._evaluate(leaf)
+            return self._known[id(leaf)][1]
+        return self.addresses[leaf] if type(leaf) is TensorProxy else leaf
+
+    def _evaluate(self, leaf: NumberProxy | Fresh) -> Any:
+        if isinstance(leaf, Fresh):
+            return _Address(Fresh(*map_leaves(self.known, (leaf.shape, leaf.strides)), leaf.dtype))
+        value = eval(leaf.name, self._namespace)
+        return float(value) if isinstance(leaf, FloatProxy) else value
+
+    def place(self, x: TensorProxy, base: Any, offset: int = 0) -> None:
+        layout = (
+            map_leaves(self.known, (x.shape, x.strides)) if x.variables else (x.shape, x.strides)
+        )
+        self.addresses[x] = _Address(base, offset, *layout)
+
+    def add(self, line: BoundSymbol) -> bool:
+        symbol: Any = line.symbol
+        args, kwargs = map_leaves(self.known, (line.args, line.kwargs))
+        if line.has(Tag.CONSTANT):
+            self.place(line.output, symbol.function())
+        elif line.has(Tag.VIEW):
+            (start, *rest), like = args, line.output
+            operand = TensorProxy(start.shape, like.dtype, like.device, start.strides)
+            shift = symbol.infer(operand, *rest, **kwargs).offset * like.dtype.itemsize
+            self.place(like, start.base, start.offset + shift)
+        elif recipe := symbol.function.recipe(*args, **kwargs):
+            self.launches += [tuple(map(self.known, launch)) for launch in recipe.launches]
+            for x, fresh in zip(line.outputs, recipe.results, strict=True):
+                self.place(x, self.known(fresh).base)
+            sizes = (self.known(fresh).base.bytes for fresh in recipe.results)
+            return all(size <= _LARGEST_RESULT_BYTES for size in sizes)
+        return line.has(Tag.CONSTANT | Tag.VIEW)
 
 
 def _lay_out(launches: list[tuple[Any, ...]], outside: Any) -> tuple[dict[Any, int], int]:

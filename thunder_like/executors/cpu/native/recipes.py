@@ -1,9 +1,10 @@
 """Descriptions of launches, and a kernel that does a whole list of them.
 
 Note [Recipes]
-A function that only allocates tensors and launches kernels, all with fixed sizes, may say so with
-an attribute `recipe`. That takes the function's own arguments, with stand-ins for tensors, and
-returns a `Recipe`. Many such functions in a row can then run with no Python between them.
+A function that only allocates tensors and launches kernels may say so with an attribute `recipe`.
+That takes the function's own arguments, with stand-ins that have only `shape` and `stride()` for
+tensors. It returns a `Recipe`, whose numbers may be symbolic, or None if these sizes need more.
+Many such functions in a row can then run with no Python between them.
 """
 
 from __future__ import annotations

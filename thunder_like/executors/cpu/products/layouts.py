@@ -35,14 +35,19 @@ def planned(
     hints = [(tuple(map(hint, x.shape)), tuple(map(hint, x.strides))) for x in inputs]
     threads, count = torch.get_num_threads(), len(inputs)
     key = (planner, Threads(threads), *settings)
-    expected = _plan(key, *hints)
-    if any(tensor.variables for tensor in inputs):
-        return lambda *args: _plan(key, *[(x.shape, x.stride()) for x in args[:count]])(*args)
-    if not hasattr(expected, "recipe"):
-        return expected
-    function: Any = functools.partial(expected)
     in_sequence = (planner, Threads(threads, are_waiting=True), *settings)
-    function.recipe = lambda *args: _plan(in_sequence, *hints).recipe(*args)
+
+    def look_up(*args: Any) -> Any:
+        return _plan(key, *[(x.shape, x.stride()) for x in args[:count]])(*args)
+
+    def recipe(*args: Any) -> Any:
+        plan = _plan(in_sequence, *[(x.shape, x.stride()) for x in args[:count]])
+        return plan.recipe(*args) if hasattr(plan, "recipe") else None
+
+    expected = _plan(key, *hints)
+    function: Any = look_up if any(x.variables for x in inputs) else functools.partial(expected)
+    if hasattr(expected, "recipe"):
+        function.recipe = recipe
     return function  # type: ignore[no-any-return]
 
 

@@ -25,7 +25,7 @@ from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import has_matrix_unit
 from thunder_like.executors.cpu.products.resources import Threads, adapted, launching, parts
 from thunder_like.executors.cpu.products.tiles import multiplies_pairs
-from thunder_like.ir import BoundSymbol, NumberProxy, Shape, Symbol, Tag, TensorProxy
+from thunder_like.ir import BoundSymbol, Shape, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.ir.strides import dimension_order, strides_in_order
 from thunder_like.ops import attention
@@ -72,12 +72,11 @@ def implement_flash(line: BoundSymbol) -> Symbol | None:
         return None
     if mask and not same(mask.shape[-1], key.shape[2]):
         return None
-    features = None if isinstance(query.shape[3], NumberProxy) else query.shape[3]
     count = 6 if line.symbol is attention.flash_backward else 3
     plan = _planned(line, line.args[:count], mask, False, 1, bool(arguments["is_causal"]), True)
 
     def run(plan: Any, *args: Any, attn_mask: Any = None, scale: Any = None) -> Any:
-        scale = 1 / math.sqrt(features or args[0].shape[3]) if scale is None else float(scale)
+        scale = 1 / math.sqrt(args[0].shape[3]) if scale is None else float(scale)
         return plan(*args[:count], attn_mask, None, scale, 0.0, 1.0)
 
     return _symbol(line, adapted(run, plan))
