@@ -107,6 +107,15 @@ def test_the_cell_of_an_lstm_is_one_kernel_each_way():
     assert fused.kernel_counts == [1, 1]
 
 
+def test_a_long_chain_computes_each_step_once():
+    def chain(x):
+        for _ in range(100):
+            x = x * 0.9 + x.sin() * 0.1
+        return (x,)
+
+    assert assert_fuses(chain, torch.randn(50)).regions[0].loop_ir.count("sin(") == 100
+
+
 def test_rotary_embedding_with_grouped_heads():
     def rotate(x, angles):
         x = x.view(2, 33, 4, 16).transpose(1, 2)
@@ -186,6 +195,7 @@ def test_mathematics_is_good_to_a_few_last_places(name):
     any_bits = torch.randint(-(2**31), 2**31, (100_000,), dtype=torch.int32).view(torch.float32)
     special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1])
     x = torch.cat([any_bits, torch.linspace(-110, 110, 50_001), torch.randn(50_000) * 2, special])
+    x = torch.cat([x, (torch.arange(130_000, dtype=torch.float64) * math.pi / 2).float()])
     (actual,), expected = Fused(lambda x: (function(x),), x)(x), function(x.double()).float()
     torch.testing.assert_close(actual, expected, rtol=4e-7, atol=1e-38, equal_nan=True)
     assert torch.equal(actual[expected == 0].signbit(), expected[expected == 0].signbit())
@@ -267,6 +277,23 @@ def test_a_result_takes_the_place_of_an_operand_only_if_that_is_spent():
     fused = assert_fuses(function, torch.randn(64, 64), torch.randn(64, 64))
     calls = "".join(region.loop_ir.split("\n\n")[0] for region in fused.regions)
     assert (len(re.findall(r"out\d = in", calls)), calls.count("reinterpret(")) == (1, 1)
+
+
+def test_a_loop_fills_a_new_tensor_without_copying_it():
+    def fill(x):
+        filled, kept = torch.zeros_like(x), []
+        for row in range(12):
+            filled[row] = (filled[row - 1] + x[row]).tanh()
+            filled[row, 5, 1:] = x[row, 0, 1:] * 2
+            if row == 4:
+                kept.append(filled.clone())
+                filled[9] = filled[2]
+        return filled, *kept
+
+    x = leaf(12, 30, 40)
+    for operand in (x, x.detach()):
+        fused = assert_fuses(fill, operand, unfused={"prims.write_part"})
+        assert str(fused.traces[0]).count("= prims.write_part") >= 10
 
 
 def test_dropout_keeps_the_right_share_and_the_backward_drops_the_same():

@@ -25,7 +25,7 @@ from thunder_like.transforms.grad import Node, differentiate
 from thunder_like.transforms.rewrite import live_lines
 from thunder_like.transforms.simplify import settle_numbers, simplify
 from thunder_like.transforms.split import are_separable, read_by_backward, split
-from thunder_like.transforms.writes import add_writes
+from thunder_like.transforms.writes import add_writes, fill_in_place
 
 Transform = Callable[[Trace], Trace]
 
@@ -77,7 +77,7 @@ class Compilation:
 
     def claim(self, trace: Trace) -> Trace:
         with self.timing("executors"):
-            chain = self.executors or ()
+            chain, trace = self.executors or (), fill_in_place(trace)
             claimed = checked(claim(trace, chain, self._note_fallback, self._reclaim))
         log.debug("%s", claimed)
         return claimed

@@ -19,6 +19,8 @@ from thunder_like.transforms.edges import Write
 from thunder_like.transforms.rewrite import live_lines
 
 _VIEW_OF = {scatter: view for view, scatter in views.SCATTERS.items()}
+# Copying less than this, or than so many parts, is quicker than leaving a fused kernel.
+_SMALLEST_FILLED_BYTES, _SMALL_PART = 32 << 10, 8
 
 
 def _in_place(name: str, function: Any, tags: Tag = Tag.NONE) -> Symbol:
@@ -53,6 +55,46 @@ def add_writes(trace: Trace, writes: Sequence[Write], values: Sequence[TensorPro
         if not plan.scatter_in_place(target, value):
             plan.write_whole(target, value)
     return trace.derive("With writes in place", live_lines(plan.lines(), trace.output))
+
+
+def fill_in_place(trace: Trace) -> Trace:
+    """A loop that fills a new tensor part by part would otherwise copy all of it for each part."""
+    scatters = [line for line in trace.lines if line.symbol in _VIEW_OF or line.symbol in _INDEXED]
+    filled = {line.output for line in scatters}
+    last_reader = {trace.storage(x): line for line in trace.lines for x in line.inputs}
+    escaping = set(map(trace.storage, tensors_in(trace.output)))
+    steps = {}
+    for line in scatters:
+        base = line.args[0]
+        if base in filled and last_reader[base] is line and base not in escaping:
+            step = _as_write(trace, line)
+            others = step.inputs[1:]
+            is_apart = base not in map(trace.storage, others) and base.can_replace(line.output)
+            cost = max(_SMALLEST_FILLED_BYTES, _SMALL_PART * sum(x.bytes_hint for x in others))
+            if is_apart and base.bytes_hint >= cost and base.device.type == "cpu":
+                steps[line] = step
+    if not steps:
+        return trace
+    lines = live_lines([steps.get(line, line) for line in trace.lines], trace.output)
+    return trace.derive(trace.stage, lines)
+
+
+def _as_write(trace: Trace, line: BoundSymbol) -> BoundSymbol:
+    """A scatter that overwrites its operand, and the scatters inside it, as one line."""
+    if line.symbol in _INDEXED:
+        return replace(line, symbol=_INDEXED[line.symbol])
+    base, path = line.args[0], []
+    inner: BoundSymbol | None = line
+    while inner is not None:
+        outer, view = inner, _VIEW_OF[inner.symbol]
+        path.append((view.name.split(".")[1], *outer.args[2:]))
+        inner = trace.producers.get(outer.args[1])
+        part = trace.producers.get(inner.args[0]) if inner and inner.symbol in _VIEW_OF else None
+        if part is None or part.symbol is not view or part.args[0] is not outer.args[0]:
+            break
+        if repr(part.args[1:]) != repr(outer.args[2:]):
+            break
+    return replace(line, symbol=_write_part, args=(base, outer.args[1], *path))
 
 
 class _Plan:
@@ -105,7 +147,7 @@ class _Plan:
             shared = self.sources.count(value) > (not steps) or value in self.escaping
             if shared or not base.can_replace(value) or storage in self.sources:
                 return False
-            step = self._step(line)
+            step = _as_write(trace, line)
             others = {trace.storage(x) for x in step.inputs[1:]}
             if self.last_reader[trace.storage(base)] > self.position[line]:
                 return False
@@ -121,26 +163,10 @@ class _Plan:
         self.replaced.update(steps)
         return True
 
-    def _step(self, line: BoundSymbol) -> BoundSymbol:
-        if line.symbol in _INDEXED:
-            return replace(line, symbol=_INDEXED[line.symbol])
-        base, path = line.args[0], []
-        inner: BoundSymbol | None = line
-        while inner is not None:
-            outer, view = inner, _VIEW_OF[inner.symbol]
-            path.append((view.name.split(".")[1], *outer.args[2:]))
-            inner = self.trace.producers.get(outer.args[1])
-            part = self.trace.producers.get(inner.args[0]) if inner and inner.symbol in _VIEW_OF else None
-            if part is None or part.symbol is not view or part.args[0] is not outer.args[0]:
-                break
-            if repr(part.args[1:]) != repr(outer.args[2:]):
-                break
-        return replace(line, symbol=_write_part, args=(base, outer.args[1], *path))
-
     def _is_write_only(self, target: TensorProxy, scatter: BoundSymbol) -> bool:
         """See Note [Writing early]: nothing may have read the values that it destroys."""
         readers = self.trace.consumers[target]
-        depth = len(self._step(scatter).args) - 2 if scatter.symbol in _VIEW_OF else 1
+        depth = len(_as_write(self.trace, scatter).args) - 2 if scatter.symbol in _VIEW_OF else 1
         while depth > 1:  # the parts on the way down are read only to be scattered into
             inner = self.trace.producers[scatter.args[1]]
             if len(readers) != 2 or len(self.trace.consumers[inner.output]) != 1:

@@ -30,7 +30,7 @@ from thunder_like.executors.cpu.loops import (
     Stream,
     identity,
 )
-from thunder_like.executors.cpu.materialization import MEMORY_COST, total_cost
+from thunder_like.executors.cpu.materialization import total_cost
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.stages import Stage, Store
 from thunder_like.ir import Size
@@ -42,8 +42,6 @@ _BLOCK_ELEMENTS = 2048
 _TILE_ROWS, _TILE_LANES = 64, 32  # of a transposition
 _LONGEST_RUN = 64  # additions to a narrow accumulator, which bounds the rounding error
 
-# Up to this cost a loop takes two vectors at a time, so that their latencies overlap.
-_LIGHT = 400
 _LOOP_OVERHEAD = 0.25  # of the time for one vector
 _FEWEST_LANES = 4
 _LONG_AXIS = 64
@@ -104,7 +102,6 @@ class _Arrangement:
         self.lane = _lane_axis(stage)
         self.axes = sorted(stage.axes, key=lambda member: member is self.lane)
         self.reduced = [member for member in self.axes if member in stage.reduced]
-        self.cost = total_cost(stage.nodes) + MEMORY_COST * len(stage.stores)
         self.footprint = _footprint(stage)
         self.can_redo = not stage.overwrites and not any(store.combine for store in stage.stores)
         self.lanes = 1 if self.lane is None else self._choose_lanes(self.lane.extent)
@@ -116,7 +113,7 @@ class _Arrangement:
 
     def _choose_lanes(self, extent: Size) -> int:
         native = self.target.lanes()
-        widest = 2 * native if self.cost <= _LIGHT else native
+        widest = 2 * native  # two vectors at a time, so that their latencies overlap
         if not isinstance(extent, int):
             return widest if hint(extent) >= 4 * widest else native
 
@@ -137,7 +134,9 @@ class _Arrangement:
             body.append(loop)
             body = self._enter(loop)
         self._add_row(body)
-        return Nest(top, count(tasks.axes), count(self.axes), _LEAST_WORK_FOR_THREADS // self.cost)
+        return Nest(
+            top, count(tasks.axes), count(self.axes), _LEAST_WORK_FOR_THREADS // self.stage.cost
+        )
 
     def _loops_around_rows(self) -> list[Loop]:
         """From the parallel one inward. See Note [Two kinds of reduction]."""

@@ -5,6 +5,7 @@ value from a register and it never reaches memory.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from thunder_like.ops import prims
 # Costs are roughly in vector instructions.
 MEMORY_COST = 4
 _COSTS = {"div": 4, "sqrt": 6, "rsqrt": 10, "exp": 15, "expm1": 15, "tanh": 18, "sigmoid": 18}
-_COSTS |= {"erf": 20, "log": 24, "log2": 24, "log1p": 34, "sin": 30, "cos": 30, "pow": 100}
+_COSTS |= {"erf": 20, "log": 24, "log2": 24, "log1p": 34, "sin": 24, "cos": 24, "pow": 100}
 _MOST_RECOMPUTED = 45
 _MOST_INLINED = 400
 _DEEPEST = 60  # evaluation recurses
@@ -41,6 +42,7 @@ def choose(lines: Sequence[BoundSymbol], required: set[TensorProxy]) -> set[Tens
     """The tensors to materialise, among them the required ones and the results of reductions."""
     chosen = required | {x for line in lines if line.symbol in REDUCTIONS for x in line.outputs}
     shared, repeats = _uses(lines, chosen)
+    readers = Counter(x for line in lines for x in set(line.inputs))
     work: dict[TensorProxy, dict[Any, int]] = {}  # by part, so that shared parts count once
     arithmetic: set[TensorProxy] = set()
     depths: dict[TensorProxy, int] = {}
@@ -62,8 +64,8 @@ def choose(lines: Sequence[BoundSymbol], required: set[TensorProxy]) -> set[Tens
             (x in shared and total > _MOST_RECOMPUTED and line.symbol is not prims.broadcast)
             or (x in repeats and computes and total > MEMORY_COST + 1)
             or (line.symbol is prims.cat and len(line.inputs) > _MOST_INLINED_PARTS)
-            or total > _MOST_INLINED
-            or depth > _DEEPEST
+            # A long chain is best cut where it forks, so that neither side redoes the other's work.
+            or max(total / _MOST_INLINED, depth / _DEEPEST) > (0.5 if readers[x] > 1 else 1)
         ):
             chosen.add(x)
             continue

@@ -26,12 +26,12 @@ _ERF_END = 3.92
 _SIN = (-0.166666538, 0.00833213143, -0.000195108398)
 _COS = (-0.5, 0.0416666158, -0.001388659, 2.4375071e-05)
 
-# Each constant in two parts, the first so short that its multiples are exact.
+# Each constant as a sum of parts, whose multiples can be subtracted one by one without loss.
 _LOG_2 = (0.693359375, math.log(2) - 0.693359375)
-_HALF_PI = (1.5707963267341256, 6.077100506506192e-11)
-# Adding one of these rounds to a whole number, which then stands in the low bits of the sum.
-_ROUNDER, _DOUBLE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
-_LARGEST_REDUCIBLE_ANGLE = 1e6
+_HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
+# Adding this rounds to a whole number, which then stands in the low bits of the sum.
+_ROUNDER = 1.5 * 2**23
+_LARGEST_REDUCIBLE_ANGLE = 2e5
 
 
 def library(name: str, *operands: Value) -> Value:
@@ -193,16 +193,18 @@ def cos(x: Value) -> Value:
 
 def _sine(x: Value, quarter_turns: int, name: str) -> Value:
     f = x.function
-    wide = f.cast("fpext", x, "double")
-    rounded = f.fma(wide, 2 / math.pi, _DOUBLE_ROUNDER)
-    n = rounded - _DOUBLE_ROUNDER
-    r = f.cast("fptrunc", f.fma(n, -_HALF_PI[1], f.fma(n, -_HALF_PI[0], wide)), "float")
-    quadrant = f.cast("trunc", f.bitcast(rounded, "i64"), "i32") + quarter_turns
+    if not current_target().has_fma:  # which is what makes the reduction exact
+        return library(name, x)
+    rounded = f.fma(x, 2 / math.pi, _ROUNDER)
+    n, r = rounded - _ROUNDER, x
+    for part in _HALF_PI:
+        r = f.fma(n, -part, r)
+    quadrant = f.bitcast(rounded, "i32") + quarter_turns
     square = r * r
     sine = f.fma(r * square, _polynomial(square, _SIN), r)
     size = f.select((quadrant & 1).equals(0), sine, _polynomial(square, (1.0, *_COS)))
     result = f.variable(f.bitcast(f.bitcast(size, "i32") ^ ((quadrant & 2) << 30), "float"))
     huge = f.intrinsic("fabs", x) > _LARGEST_REDUCIBLE_ANGLE
-    with f.when(f.any(huge)):
+    with f.when(f.any(huge), is_rare=True):
         result.set(f.select(huge, library(name, x), result.get()))
     return result.get()

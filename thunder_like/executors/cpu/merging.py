@@ -1,6 +1,5 @@
 """Merges stages into kernels, so that what one stores or loads the next finds in a register."""
 
-import graphlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -20,7 +19,7 @@ from thunder_like.executors.cpu.tables import with_tables
 from thunder_like.ir import Size
 from thunder_like.ir.numbers import hint, same
 
-_MOST_NODES = 800
+_HIGHEST_COST = 700  # memory is no longer what limits such a kernel
 _MOST_BUFFERS = 32
 _MOST_CANDIDATES = 6
 _TINY = 4096  # elements, for which saving a launch is reason enough to merge
@@ -104,12 +103,20 @@ class _Graph:
         return kept
 
     def in_order(self) -> list[Stage]:
-        order = graphlib.TopologicalSorter({n: sorted(self._direct_needs(n)) for n in self.kernels})
-        return [self.kernels[number] for number in order.static_order()]
+        """As near to the program's as can be, which keeps temporaries short-lived."""
+        ordered: dict[int, Stage] = {}
+        pending = sorted(self.kernels, reverse=True)
+        while pending:
+            if missing := [n for n in self._direct_needs(pending[-1]) if n not in ordered]:
+                pending += sorted(missing, reverse=True)
+            else:
+                number = pending.pop()
+                ordered[number] = self.kernels[number]
+        return list(ordered.values())
 
 
 def _merged(early: Stage, late: Stage) -> Stage | None:
-    if len(early.nodes) + len(late.nodes) > _MOST_NODES:
+    if early.cost + late.cost > _HIGHEST_COST:
         return None
     if len({*early.buffers, *late.buffers}) > _MOST_BUFFERS:
         return None

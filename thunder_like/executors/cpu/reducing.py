@@ -39,7 +39,7 @@ def reduction_stages(
 ) -> list[Stage]:
     """`domain` is a stage without stores, and `targets` says where each result goes."""
     wide, dealt = convert(x, wide_dtype(x.dtype)), _dealt_out(domain)
-    shares = _share_count(dealt)
+    shares = _share_count(dealt) if expressions.at_most(1, count(domain.reduced)) else None
     if shares is None:
         stages, values = [domain], _reduce_at_once(prim, wide, domain.reduced)
     else:
@@ -61,8 +61,6 @@ def _share_count(domain: Stage) -> Size | None:
     length, total = count(domain.reduced), hint(count(domain.axes))
     may_grow = not isinstance(length, int)
     if (total <= _SMALL_REDUCTION and not may_grow) or hint(length) <= _SHORT:
-        return None
-    if not expressions.at_most(1, length):
         return None
     tasks = max(8, 2 * torch.get_num_threads())
     if domain.axes[-1] in domain.reduced:

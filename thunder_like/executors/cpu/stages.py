@@ -16,6 +16,7 @@ from thunder_like.executors.cpu.expressions import (
     offset,
     walk,
 )
+from thunder_like.executors.cpu.materialization import MEMORY_COST, total_cost
 from thunder_like.ir.numbers import same
 from thunder_like.ir.strides import contiguous_strides
 
@@ -61,6 +62,10 @@ class Stage:
     @cached_property
     def stored(self) -> dict[Buffer, set[Index]]:
         return _by_buffer((store.buffer, store.index) for store in self.stores)
+
+    @cached_property
+    def cost(self) -> int:
+        return total_cost(self.nodes) + MEMORY_COST * len(self.stores)
 
     @property
     def buffers(self) -> Iterable[Buffer]:

@@ -361,7 +361,7 @@ class Function:
         self.emit(f"br label %{body}\n{after}:")
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[Callable[[], None]]:
+    def when(self, condition: Value, is_rare: bool = False) -> Iterator[Callable[[], None]]:
         """A branch. It yields a function that starts the `else` part."""
         then, otherwise, after = self._label(), self._label(), self._label()
         pending = [otherwise]
@@ -369,7 +369,8 @@ class Function:
         def start_otherwise() -> None:
             self.emit(f"br label %{after}\n{pending.pop()}:")
 
-        self.emit(f"br {condition}, label %{then}, label %{otherwise}\n{then}:")
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if is_rare else ""
+        self.emit(f"br {condition}, label %{then}, label %{otherwise}{weights}\n{then}:")
         yield start_otherwise
         if pending:
             start_otherwise()
