@@ -26,7 +26,10 @@ from thunder_like.executors.cpu.native.emitter import Value
 from thunder_like.executors.cpu.native.launch import Kernel, compile_kernel
 from thunder_like.executors.cpu.native.target import host_target
 
-_SPINS_BEFORE_YIELDING = 1000
+# About as patient as OpenMP's own threads. A core that is given away may be gone for milliseconds.
+_SPINS_BEFORE_YIELDING = (
+    100 if os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive" else 10**5
+)
 _KERNEL, _TASKS, _SHARES, _WAITS, _COUNT, _HEADER_WORDS = range(6)  # the words that start a step
 _ARRIVED, _FAILED = range(2)  # the words that threads share
 
