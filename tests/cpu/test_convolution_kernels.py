@@ -42,7 +42,7 @@ def reference(x, weight, settings, gradient=None):
 def ours(x, weight, settings, gradient):
     return (
         functions.convolve(x, weight, settings),
-        functions.convolve_transposed(gradient, weight, settings, tuple(x.shape[2:])),
+        functions.convolve(gradient, weight, settings, tuple(x.shape[2:])),
         functions.weight_gradient(gradient, x, settings, tuple(weight.shape), weight.stride()),
     )
 

@@ -169,7 +169,9 @@ class _Mover:
     def _place_image_operator(self, line: BoundSymbol) -> None:
         images = [x for x in line.inputs if x.ndim == 4]
         is_wished = any(tuple(self._wishes.get(x, ())) == (0, 2, 3, 1) for x in line.outputs)
-        if not is_wished and not any(x in self.moved and self._hints(x)[1] == 1 for x in images):
+        has_moved = any(x in self.moved and self._hints(x)[1] == 1 for x in images)
+        grows = line.outputs[0].bytes_hint > max(x.bytes_hint for x in images)
+        if not is_wished and (grows or not has_moved):  # the smaller side is quicker to move back
             return self._place_as_traced(line)
         operands = {
             x: structure.with_layout(self._now(x), channels_last_strides(x.shape))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.convolution import symbols
-from thunder_like.executors.cpu.convolution.functions import with_recipe
+from thunder_like.executors.cpu.convolution.functions import planned_ahead
 from thunder_like.executors.cpu.convolution.fusion import fuse_epilogues, with_frozen_weights
 from thunder_like.executors.cpu.convolution.routes import prefers_channels_last, use_our_kernels
 from thunder_like.ir import BoundSymbol, NumberProxy, Symbol, Trace
@@ -22,6 +22,6 @@ def after_grad(trace: Trace, context: Context) -> Trace:
 
 def implement(line: BoundSymbol) -> Symbol | None:
     symbol = line.symbol
-    if symbol not in symbols.WITH_EPILOGUE or any(isinstance(n, NumberProxy) for n in line.uses):
+    if symbol not in symbols.CONVOLUTIONS or any(isinstance(n, NumberProxy) for n in line.uses):
         return symbol if symbol in symbols.ALL else None
-    return replace(symbol, function=with_recipe(symbol.function, *line.args, **line.kwargs))
+    return replace(symbol, function=planned_ahead(line))

@@ -5,7 +5,6 @@ Results are channels-last. Operands may have any strides, but are read quickest 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -35,61 +34,27 @@ from thunder_like.executors.cpu.convolution.weight_gradient import plan_weight_g
 from thunder_like.executors.cpu.convolution.weights import Weight, as_tensor
 from thunder_like.executors.cpu.convolution.winograd import plan_winograd, suits_winograd
 from thunder_like.executors.cpu.convolution.winograd_gradient import plan_winograd_gradient
-from thunder_like.executors.cpu.native import Target, current_target, empty_strided
+from thunder_like.executors.cpu.native import Target, current_target
 from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
+from thunder_like.ir import BoundSymbol
 
-Run = Callable[..., None]
+Planned = Callable[..., torch.Tensor]
+Run = Callable[..., None]  # fills in a result
 Described = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and strides
+
+_PLAIN = Epilogue()
 
 
 def convolve(
-    x: torch.Tensor, weight: Weight, settings: Any, curve: str = "", **epilogue: Any
+    x: torch.Tensor, weight: Weight, settings: Any, *sizes: Pair, curve: str = "", **epilogue: Any
 ) -> torch.Tensor:
-    """`settings` and `epilogue` are the fields of `Settings` and `Epilogue`."""
-    return _sweep(x, weight, settings, None, curve, Epilogue(**epilogue))
+    """`settings` and `epilogue` are the fields of `Settings` and `Epilogue`.
 
-
-def convolve_transposed(
-    x: torch.Tensor, weight: Weight, settings: Any, sizes: Pair, curve: str = "", **epilogue: Any
-) -> torch.Tensor:
-    """The gradient of an input whose height and width are `sizes`, from the result's, `x`."""
-    return _sweep(x, weight, settings, sizes, curve, Epilogue(**epilogue))
-
-
-def _sweep(
-    x: torch.Tensor, weight: Weight, settings: Any, sizes: Pair | None, curve: str, finish: Epilogue
-) -> torch.Tensor:
-    operands = (x.shape, x.stride()), (weight.shape, as_tensor(weight).stride()), x.dtype
-    machine = current_target(), torch.get_num_threads()
-    layout, steps = _plan_sweeps(*operands, settings, sizes, curve, *machine)
-    result = empty_strided(*layout)
-    for step in steps:
-        step(x, weight, result, finish)
-    return result
-
-
-def with_recipe(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
-    """`convolve` or `convolve_transposed`, for proxies with static layouts: see Note [Recipes].
-
-    A run that may have to be done again has no recipe.
+    With `sizes` it is transposed: it gives the gradient of an input of that height and width.
     """
-    x, weight, settings = args[:3]
-    sizes = args[3] if args[3:] else None
-    operands = (x.shape, x.strides), (weight.shape, weight.strides), x.dtype, settings, sizes
-    machine = current_target(), torch.get_num_threads()
-    layout, runs = _plan_sweeps(*operands, kwargs.get("curve", ""), *machine)
-    steps = [run for run in runs if isinstance(run, Step)]
-
-    def recipe(source: Any, filters: Any, *rest: Any, curve: str = "", **epilogue: Any) -> Recipe:
-        result, finish = Fresh(*layout), Epilogue(**epilogue)
-        launches = [
-            each for step in steps for each in step.launches(source, filters, result, finish)
-        ]
-        return Recipe(launches, [result])
-
-    planned: Any = functools.partial(function)
-    planned.recipe = recipe
-    return planned if steps == runs else function
+    operands = (x.shape, x.stride()), (weight.shape, as_tensor(weight).stride()), x.dtype
+    planned = _plan_convolution(*operands, settings, sizes, curve, *_machine())
+    return planned(x, weight, **epilogue)
 
 
 def weight_gradient(
@@ -97,37 +62,64 @@ def weight_gradient(
 ) -> torch.Tensor:
     """`gradient` has adjacent channels. `layout` is the result's shape and its dense strides."""
     operands = (gradient.shape, gradient.stride()), (x.shape, x.stride()), layout, x.dtype
-    step = _plan_weight_gradient(*operands, settings, current_target(), torch.get_num_threads())
-    result = empty_strided(layout[0], layout[1], x.dtype)
-    step(gradient, x, result)
-    return result
+    return _plan_weight_gradient(*operands, settings, *_machine())(gradient, x)
+
+
+def planned_ahead(line: BoundSymbol) -> Planned:
+    """For a line of one of the two functions above whose layouts are static."""
+    first, second, settings, *rest = line.args
+    operands, dtype = ((first.shape, first.strides), (second.shape, second.strides)), first.dtype
+    if line.symbol.function is weight_gradient:
+        return _plan_weight_gradient(*operands, tuple(rest), dtype, settings, *_machine())
+    curve = line.kwargs.get("curve", "")
+    return _plan_convolution(*operands, dtype, settings, tuple(rest), curve, *_machine())
+
+
+def _machine() -> tuple[Target, int]:
+    return current_target(), torch.get_num_threads()
 
 
 @planner
-def _plan_sweeps(
+def _plan_convolution(
     source: Described,
     filters: Described,
     dtype: torch.dtype,
     settings: Any,
-    sizes: Pair | None,
+    sizes: tuple[Pair, ...],
     curve: str,
     target: Target,
     threads: int,
-) -> tuple[Layout, list[Run]]:
+) -> Planned:
     x, weight = (Layout(tuple(shape), strides, dtype) for shape, strides in (source, filters))
-    settings = Settings(*settings)
-    if sizes is None:
-        result = Layout.channels_last(result_shape(x, weight, settings), dtype)
-    else:
-        result = Layout.channels_last(
-            (x.shape[0], weight.shape[1] * settings.groups, *sizes), dtype
-        )
-    operands, backward = (x, weight, result, settings), sizes is not None
+    settings, backward = Settings(*settings), bool(sizes)
+    result = Layout.channels_last(result_shape(x, weight, settings, *sizes), dtype)
+    operands = x, weight, result, settings
     if suits_strips(*operands, backward, target):
         strips = describe_strips(*operands, backward, target, threads)
-        return result, [plan_sliding(strips, curve, target)]
+        return _in_turn([plan_sliding(strips, curve, target)], result)
     sweeps = backward_sweeps(*operands) if backward else [forward_sweep(*operands)]
-    return result, [_plan_sweep(sweep, curve, target, threads) for sweep in sweeps]
+    return _in_turn([_plan_sweep(sweep, curve, target, threads) for sweep in sweeps], result)
+
+
+def _in_turn(runs: list[Any], layout: Layout) -> Planned:
+    """See Note [Recipes]. A run that may have to be done again has none."""
+    allocate = Fresh(*layout).allocator
+
+    def planned(x: Any, weight: Any, *settings: Any, curve: str = "", **epilogue: Any) -> Any:
+        result, finish = allocate(), Epilogue(**epilogue) if epilogue else _PLAIN
+        for run in runs:
+            run(x, weight, result, finish)
+        return result
+
+    def recipe(x: Any, weight: Any, *settings: Any, curve: str = "", **epilogue: Any) -> Recipe:
+        result, finish = Fresh(*layout), Epilogue(**epilogue)
+        return Recipe(
+            [n for run in runs for n in run.launches(x, weight, result, finish)], [result]
+        )
+
+    if all(isinstance(run, Step) for run in runs):
+        planned.recipe = recipe  # type: ignore[attr-defined]
+    return planned
 
 
 def _plan_sweep(sweep: Sweep, curve: str, target: Target, threads: int) -> Run:
@@ -146,10 +138,22 @@ def _plan_weight_gradient(
     settings: Any,
     target: Target,
     threads: int,
-) -> Run:
+) -> Planned:
     gradient, x, result = (Layout(tuple(a), b, dtype) for a, b in (first, second, third))
-    settings = Settings(*settings)
-    sweep = forward_sweep(x, result, gradient, settings)
+    run = _choose_for_weight(gradient, x, result, Settings(*settings), target, threads)
+    allocate = Fresh(*result).allocator
+
+    def planned(gradient: torch.Tensor, x: torch.Tensor, *settings: Any) -> torch.Tensor:
+        run(gradient, x, result := allocate())
+        return result
+
+    return planned
+
+
+def _choose_for_weight(
+    gradient: Layout, x: Layout, result: Layout, settings: Settings, target: Target, threads: int
+) -> Run:
+    sweep, dtype = forward_sweep(x, result, gradient, settings), x.dtype
     exact = functools.partial(plan_weight_gradient, sweep, dtype, target, threads)
     if suits_winograd(sweep, target):
         return _if_finite(plan_winograd_gradient(sweep, dtype, target), exact)
@@ -168,8 +172,9 @@ def _if_finite(quick: Run, plan_exact: Callable[[], Run]) -> Run:
     """Infinities and NaNs must reach just the results that they reach in eager."""
 
     def step(*operands: Any) -> None:
-        with contextlib.suppress(IndexError):
-            return quick(*operands)
-        return plan_exact()(*operands)
+        try:
+            quick(*operands)
+        except IndexError:
+            plan_exact()(*operands)
 
     return step

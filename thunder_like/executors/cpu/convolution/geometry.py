@@ -87,8 +87,10 @@ class Sweep(NamedTuple):
         return not (self.down.stays_within(height) and self.across.stays_within(width))
 
 
-def result_shape(x: Any, weight: Any, settings: Settings) -> tuple[int, ...]:
-    """The operands are layouts, proxies or anything else with a shape."""
+def result_shape(x: Any, weight: Any, settings: Settings, given: Any = None) -> tuple[int, ...]:
+    """Of layouts or proxies. A transposed convolution's height and width are `given`."""
+    if given:
+        return x.shape[0], weight.shape[1] * settings.groups, *given
     sizes = zip(x.shape[2:], weight.shape[2:], *settings[:3], strict=True)
     spatial = [
         (n + 2 * pad - gap * (taps - 1) - 1) // step + 1 for n, taps, step, pad, gap in sizes

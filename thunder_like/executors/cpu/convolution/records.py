@@ -49,9 +49,14 @@ def look_up(table: Value, row: Value | int, width: int = 1) -> list[Value]:
     return [k.load(start + entry) for entry in range(width)]
 
 
-def thread_scratch(words: int) -> torch.Tensor | None:
-    """Memory for `words` 32-bit words in each thread."""
-    return scratch(torch.get_num_threads() * words)
+def working_memory(shared_words: int, thread_words: int) -> tuple[Any, int]:
+    """A tensor with room for the shared words, and the address in it of those of all threads.
+
+    It lasts until the next call, and costs far less than an allocation.
+    """
+    start = shared_words + 16 & -16
+    memory: Any = scratch(start + torch.get_num_threads() * thread_words)
+    return memory, memory.data_ptr() + 4 * start
 
 
 def in_vectors(

@@ -18,11 +18,12 @@ from thunder_like.executors.cpu.convolution.records import (
     fail_unless_finite,
     look_up,
     parts,
+    working_memory,
 )
 from thunder_like.executors.cpu.convolution.steps import Step
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, Pattern, Places, Strips, Walk
 from thunder_like.executors.cpu.convolution.weights import Format
-from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel, empty
+from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.products.matrices import Matrix
 
 _AHEAD = 256  # elements past the next strip
@@ -56,7 +57,7 @@ def plan_sliding_gradient(strips: Strips, target: Target) -> Callable[..., None]
     moving, add_parts = _moving_plan(places), _moving_kernel(pattern.lanes, dtype, False, target)
 
     def run(factors: torch.Tensor, source: torch.Tensor, result: torch.Tensor) -> None:
-        sums = empty((walk.splits * walk.vectors * walk.vector_words,), torch.float32)
+        sums, _ = working_memory(walk.splits * walk.vectors * walk.vector_words, 0)
         launch(tasks, source, sums, factors, *walk)
         add_parts(moving.tasks, result, sums, *moving, walk.splits)
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from thunder_like.executors.cpu.convolution.epilogue import Epilogue
-from thunder_like.executors.cpu.convolution.records import thread_scratch
 from thunder_like.executors.cpu.convolution.weights import Format, FrozenWeight, Weight, packed
 from thunder_like.executors.cpu.native.recipes import Fresh, Scratch
 
@@ -31,15 +30,15 @@ class Step:
     def __call__(
         self, source: torch.Tensor, weight: Weight, result: torch.Tensor, epilogue: Epilogue
     ) -> None:
-        panels, scratch = packed(weight, self.form), thread_scratch(self.thread_words)
+        panels, scratch, _memory = packed(weight, self.form, self.thread_words)
         self.launch(self.tasks, source, panels, scratch, result, *epilogue, *self.numbers)
 
     def launches(self, source: Any, weight: Any, result: Fresh, epilogue: Epilogue) -> list[Any]:
         """See Note [Recipes]."""
         form, scratch = self.form, Scratch(torch.get_num_threads() * self.thread_words)
         if isinstance(weight, FrozenWeight):
-            panels: Any = _Address(packed(weight, form).data_ptr())
-            panels.tensor, packing = packed(weight, form), []
+            panels: Any = _Address(weight.packed(form).data_ptr())
+            panels.tensor, packing = weight.packed(form), []
         else:
             panels = Fresh((form.words,), (1,), torch.float32)
             packing = [(form.launch, form.tasks, weight, panels, *form.numbers)]

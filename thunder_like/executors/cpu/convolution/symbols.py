@@ -24,11 +24,11 @@ def convolution(x: TensorProxy, weight: Any, settings: Any, **epilogue: Any) -> 
     return _image(x, result_shape(x, weight, Settings(*settings)))
 
 
-@_kernel(functions.convolve_transposed)
+@_kernel(functions.convolve)
 def transposed_convolution(
     x: TensorProxy, weight: Any, settings: Any, sizes: Shape, **epilogue: Any
 ) -> TensorProxy:
-    return _image(x, (x.shape[0], weight.shape[1] * Settings(*settings).groups, *sizes))
+    return _image(x, result_shape(x, weight, Settings(*settings), sizes))
 
 
 @_kernel(functions.weight_gradient)
@@ -59,4 +59,5 @@ def average_pool(
 
 
 WITH_EPILOGUE = frozenset({convolution, transposed_convolution})
-ALL = WITH_EPILOGUE | {weight_gradient, max_pool, max_pool_backward, average_pool}
+CONVOLUTIONS = WITH_EPILOGUE | {weight_gradient}
+ALL = CONVOLUTIONS | {max_pool, max_pool_backward, average_pool}

@@ -25,7 +25,7 @@ from thunder_like.executors.cpu.convolution.records import (
     look_up,
     parts,
     rounded_up,
-    thread_scratch,
+    working_memory,
 )
 from thunder_like.executors.cpu.convolution.weights import paired
 from thunder_like.executors.cpu.convolution.windows import Staging, Window, Windows, window_size
@@ -86,10 +86,9 @@ class WeightGradient:
             layout, lines, staging = self.padding
             x, original = empty((lines, staging.staged_line), layout.dtype), x
             _padding_kernel(layout.dtype, current_target())(lines, original, x, *staging)
-        places, sums = self.places, None
-        if self.add_parts:
-            sums = empty((places.splits, places.rows, places.columns), torch.float32)
-        scratch = thread_scratch(self.thread_words)
+        places = self.places
+        words = places.splits * places.rows * places.columns if self.add_parts else 0
+        sums, scratch = working_memory(words, self.thread_words)
         self.launch(self.tasks, gradient, x, result, sums, scratch, *places, *self.numbers)
         if self.add_parts:
             self.add_parts(places.rows, sums, result, *places)

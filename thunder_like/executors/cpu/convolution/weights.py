@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -16,9 +16,10 @@ from thunder_like.executors.cpu.convolution.records import (
     declare_tensor,
     look_up,
     parts,
+    working_memory,
 )
 from thunder_like.executors.cpu.elements import widen
-from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel, empty_strided
+from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel, empty
 from thunder_like.executors.cpu.native.recipes import Table
 from thunder_like.executors.cpu.products.matrices import Matrix
 from thunder_like.executors.cpu.products.tiles import Tile
@@ -37,18 +38,20 @@ class Format:
     tasks: int = field(compare=False)
     numbers: tuple[int, ...] = field(compare=False)
 
-    def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        packed = empty_strided((self.words,), (1,), torch.float32)
-        self.launch(self.tasks, weight, packed, *self.numbers)
-        return packed
-
 
 class FrozenWeight:
     """A weight that never changes, and so is packed once for each format."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self.shape, self.strides = tensor, tensor.shape, tensor.stride()
-        self.packed: dict[Format, torch.Tensor] = {}
+        self._copies: dict[Format, torch.Tensor] = {}
+
+    def packed(self, form: Format) -> torch.Tensor:
+        if (copy := self._copies.get(form)) is None:
+            copy = empty((form.words,), torch.float32)
+            form.launch(form.tasks, self.tensor, copy, *form.numbers)
+            self._copies[form] = copy
+        return copy
 
 
 Weight: TypeAlias = torch.Tensor | FrozenWeight
@@ -58,12 +61,17 @@ def as_tensor(weight: Weight) -> torch.Tensor:
     return weight.tensor if isinstance(weight, FrozenWeight) else weight
 
 
-def packed(weight: Weight, form: Format) -> torch.Tensor:
-    """A plain tensor is packed on every call: a write through `.data` would go unnoticed."""
-    if not isinstance(weight, FrozenWeight):
-        return form.pack(weight)
-    found = weight.packed.get(form)
-    return weight.packed.setdefault(form, form.pack(weight.tensor)) if found is None else found
+def packed(weight: Weight, form: Format, thread_words: int) -> tuple[torch.Tensor, int, Any]:
+    """The weight in a format, the address of the threads' scratch, and the owner of that.
+
+    A plain tensor is packed on every call: a write through `.data` would go unnoticed.
+    """
+    if isinstance(weight, FrozenWeight):
+        memory, scratch = working_memory(0, thread_words)
+        return weight.packed(form), scratch, memory
+    memory, scratch = working_memory(form.words, thread_words)
+    form.launch(form.tasks, weight, memory, *form.numbers)
+    return memory, scratch, memory
 
 
 class _Plan(NamedTuple):

@@ -24,7 +24,7 @@ from thunder_like.executors.cpu.convolution.records import (
     fail_unless_finite,
     parts,
     rounded_up,
-    thread_scratch,
+    working_memory,
 )
 from thunder_like.executors.cpu.convolution.weights import Format, Weight, as_tensor, gather, packed
 from thunder_like.executors.cpu.convolution.winograd_transforms import (
@@ -38,7 +38,7 @@ from thunder_like.executors.cpu.convolution.winograd_transforms import (
     to_results,
 )
 from thunder_like.executors.cpu.elements import widen
-from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel, empty
+from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.products.matrices import Matrix
 from thunder_like.executors.cpu.products.tiles import (
     LINE_WORDS,
@@ -177,12 +177,13 @@ class Winograd:
         patches, planes, plan = self.patches, self.planes, self.plan
         blocks = parts(patches.total, planes.block_patches)
         if self.share_inputs:
-            inputs, taps = empty((blocks * planes.block_words,), torch.float32), as_tensor(weight)
+            inputs, scratch = working_memory(blocks * planes.block_words, plan.thread_words)
             self.share_inputs(blocks * planes.block_patches, source, inputs, 0, *patches, *planes)
+            taps = as_tensor(weight)
         else:
             assert self.form
-            inputs, taps = source, packed(weight, self.form)
-        scratch, numbers = thread_scratch(plan.thread_words), (*patches, *planes, *self.taps)
+            inputs, (taps, scratch, _memory) = source, packed(weight, self.form, plan.thread_words)
+        numbers = *patches, *planes, *self.taps
         self.launch(blocks * plan.splits, inputs, taps, scratch, result, *epilogue, *numbers, *plan)
 
 

@@ -20,7 +20,7 @@ from thunder_like.executors.cpu.convolution.records import (
     even_part,
     fail_unless_finite,
     parts,
-    thread_scratch,
+    working_memory,
 )
 from thunder_like.executors.cpu.convolution.winograd import Taps, plane_tile
 from thunder_like.executors.cpu.convolution.winograd_transforms import (
@@ -62,7 +62,7 @@ class WinogradGradient:
             if result.dtype == torch.float32
             else torch.empty_like(result, dtype=torch.float32)
         )
-        scratch = thread_scratch(self.thread_words)
+        _memory, scratch = working_memory(0, self.thread_words)
         for first in range(0, total, self.round_patches):
             count = min(self.round_patches, total - first)
             for transform, source, target, layout in zip(
