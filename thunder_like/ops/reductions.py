@@ -173,11 +173,16 @@ def _infer_scan(operator: Any, x: TensorProxy, *args: Any, **kwargs: Any) -> Any
     return x.fresh(dtype=probe_dtypes(operator, (x, *args), kwargs))
 
 
-for _symbol in (
-    aten.cumsum.default, aten.cumprod.default, aten._softmax.default, aten._log_softmax.default,
-    aten._safe_softmax.default,
-):  # fmt: skip
+def _infer_softmax(operator: Any, x: TensorProxy, dim: int, half_to_float: bool) -> Any:
+    if half_to_float and x.dtype == torch.float16 and x.device.type == "cuda":
+        x, half_to_float = x.fresh(dtype=torch.float32), False
+    return _infer_scan(operator, x, dim, half_to_float)
+
+
+for _symbol in (aten.cumsum.default, aten.cumprod.default, aten._safe_softmax.default):
     shape_rule(_symbol)(functools.partial(_infer_scan, _symbol.operator))
+for _symbol in (aten._softmax.default, aten._log_softmax.default):
+    shape_rule(_symbol)(functools.partial(_infer_softmax, _symbol.operator))
 
 
 @shape_rule(aten.sort.default, aten.sort.stable)

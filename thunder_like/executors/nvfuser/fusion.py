@@ -28,7 +28,7 @@ class Fusion:
         self.definition.validate_definition()
         # From the region's inputs to the definition's. Python does the arithmetic on numbers.
         self.arguments = region.derive("", [], output=list(translator.inputs)).function
-        self._device = region.output[0].device.index
+        self._device = region.output[0].device
 
     def __call__(self, *inputs: Any) -> Any:
         return self.definition.execute(self.arguments(*inputs), device=self._device)

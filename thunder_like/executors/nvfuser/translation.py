@@ -126,7 +126,10 @@ class Translator:
         """A number converted to `dtype`. Kernels have no constants of half precision."""
         wide = wide_dtype(dtype)
         if isinstance(number, NumberProxy):
-            return self.converted(self.converted(self.variable(number), dtype), wide)
+            value = self.variable(number)
+            for step in dict.fromkeys((dtype, wide)):
+                value = self.operations.cast(value, _data_type(step))
+            return value
         exact = torch.float64 if isinstance(number, float) else None
         value = torch.tensor(number, dtype=exact, device="cpu").to(dtype).item()
         return self.definition.define_scalar(value, _data_type(wide))
@@ -170,8 +173,7 @@ def _full(
 def _iota(scope: Translator, line: BoundSymbol, length: Size, device: Any) -> Any:
     if same(length, 1):
         return _full(scope, line, (1,), 0, torch.int64, device)
-    numbers = (scope.scalar(number, torch.int64) for number in (length, 0, 1))
-    return scope.operations.iota(*numbers, _data_type(torch.int64))
+    return scope.operations.iota(*scope.sizes((length, 0, 1)), _data_type(torch.int64))
 
 
 @_rule(prims.broadcast)
