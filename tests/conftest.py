@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -8,6 +9,5 @@ os.environ.setdefault("THUNDER_LIKE_STRICT", "1")
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    import torch
-
-    torch.manual_seed(0)
+    if torch := sys.modules.get("torch"):  # the interpreter's tests run without it
+        torch.manual_seed(0)

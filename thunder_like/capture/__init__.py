@@ -1,7 +1,16 @@
 """What makes the interpreter a tracer: sources, guards, effects and torch calls."""
 
 # Importing these registers their handlers.
-from thunder_like.capture import autograd, containers, copying, modules, operators, optimizers  # noqa: F401
+from thunder_like.capture import (  # noqa: F401
+    autograd,
+    containers,
+    copying,
+    distributed,
+    modules,
+    operators,
+    optimizers,
+    type_checks,
+)
 from thunder_like.capture.guards import Miss, why_missed
 from thunder_like.capture.handlers import substitute
 from thunder_like.capture.history import History

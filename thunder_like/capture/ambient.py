@@ -208,6 +208,7 @@ def _get_variable(tracer: Tracer, variable: Any, *default: Any) -> Any:
         return tracer.modes.variables[known][0]
     if known is None:
         return DECLINED
+    known.is_compared = True
     found = ask(tracer, _variable_value, variable, bool(default))
     if found is NULL and not default:
         raise Raised(LookupError(variable))
@@ -226,7 +227,7 @@ def _set_variable(tracer: Tracer, variable: Any, value: Any) -> Any:
     known = tracer.outside.find(variable)
     if known is None:
         return DECLINED
-    known.is_changed = True
+    known.is_compared = True
     token = _Token(tracer.modes.variables.get(known))
     tracer.modes.variables[known] = value, token
     tracer.unbuildable[id(token)] = "a context variable is set"

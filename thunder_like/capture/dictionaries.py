@@ -173,3 +173,16 @@ def _move_to_end(tracer: Tracer, mapping: Any, key: Any, last: Any = True) -> An
     tracer.mappings.put(mapping, key, NULL)
     tracer.mappings.put(mapping, key, found)
     return None
+
+
+@handles_each(*methods((dict, OrderedDict), "__eq__ __ne__"))
+def _equal(tracer: Tracer, method: Any, left: Any, right: Any) -> Any:
+    if not is_instance(right, dict):
+        return NotImplemented
+    first, second = (dict(tracer.mappings.items(mapping)) for mapping in (left, right))
+    is_ordered = method.__objclass__ is OrderedDict and is_instance(right, OrderedDict)
+    is_equality = method.__name__ == "__eq__"
+    if (list(first) != list(second)) if is_ordered else (first.keys() != second.keys()):
+        return not is_equality
+    values = list(first.values()), [second[key] for key in first]
+    return tracer.call(polyfills.sequences_equal, (*values, is_equality), {})

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import abc
 import functools
 import math
 import operator
 import types
-import typing
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -48,6 +46,7 @@ _UNARY = {
     math.ceil: "__ceil__", math.trunc: "__trunc__",
 }  # fmt: skip
 _SYMBOLIC = {function: name for name, function in numbers.FUNCTIONS.items()}
+_EXCEPTIONS = (BaseException, AttributeError, ImportError, KeyError, NameError, OSError)
 _NUMBER_TYPES = (int, float, bool, IntegerProxy, FloatProxy)
 
 
@@ -285,7 +284,7 @@ def _object_as_string(tracer: Tracer, value: Any) -> Any:
     return call_special(tracer, value, "__repr__")
 
 
-@handles_each(BaseException.__str__, KeyError.__str__, BaseException.__repr__)
+@handles_each(*methods(_EXCEPTIONS, "__str__ __repr__"))
 def _exception_as_text(tracer: Tracer, method: Any, error: Any) -> Any:
     is_simple = tracer.outside.find(error) is None and is_constant(error.args)
     if is_simple:
@@ -342,78 +341,16 @@ def _contains(tracer: Tracer, container: Any, item: Any) -> Any:
     return call_special(tracer, container, "__contains__", item)
 
 
-@handles(callable)
-def _callable(tracer: Tracer, value: Any) -> bool:
-    return tracer.classes.lookup(type_of(value), "__call__") is not NULL
-
-
-def _visible_type(value: Any) -> type:
-    return types.GeneratorType if type(value) is Generator else type_of(value)
-
-
-@handles(type)
-def _type(tracer: Tracer, value: Any, *definition: Any) -> Any:
-    if definition:
-        raise Unsupported("a class is defined")
-    return _visible_type(value)
-
-
-@handles(isinstance)
-def _is_instance(tracer: Tracer, value: Any, kinds: Any) -> Any:
-    kind = _visible_type(value)
-    if type(tracer.classes.lookup(kind, "__class__")) is not types.GetSetDescriptorType:
-        raise Unsupported(f"a {kind.__name__} pretends to be of another class")
-    if type(kinds) is tuple or typing.get_origin(kinds) in (types.UnionType, typing.Union):
-        options = tracer.sequences.items(kinds) if type(kinds) is tuple else list(kinds.__args__)
-        if any(_is_custom_check(tracer, option) for option in options):
-            return tracer.call(polyfills.is_any_instance, (value, options), {})
-        return any(_is_instance(tracer, value, option) for option in options)
-    if kind is kinds:
-        return True
-    if _is_custom_check(tracer, kinds):
-        checker = tracer.classes.lookup(type(kinds), "__instancecheck__")
-        return tracer.call(polyfills.then, (bool, checker, kinds, value), {})
-    if is_instance(kinds, type):
-        return _instance_check(tracer, kinds, value)
-    return natively(issubclass, kind, plain(tracer, kinds))
-
-
-def _is_custom_check(tracer: Tracer, kinds: Any) -> bool:
-    if type(kinds) is tuple:
-        return True
-    if type(kinds) is type or not is_instance(kinds, type):
-        return False
-    checker = tracer.classes.lookup(type(kinds), "__instancecheck__")
-    return checker not in (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
-
-
-@handles(type.__instancecheck__, abc.ABCMeta.__instancecheck__)
-def _instance_check(tracer: Tracer, kind: type, value: Any) -> bool:
-    base: Any = abc.ABCMeta if isinstance(kind, abc.ABCMeta) else type
-    return bool(base.__subclasscheck__(kind, _visible_type(value)))
-
-
-@handles_each(issubclass, type.__subclasscheck__)
-def _as_pure(tracer: Tracer, function: Any, *args: Any) -> Any:
-    return call_pure(tracer, function, args, {})
-
-
 @handles(polyfills.sorting_order)
 def _sorting_order(tracer: Tracer, *args: Any) -> Any:
     return natively(polyfills.sorting_order, *plain(tracer, args, comparing=True))
 
 
-@handles(semantics.as_exception, semantics.reraised)
-def _refuse_outside_exception(tracer: Tracer, error: Any, *cause: Any) -> Any:
-    """Raising an exception changes it. With None, the one to raise again is a caller's."""
-    if error is None or (is_instance(error, BaseException) and tracer.outside.find(error)):
-        raise Unsupported("an exception that the traced code did not make is raised")
-    return DECLINED
-
-
-@handles(semantics.exception_matches)
-def _exception_matches(tracer: Tracer, error: Any, kinds: Any) -> Any:
-    return natively(semantics.exception_matches, error, plain(tracer, kinds))
+@handles(semantics.reraised)
+def _reraised(tracer: Tracer, error: Any) -> Any:
+    if error is None:
+        raise Unsupported("`raise` is used outside an `except` block")
+    return error
 
 
 @handles(iter)

@@ -20,7 +20,7 @@ from thunder_like.capture.values import (
     is_unique_value,
     make_size,
 )
-from thunder_like.interpreter import UNBOUND, Deferred
+from thunder_like.interpreter import UNBOUND, Deferred, Generator
 from thunder_like.interpreter.semantics import class_attribute
 from thunder_like.ir import NumberProxy
 from thunder_like.ir.numbers import Environment
@@ -69,7 +69,11 @@ class Outside:
         return self._loaded[source.expression]
 
     def defer(self, value: Any, source: Source) -> Any:
-        return UNBOUND if value is UNBOUND else Deferred(source, lambda: self.load(value, source))
+        if value is UNBOUND:
+            return value
+        if type(value) in (Generator, types.GeneratorType):  # even dropping one can run code
+            return self.load(value, source)
+        return Deferred(source, lambda: self.load(value, source))
 
     def trust(self, value: Any, path: str = "") -> Known:
         """Know an object whose identity is already certain."""

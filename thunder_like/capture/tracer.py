@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import os
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -85,6 +86,8 @@ class Tracer(Interpreter):
         self.new_generators: list[Generator] = []
         self.births: dict[int, tuple[int, Any]] = {}  # the step that made each fresh value
         self.observer: Callable[[Tracer, Any, Sequence[Any], Any], None] | None = None
+        # What our own helpers make is blamed on the step of the program that called them.
+        self._helpers: dict[Frame, int] = {}
         self.raised_at: dict[int, Location | None] = {}
         self.unbuildable: dict[int, str] = {}  # stand-ins that cannot leave the trace, and why
 
@@ -171,8 +174,12 @@ class Tracer(Interpreter):
         result = calls.dispatch(self, function, args, kwargs)
         if self.observer is not None and type(result) is not Frame:
             self.observer(self, function, args, result)
-        if type(result) is not Frame and id(result) not in self.births and not is_constant(result):
-            self.births[id(result)] = self.steps, result
+        step = self._helpers.get(self.frames[-1], self.steps)
+        if type(result) is Frame:
+            if id(result.globals) in calls.OWN_NAMESPACES:
+                self._helpers[result] = step
+        elif id(result) not in self.births and not is_constant(result):
+            self.births[id(result)] = step, result
         return result
 
     def effect_count(self) -> Any:
@@ -199,9 +206,20 @@ class Tracer(Interpreter):
     def elements(self, sequence: Any) -> Sequence[Any]:
         return self.sequences.items(sequence)
 
+    def raising(self, error: BaseException) -> None:
+        if self.outside.find(error):
+            raise Unsupported("an exception that the traced code did not make is raised")
+
+    def dropping(self, value: Any) -> None:
+        if type(value) is Generator and (known := self.outside.find(value)):
+            is_unfinished = self.generator_shadows.get(known, value).needs_closing
+        else:
+            is_unfinished = type(value) is types.GeneratorType and value.gi_suspended
+        if is_unfinished:
+            raise Unsupported("a generator is dropped before it has finished")
+
     def passing(self, error: BaseException, frame: Frame) -> None:
-        if self.outside.find(error) is None:
-            super().passing(error, frame)
+        super().passing(error, frame)
         self.births.setdefault(id(error), (self.steps, error))
         self.raised_at.setdefault(id(error), self.location())
 

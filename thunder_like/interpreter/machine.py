@@ -47,6 +47,12 @@ class Interpreter:
     def namespace(self, frame: Frame) -> dict[str, Any]:
         return frame.globals
 
+    def raising(self, error: BaseException) -> None:
+        """An instruction is about to raise this, which changes it."""
+
+    def dropping(self, value: Any) -> None:
+        """An instruction is about to discard this, which may finalize it."""
+
     def passing(self, error: BaseException, frame: Frame) -> None:
         """An exception has arisen in a frame, or come up to it."""
         native.add_to_traceback(error, frame)
@@ -59,9 +65,12 @@ class Interpreter:
     def outcome(self) -> Any:
         if self.error is None:
             return self.result
+        context = self.error.__context__
         try:
             raise self.error
         finally:
+            if context is not None:  # raising has replaced it with what the caller is handling
+                self.error.__context__ = context
             self.error = None
 
     def step(self) -> None:
@@ -174,6 +183,7 @@ class Interpreter:
         frame.variables[instruction.argument] = UNBOUND
 
     def _pop(self, frame: Frame, instruction: Instruction) -> None:
+        self.dropping(frame.stack[-1])
         frame.stack.pop()
 
     def _copy(self, frame: Frame, instruction: Instruction) -> None:
@@ -229,6 +239,7 @@ class Interpreter:
             self._invoke(frame.stack, 1, semantics.raise_thrown, [message], {})
 
     def _raise(self, frame: Frame, instruction: Instruction) -> None:
+        self.raising(_forced(frame.stack[-1]))
         error = _forced(frame.stack.pop())
         if instruction.argument:
             self._chain(error)

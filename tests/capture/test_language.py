@@ -1,0 +1,59 @@
+"""The interpreter's corpus through `jit`: whole, and with breaks forced everywhere."""
+
+import itertools
+import random
+
+import pytest
+
+import thunder_like
+from tests.interpreter.corpus import PROGRAMS, snapshot
+from thunder_like.capture import Break, segment
+
+
+def check(function, jitted, arguments):
+    for n in arguments:
+        assert snapshot(jitted(n)) == snapshot(function(n))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_gives_what_cpython_gives(name):
+    """The argument is a constant at first, and then symbolic."""
+    function = PROGRAMS[name]
+    function(3)  # what libraries do only once, such as importing, would be a recompilation
+    jitted = thunder_like.jit(function, fullgraph=function.is_one_trace)
+    check(function, jitted, [3, 3])
+    assert thunder_like.cache_misses(jitted) == 1 or not function.is_one_trace
+    check(function, jitted, [4, 5, 3, 4])
+
+
+@pytest.fixture
+def force_breaks(monkeypatch):
+    """Takes the number of steps after which each segment is to end."""
+    run = segment._run
+
+    def force(lengths):
+        def run_briefly(tracer, limit):
+            return run(tracer, limit or (next(lengths), "forced", Break.Kind.STEP))
+
+        monkeypatch.setattr(segment, "_run", run_briefly)
+
+    return force
+
+
+@pytest.mark.filterwarnings("ignore:thunder_like runs")
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_breaks_at_random_instructions(name, force_breaks):
+    draws = random.Random(name)
+    force_breaks(iter(lambda: draws.randrange(15, 150), None))
+    check(PROGRAMS[name], thunder_like.jit(PROGRAMS[name]), [4, 3])
+
+
+@pytest.mark.parametrize("name", ["sending", "closures", "shared_and_cyclic_results"])
+def test_a_break_at_every_instruction(name, force_breaks):
+    for step in itertools.count():
+        force_breaks(itertools.chain([step], itertools.repeat(10**9)))
+        jitted = thunder_like.jit(PROGRAMS[name])
+        check(PROGRAMS[name], jitted, [3, 3])
+        if len(thunder_like.last_prologue_traces(jitted)) == 1:
+            break
+    assert step > 100

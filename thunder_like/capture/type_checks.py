@@ -1,0 +1,85 @@
+"""The built-in functions that ask about types."""
+
+from __future__ import annotations
+
+import abc
+import collections.abc
+import types
+import typing
+from typing import TYPE_CHECKING, Any
+
+from thunder_like.capture import polyfills
+from thunder_like.capture.handlers import handles, handles_each, natively
+from thunder_like.capture.pure import Unbuildable, call_pure, plain
+from thunder_like.capture.values import is_instance, type_of
+from thunder_like.interpreter import NULL, Generator, semantics
+from thunder_like.ir import Unsupported
+
+if TYPE_CHECKING:
+    from thunder_like.capture.tracer import Tracer
+
+
+@handles(callable)
+def _callable(tracer: Tracer, value: Any) -> bool:
+    return tracer.classes.lookup(type_of(value), "__call__") is not NULL
+
+
+def _visible_type(value: Any) -> type:
+    if type(value) is not Generator:
+        return type_of(value)
+    is_polyfill = value.frame is not None and value.frame.globals is vars(polyfills)
+    return collections.abc.Iterator if is_polyfill else types.GeneratorType
+
+
+@handles(type)
+def _type(tracer: Tracer, value: Any, *definition: Any) -> Any:
+    if definition:
+        raise Unsupported("a class is defined")
+    if (kind := _visible_type(value)) is collections.abc.Iterator:
+        raise Unbuildable(value, "the type of a built-in iterator is asked for")
+    return kind
+
+
+@handles(isinstance)
+def _is_instance(tracer: Tracer, value: Any, kinds: Any) -> Any:
+    kind = _visible_type(value)
+    if type(tracer.classes.lookup(kind, "__class__")) is not types.GetSetDescriptorType:
+        raise Unsupported(f"a {kind.__name__} pretends to be of another class")
+    if type(kinds) is tuple or typing.get_origin(kinds) in (types.UnionType, typing.Union):
+        options = tracer.sequences.items(kinds) if type(kinds) is tuple else list(kinds.__args__)
+        if any(_is_custom_check(tracer, option) for option in options):
+            return tracer.call(polyfills.is_any_instance, (value, options), {})
+        return any(_is_instance(tracer, value, option) for option in options)
+    if kind is kinds:
+        return True
+    if _is_custom_check(tracer, kinds):
+        checker = tracer.classes.lookup(type(kinds), "__instancecheck__")
+        return tracer.call(polyfills.then, (bool, checker, kinds, value), {})
+    if is_instance(kinds, type):
+        return _instance_check(tracer, kinds, value)
+    return natively(issubclass, kind, plain(tracer, kinds))
+
+
+def _is_custom_check(tracer: Tracer, kinds: Any) -> bool:
+    if type(kinds) is tuple:
+        return True
+    if type(kinds) is type or not is_instance(kinds, type):
+        return False
+    checker = tracer.classes.lookup(type(kinds), "__instancecheck__")
+    return checker not in (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
+
+
+@handles(type.__instancecheck__, abc.ABCMeta.__instancecheck__)
+def _instance_check(tracer: Tracer, kind: type, value: Any) -> bool:
+    base: Any = abc.ABCMeta if isinstance(kind, abc.ABCMeta) else type
+    return bool(base.__subclasscheck__(kind, _visible_type(value)))
+
+
+@handles_each(issubclass, type.__subclasscheck__)
+def _as_pure(tracer: Tracer, function: Any, *args: Any) -> Any:
+    return call_pure(tracer, function, args, {})
+
+
+@handles(semantics.exception_matches)
+def _exception_matches(tracer: Tracer, error: Any, kinds: Any) -> Any:
+    return natively(semantics.exception_matches, error, plain(tracer, kinds))
