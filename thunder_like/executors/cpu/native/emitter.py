@@ -114,6 +114,9 @@ class Variable:
 class Function:
     """One LLVM function under construction. `str()` gives a module that defines it."""
 
+    # Otherwise LLVM simplifies how addresses follow loops, which is half the time that it takes.
+    hides_counters = False
+
     def __init__(self, name: str, result: str, parameters: Sequence[str]) -> None:
         self.name, self.result = name, result
         self.parameters = [Value(self, kind, 1, f"%p{n}") for n, kind in enumerate(parameters)]
@@ -342,7 +345,8 @@ class Function:
         counter = self.variable(start)
         self.emit(f"br {self.index(start) < stop}, label %{body}, label %{after}\n{body}:")
         index = counter.get()
-        yield index
+        hidden = f'call i64 asm "", "=r,0"({index}) nounwind memory(none)'
+        yield self.instruction(hidden, "i64") if self.hides_counters else index
         following = self.binary("add nsw", index, step)
         counter.set(following)
         self.emit(f"br {following < stop}, label %{body}, label %{after}\n{after}:")
