@@ -83,7 +83,8 @@ class Writer:
     """
 
     def __init__(self, variant: Variant, dtypes: list[torch.dtype]) -> None:
-        k = self.k = Kernel()
+        k = self.k = Kernel(variant.target)
+        k.hides_counters = True
         self.variant, self.tile, self.lanes = variant, variant.tile, variant.target.lanes(4)
         self.width = self.tile.columns
         arguments = Arguments(k)
