@@ -326,3 +326,25 @@ HIDING_WRAPPER = torch._compile._disable_dynamo(len).__code__
 def is_boxed_number(placeholder: Any) -> bool:
     """Whether an input of Dynamo's graph is a tensor that it made to hold a Python number."""
     return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
+
+
+COLLECTIVES: Any = torch.ops._c10d_functional
+
+
+def differentiable_collectives() -> list[Any]:
+    names = ("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
+    namespace = torch.ops._c10d_functional_autograd
+    return [getattr(namespace, name) for name in names if hasattr(namespace, name)]
+
+
+def process_group_getters() -> list[Any]:
+    """The functions that only look up a process group, or its name, size or rank."""
+    c10d: Any = torch.distributed.distributed_c10d
+    return [
+        type(c10d.group).WORLD.fget,
+        type(c10d.GroupMember).WORLD.fget,
+        c10d.ProcessGroup.group_name.fget,
+        c10d._get_default_group,
+        c10d._get_group_size_by_name,
+        c10d._resolve_process_group,
+    ]

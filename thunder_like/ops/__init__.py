@@ -6,6 +6,7 @@ Importing a module of this package registers its rules.
 from thunder_like.ops import (
     activations,
     attention,
+    collectives,
     convolution,
     cuda,
     expansions,
@@ -24,6 +25,7 @@ from thunder_like.ops import (
     resampling,
     shapes,
     subscripts,
+    transformer_layers,
     views,
 )
 from thunder_like.ops.registry import aten, symbol_for
@@ -32,6 +34,7 @@ __all__ = [
     "activations",
     "aten",
     "attention",
+    "collectives",
     "convolution",
     "cuda",
     "expansions",
@@ -51,5 +54,6 @@ __all__ = [
     "shapes",
     "subscripts",
     "symbol_for",
+    "transformer_layers",
     "views",
 ]

@@ -87,7 +87,10 @@ class Program:
 
         watched = self._grad_enabled and any(getattr(x, "requires_grad", 0) for x in core.inputs)
         direct = not (self._steps or watched or self._autocast) and list(edge.output) == edge.owners
-        self.function: Callable[..., Any] = self._forward if direct else self.__call__
+        self.function: Callable[..., Any] = self._call_directly if direct else self.__call__
+
+    def _call_directly(self, *inputs: Any) -> Any:
+        return (self if torch_internals.is_profiling() else self._forward)(*inputs)
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         set_grad_enabled = torch_internals.set_grad_enabled
