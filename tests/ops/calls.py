@@ -40,12 +40,8 @@ def draw_call(operator, draw):
     return (args, last) if isinstance(last, dict) else ([*args, last], {})
 
 
-def both(names):
-    return " ".join(f"{name}.Tensor" for name in names.split())
-
-
-def scalar(names):
-    return " ".join(f"{name}.Scalar" for name in names.split())
+def overloads(names, overload="Scalar"):
+    return " ".join(f"{name}.{overload}" for name in names.split())
 
 
 def pair(draw, dtypes=DTYPES):
@@ -70,15 +66,15 @@ calls(
 )(lambda d: (d.tensor(),))
 calls("silu hardsigmoid hardswish mish log_sigmoid_forward")(lambda d: (d.floats(),))
 calls(
-    both(f"mul div fmod remainder clamp_min clamp_max {_COMPARISONS} {_BITS}")
+    overloads(f"mul div fmod remainder clamp_min clamp_max {_COMPARISONS} {_BITS}", "Tensor")
     + " maximum minimum logical_and logical_or logical_xor floor_divide pow.Tensor_Tensor"
 )(pair)
-calls(scalar(f"mul div {_COMPARISONS} {_BITS}") + " clamp_min clamp_max pow.Tensor_Scalar")(
+calls(overloads(f"mul div {_COMPARISONS} {_BITS}") + " clamp_min clamp_max pow.Tensor_Scalar")(
     lambda d: (d.tensor(), d.number())
 )
-calls(scalar("fmod remainder floor_divide"))(lambda d: (d.tensor(d.shape()), d.number()))
+calls(overloads("fmod remainder floor_divide"))(lambda d: (d.tensor(d.shape()), d.number()))
 calls("pow.Scalar remainder.Scalar_Tensor")(lambda d: (d.number(), d.tensor()))
-calls(scalar("add sub rsub"))(lambda d: (d.tensor(), d.number(), d.choice(1, 2, 0.5)))
+calls(overloads("add sub rsub"))(lambda d: (d.tensor(), d.number(), d.choice(1, 2, 0.5)))
 calls("rsub.Tensor")(lambda d: (*pair(d), {"alpha": d.choice(1, 2, 0.5)}))
 
 
@@ -86,8 +82,10 @@ def operands(draw):
     return pair(draw) if draw.flag() else (draw.tensor(draw.shape()), draw.number())
 
 
-calls(both("mul div"))(operands)
-calls(both("add sub"))(lambda d: (*operands(d), {"alpha": d.choice(1, 1, 2, 0.5, True)}))
+calls(overloads("mul div", "Tensor"))(operands)
+calls(overloads("add sub", "Tensor"))(
+    lambda d: (*operands(d), {"alpha": d.choice(1, 1, 2, 0.5, True)})
+)
 calls("div.Tensor_mode")(lambda d: (*operands(d), {"rounding_mode": d.choice("floor", "trunc")}))
 calls("div.Scalar_mode")(
     lambda d: (d.tensor(d.shape()), d.number(), {"rounding_mode": d.choice("floor", "trunc", None)})
@@ -453,18 +451,10 @@ def resizing_gradient(draw, rank, nearest):
     return draw.tensor([*x.shape[:2], *sizes], x.dtype), sizes, list(x.shape), *rest
 
 
-for _name in [
-    "upsample_nearest1d",
-    "upsample_nearest2d",
-    "upsample_nearest3d",
-    "_upsample_nearest_exact1d",
-    "_upsample_nearest_exact2d",
-    "_upsample_nearest_exact3d",
-    "upsample_linear1d",
-    "upsample_bilinear2d",
-    "upsample_bicubic2d",
-    "upsample_trilinear3d",
-]:
+for _name in (
+    *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"),
+    "upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d",
+):  # fmt: skip
     _kind = int(_name[-2]), "nearest" in _name
     calls(_name)(lambda d, kind=_kind: resizing(d, *kind))
     calls(f"{_name}_backward")(lambda d, kind=_kind: resizing_gradient(d, *kind))

@@ -8,24 +8,27 @@ import torch.nn.functional as F
 _POINTWISE = """
 {x} + {y}; {x} - {y}; {x} * {y}; {x} / ({y}.abs() + 1); {x} * f; {x} + n; f - {x}; {x} * {c}; -{x}
 {x}.relu(); {x}.tanh(); {x}.sigmoid(); F.gelu({x}); F.silu({x}); {x}.clamp(-1, f); {x} ** 2
-torch.where({x} > 0.3, {y}, {z}); {x}.masked_fill({y} < 0.1, f); torch.addcmul({x}, {y}, {z}, value=f)
-{x}.lerp({y}, f); {x}.add({y}, alpha=f); {x} / {x}.shape[{d}] ** 0.5; {x} * ({y} > 0.2); {x}.clone()
-{x}.contiguous(); {x}.detach(); {x} + {y}.sum(); {x} * {y}.flatten()[0]
+torch.where({x} > 0.3, {y}, {z}); {x}.masked_fill({y} < 0.1, f)
+torch.addcmul({x}, {y}, {z}, value=f); {x}.lerp({y}, f); {x}.add({y}, alpha=f)
+{x} / {x}.shape[{d}] ** 0.5; {x} * ({y} > 0.2); {x}.clone(); {x}.contiguous(); {x}.detach()
+{x} + {y}.sum(); {x} * {y}.flatten()[0]
 """
 _REDUCTIONS = """
 {x}.sum({d}); {x}.sum({d}, keepdim=True); {x}.mean({d}, keepdim=True); {x}.mean(); {x}.amax({d})
 {x}.sum(({d}, {e})); {x}.var({d}, correction=0, keepdim=True); {x}.softmax({d}); {x}.cumsum({d})
 {x}.log_softmax({d}); {x}.logsumexp({d}); F.layer_norm({x}, {x}.shape[-1:]); F.mse_loss({x}, {y})
-{x} - {x}.mean({d}, keepdim=True); {x} @ {y}.mT; {x}.mT @ {y}; F.rms_norm({x}, {x}.shape[-1:], eps=0.1)
-F.batch_norm({x}, None, None, training=True); F.group_norm({x}, 1)
+{x} - {x}.mean({d}, keepdim=True); {x} @ {y}.mT; {x}.mT @ {y}
+F.rms_norm({x}, {x}.shape[-1:], eps=0.1); F.batch_norm({x}, None, None, training=True)
+F.group_norm({x}, 1)
 """
 _VIEWS = """
 {x}.transpose({d}, {e}); {x}.unsqueeze({d}); {x}.squeeze({d}); {x}.flatten(); {x}.flatten({d})
 {x}.reshape(-1, {x}.shape[{d}]); {x}.reshape({x}.shape[0], 1, -1); {x}.view(-1); {x}[1:]; {x}[:-1]
-{x}[..., ::2]; {x}[..., {c}:]; {x}[:n]; {x}[n]; {x}[..., -n]; {x}[{c}]; {x}[:, None]; {x}[n - 1 : n + 1]
-{x}.select({d}, -1); {x}.narrow({d}, 1, n); {x}.chunk(2, {d})[-1]; {x}.unbind({d})[0]; {x}.diagonal()
-{x}.unsafe_chunk(2, {d})[0]; {x}.expand(2, *{x}.shape); {x}.expand_as({y}); {x}.unfold({d}, 2, 1)
-{x}.reshape(*{x}.shape[:-1], 2, -1); {x}.movedim({d}, 0); {x}[..., : {x}.shape[-1] // 2]
+{x}[..., ::2]; {x}[..., {c}:]; {x}[:n]; {x}[n]; {x}[..., -n]; {x}[{c}]; {x}[:, None]
+{x}[n - 1 : n + 1]; {x}.select({d}, -1); {x}.narrow({d}, 1, n); {x}.chunk(2, {d})[-1]
+{x}.unbind({d})[0]; {x}.diagonal(); {x}.unsafe_chunk(2, {d})[0]; {x}.expand(2, *{x}.shape)
+{x}.expand_as({y}); {x}.unfold({d}, 2, 1); {x}.reshape(*{x}.shape[:-1], 2, -1); {x}.movedim({d}, 0)
+{x}[..., : {x}.shape[-1] // 2]
 """
 _REARRANGEMENTS = """
 torch.cat([{x}, {y}], {d}); torch.stack([{x}, {y}], {d}); {x}.flip({d}); {x}.roll(n, {d})
@@ -36,8 +39,9 @@ F.pad({x}, ({c}, n)); {x}.tril({c}); {x}.triu(n); {x}.repeat_interleave(2, {d});
 _WRITES = """
 {x}.add_({y}); {x}.mul_(f); {x}.relu_(); {x}.copy_({y}); {x}.zero_(); {x}.fill_(f); {x}.tanh_()
 {x}.masked_fill_({y} > 0.4, {c}); {x}.addcmul_({y}, {z}); {x}[{c}].add_(n); {x}[:n].mul_(2)
-{x}[..., n].copy_({y}.mean()); {x}.mT.sub_({y}.mT); {x}[1:].copy_({y}[:-1] * 2); {x}.view(-1)[::2].neg_()
-{x}.index_copy_(0, torch.arange(1), {y}[:1] + 1); {x}.detach().mul_(0.5); {x}.clone().add_({y})
+{x}[..., n].copy_({y}.mean()); {x}.mT.sub_({y}.mT); {x}[1:].copy_({y}[:-1] * 2)
+{x}.view(-1)[::2].neg_(); {x}.index_copy_(0, torch.arange(1), {y}[:1] + 1); {x}.detach().mul_(0.5)
+{x}.clone().add_({y})
 """
 _KINDS = [
     [step.strip() for line in kind.strip().splitlines() for step in line.split(";")]

@@ -72,6 +72,10 @@ def test_cpp_code_that_reads_a_tensors_memory_runs_natively():
         assert_like_eager(compiled, function, [x, torch.tensor(lengths)])
 
 
+def test_a_scatter_keeps_the_gaps_in_its_operand():
+    traced(torch.diagonal_scatter, [torch.randn(3, 6)[:, ::2], torch.randn(3, requires_grad=True)])
+
+
 def test_a_write_to_an_unsafe_piece_shows_in_the_whole():
     def function(x):
         whole = x * 2

@@ -49,7 +49,7 @@ def _from_rule(line: BoundSymbol, cotangents: Any, needs: Container[TensorProxy]
     ]
 
 
-# For each compilation and kind of line: the tensors that a formula was given, its lines and results.
+# For each compilation and kind of line: the tensors that a formula was given, and what it made.
 _formulas: WeakKeyDictionary[Names, dict[Any, Any]] = WeakKeyDictionary()
 
 

@@ -122,9 +122,8 @@ def _multi_head_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, width: int, heads: int, *rest: Any
 ) -> Any:
     """What `nn.MultiheadAttention` calls for inference."""
-    mask, need_weights, _, kind = (*rest[4:], *(None, True, True, None)[len(rest) - 4 :])
-    if need_weights or not (
-        query is key is value and _is_plain_attention(query, rest[0], mask, kind)
-    ):
+    mask, need_weights, _, kind = rest[4:] + (None, True, True, None)[len(rest) - 4 :]
+    ordinary = query is key is value and _is_plain_attention(query, rest[0], mask, kind)
+    if need_weights or not ordinary:
         return NotImplemented
     return _self_attention(query, heads, rest[:4], mask, kind), None

@@ -40,7 +40,7 @@ def uniform(counter: Any, first_key: Any, second_key: Any) -> Any:
 def _run_mask(seed: torch.Tensor, shape: Any, strides: Any, chance: float) -> torch.Tensor:
     counter = torch.arange(math.prod(shape), dtype=torch.int32, device=seed.device)
     mask = uniform(counter, *seed).float() < chance * 2**UNIFORM_BITS
-    return mask.as_strided(shape, strides)  # type: ignore[no-any-return]
+    return mask.as_strided(shape, strides)
 
 
 def _infer_mask(seed: TensorProxy, shape: Shape, strides: Shape, chance: Any) -> TensorProxy:

@@ -25,13 +25,15 @@ def to_torch(value: Any) -> Any:
     value = numbers.current(value)
     if not isinstance(value, NumberProxy):
         return value
-    return (torch.SymInt if isinstance(value, IntegerProxy) else torch.SymFloat)(_Number(value))
+    kind: Any = torch.SymInt if isinstance(value, IntegerProxy) else torch.SymFloat
+    return kind(_Number(value))
 
 
 def from_torch(value: Any) -> Any:
     if not isinstance(value, SYMBOLIC_TYPES):
         return value
-    return bool(value) if isinstance(value, torch.SymBool) else numbers.current(value.node.value)
+    node: Any = value.node
+    return bool(value) if isinstance(value, torch.SymBool) else numbers.current(node.value)
 
 
 class _Node:
@@ -119,7 +121,8 @@ class _Number(_Node):
     truediv = float_truediv = int_truediv = _operation(operator.truediv)
     floordiv = int_floordiv = _operation(operator.floordiv)
     pow = float_pow = pow_by_natural = _operation(operator.pow)
-    mod, neg, pos, abs = map(_operation, (operator.mod, operator.neg, operator.pos, operator.abs))
+    mod, abs = _operation(operator.mod), _operation(operator.abs)
+    neg, pos = _operation(operator.neg), _operation(operator.pos)
     ceil, floor, trunc = map(_named, ("math.ceil", "math.floor", "math.trunc"))
     sym_float, sym_int, sym_sqrt = map(_named, ("float", "int", "math.sqrt"))
     sym_min, sym_max = _operation(numbers.minimum), _operation(numbers.maximum)

@@ -30,7 +30,7 @@ def replaced(values: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]
 
 def _as_reshape(*symbols: Symbol) -> None:
     for symbol in symbols:
-        symbol.decompose = lambda x, *rest, infer=symbol.infer: prims.reshape(  # type: ignore[misc]
+        symbol.decompose = lambda x, *rest, infer=symbol.infer: prims.reshape(
             x, infer(x, *rest).shape
         )
 

@@ -45,6 +45,7 @@ class Environment:
         self.guards: dict[str, Any] = {}  # Python conditions, in order, each with its location
         self.locate: Callable[[], Any] = lambda: None
         self.sealed = False
+        self.sizes: set[NumberProxy] = set()
         self._interned: dict[Any, Any] = {}
         self._known_bounds: dict[IntegerProxy, Bounds] = {}
         self._answers: dict[Any, bool] = {}
@@ -54,8 +55,11 @@ class Environment:
         self._verdicts: dict[Any, bool | None] = {}  # since the last guard
 
     def integer(self, name: str, hint: int, lower: float = -math.inf) -> IntegerProxy:
-        """Make a variable. The caller guards the bound."""
-        return self._integer_atom(Atom(name, hint, bounds=(lower, math.inf)))
+        """Make a variable. One with a bound, which the caller guards, is a size or a stride."""
+        variable = self._integer_atom(Atom(name, hint, bounds=(lower, math.inf)))
+        if lower > -math.inf:
+            self.sizes.add(variable)
+        return variable
 
     def float(self, name: str, hint: Any) -> FloatProxy:
         return FloatProxy(self, Atom(name, hint))
@@ -245,7 +249,7 @@ class Environment:
             if sign in (1, -1):
                 replacement = variable - sign * zero
                 if not any(other is variable for other in variables_in([replacement])):
-                    self._narrow(replacement, self.bounds(variable))  # type: ignore[arg-type]
+                    self._narrow(replacement, self.bounds(variable))
                     self._replacements[variable] = replacement
                     return
         self._narrow(difference, (0, 0))

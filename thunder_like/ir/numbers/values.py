@@ -63,7 +63,9 @@ class NumberProxy:
         return id(self) >> 4
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, NumberProxy | numbers.Number) and self.environment.compare("==", self, other)
+        return isinstance(other, NumberProxy | numbers.Number) and self.environment.compare(
+            "==", self, other
+        )
 
     def __ne__(self, other: object) -> bool:
         return not self == other

@@ -26,6 +26,8 @@ def guard_ranges(operator: Any, args: Any, kwargs: dict[str, Any], result: torch
 def _fits(number: NumberProxy, dtype: torch.dtype) -> bool:
     if dtype == torch.bool:
         return True
+    if dtype == torch.int64 and number.environment.sizes.issuperset(number.variables):
+        return True  # memory runs out first
     if dtype.is_floating_point or dtype.is_complex:
         largest = torch.finfo(dtype).max
         if isinstance(number, IntegerProxy):

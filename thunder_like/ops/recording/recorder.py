@@ -187,6 +187,12 @@ class Recorder(torch_internals.DispatchMode):
             self._write(target, value, False, False)
         return results
 
+    def _scatter(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Eager's result keeps the gaps between its operand's elements."""
+        x, result = unwrap(args[0]), _record(symbol_for(operator), args, kwargs)
+        distinct = aliasing.has_distinct_elements(x)
+        return wrap(structure.with_layout(result, x.strides) if distinct else result)
+
     def _composite(self, operator: Any, args: Any, kwargs: Any) -> Any:
         with self:
             return torch_internals.call_composite(operator, args, kwargs)
@@ -404,6 +410,7 @@ def _check_overlap(target: TracedTensor, operands: list[TracedTensor], in_order:
 
 Handler = Callable[[Recorder, Any, Any, Any], Any]
 _HANDLERS: dict[Any, Handler] = {
+    **{symbol.operator: Recorder._scatter for symbol in views.SCATTERS.values()},
     **dict.fromkeys(_SPLITS, Recorder._unsafe_split),
     _ops.lift_fresh.default: Recorder._lift,
     _ops.detach.default: Recorder._detach,
