@@ -2,6 +2,7 @@
 
 import collections.abc
 import copy
+import warnings
 
 import pytest
 import torch
@@ -140,3 +141,20 @@ def test_what_is_no_break():
         return results, f(torch.ones(2)), settings.sizes
 
     assert_like_eager(scenario, fullgraph=True)
+
+
+def test_a_warning_is_given_on_every_call_and_can_be_an_error():
+    def noisy(x):
+        warnings.warn(f"{x.shape[0]} rows", FutureWarning, stacklevel=1)
+        return x + 1
+
+    f = thunder_like.jit(noisy)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for rows in (2, 3, 4):
+            assert f(torch.zeros(rows)).tolist() == [1.0] * rows
+    assert [str(warning.message) for warning in caught] == ["2 rows", "3 rows", "4 rows"]
+    assert caught[-1].filename == __file__ and len(f._jit_compiler.latest) == 1
+    with warnings.catch_warnings(), pytest.raises(FutureWarning):
+        warnings.simplefilter("error")
+        f(torch.zeros(2))

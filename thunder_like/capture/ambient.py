@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import types
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -16,10 +17,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_like import torch_internals
+from thunder_like.capture import polyfills
 from thunder_like.capture.guards import Guards, Source, Stability, tuple_text
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, natively
 from thunder_like.capture.pure import NotPlain, Unbuildable, plain
-from thunder_like.capture.values import is_constant, is_tensor
+from thunder_like.capture.values import is_constant, is_tensor, type_of
 from thunder_like.interpreter import NULL, Raised
 from thunder_like.ir import Unsupported
 
@@ -154,6 +156,32 @@ def _is_exporting(tracer: Tracer) -> bool:
 def _log_api_usage(tracer: Tracer, event: Any) -> None:
     """Only the first call has an effect."""
     natively(torch_internals.log_api_usage, plain(tracer, event))
+
+
+@handles(warnings.warn)
+def _warn(
+    tracer: Tracer, message: Any, category: Any = None, stacklevel: Any = 1, **others: Any
+) -> Any:
+    """Unless it could raise, a warning can wait until the segment has run."""
+    category = plain(tracer, category or UserWarning)
+    if others or type_of(message) is not str or ask(tracer, _may_raise, category):
+        return DECLINED
+    frames = [frame for frame in tracer.frames if frame.globals is not vars(polyfills)]
+    if not frames:
+        return DECLINED
+    frame = frames[-min(max(plain(tracer, stacklevel), 1), len(frames))]
+    place = frame.code.original.co_filename, frame.line, tracer.namespace(frame)
+    tracer.warnings.append((_warn_at, message, category, *place))
+    return None
+
+
+def _may_raise(category: type[Warning]) -> bool:
+    return any(entry[0] == "error" and issubclass(category, entry[2]) for entry in warnings.filters)
+
+
+def _warn_at(message: str, category: Any, file: str, line: int, namespace: dict[str, Any]) -> None:
+    registry = namespace.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category, file, line, namespace.get("__name__"), registry)
 
 
 def _spell(tracer: Tracer, value: Any) -> tuple[str, Any]:

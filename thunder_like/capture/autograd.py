@@ -21,7 +21,7 @@ from thunder_like.capture.handlers import Earlier, handles
 from thunder_like.capture.tensor_methods import read_property
 from thunder_like.capture.torch_calls import call_torch
 from thunder_like.capture.values import is_instance, is_singleton, is_tensor
-from thunder_like.interpreter import semantics
+from thunder_like.interpreter import NULL, semantics
 from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace, Unsupported
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ops.custom_gradient import CustomBackward, with_backward
@@ -57,14 +57,38 @@ def _give_up(tracer: Tracer, error: BaseException) -> None:
     raise Unsupported(f"it raises {type(error).__name__}")
 
 
+def _effects(tracer: Tracer) -> list[Any]:
+    """What the segment has changed outside so far, without what it has changed back."""
+    written = {
+        (overlay.known, key): id(value)
+        for overlay in tracer.mappings.overlays.values()
+        if overlay.writes
+        for key, value in tracer.mappings.latest(overlay).items()
+        if value is not dict.get(overlay.known.value, key, NULL)
+    }
+    contents = [
+        (len(shadow.appended), list(map(id, shadow.contents or ())))
+        for shadow in tracer.sequences.shadows.values()
+        if shadow.known.is_changed
+    ]
+    others = (
+        tracer.cell_writes,
+        tracer.field_writes,
+        tracer.classes.writes,
+        tracer.tensors.gradients,
+    )
+    identities = [list(map(id, writes.values())) for writes in others]
+    return [written, contents, identities, len(tracer.generator_shadows)]
+
+
 @contextlib.contextmanager
 def _without_effects(tracer: Tracer, new: Sequence[TensorProxy] = ()) -> Iterator[None]:
     """Eager runs this code during the backward, so its effects would come at another time."""
     lines, overwritten = tracer.builder.lines, tracer.tensors.overwritten
-    effects, start, writes = tracer.effect_count(), len(lines), len(overwritten)
+    effects, start, writes = _effects(tracer), len(lines), len(overwritten)
     yield
     made = {*new, *(x for line in lines[start:] for x in line.outputs)}
-    if tracer.effect_count() != effects or not made.issuperset(overwritten[writes:]):
+    if _effects(tracer) != effects or not made.issuperset(overwritten[writes:]):
         raise Unsupported("it changes something that outlives it")
 
 

@@ -101,7 +101,7 @@ class Mappings:
             source = known.reaching(self._item_text(known, symbol.expression), "[...]")
             return self._outside.load(base_of(mapping).get(mapping, symbol.hint), source)
         key = self.key(key)
-        if overlay.writes and key in self._latest(overlay):
+        if overlay.writes and key in self.latest(overlay):
             return overlay.latest[key]
         value, text = base_of(mapping).get(mapping, key, NULL), self._key_text(key)
         if value is NULL:
@@ -120,7 +120,7 @@ class Mappings:
         key = self.key(key)
         if overlay is None:
             return bool(base_of(mapping).__contains__(mapping, key))
-        if overlay.writes and key in self._latest(overlay):
+        if overlay.writes and key in self.latest(overlay):
             return overlay.latest[key] is not NULL
         return self._has_really(overlay.known, key)
 
@@ -156,7 +156,7 @@ class Mappings:
             return base.__len__(mapping)
         return load_length(self._outside, overlay.known, base) + sum(
             (value is not NULL) - self._has_really(overlay.known, key)
-            for key, value in self._latest(overlay).items()
+            for key, value in self.latest(overlay).items()
         )
 
     def has_written(self, mapping: Any, key: Any = NULL) -> bool:
@@ -164,7 +164,7 @@ class Mappings:
         overlay = self.overlays.get(id(mapping))
         if overlay is None or not overlay.writes:
             return False
-        return key is NULL or key in self._latest(overlay)
+        return key is NULL or key in self.latest(overlay)
 
     def _overlay(self, mapping: Any) -> Overlay | None:
         if type(mapping) is types.MappingProxyType:
@@ -188,7 +188,7 @@ class Mappings:
             return None
         return key if type(key) is Varying else Varying(f"({key.text})", key.hint)
 
-    def _latest(self, overlay: Overlay) -> dict[Any, Any]:
+    def latest(self, overlay: Overlay) -> dict[Any, Any]:
         for key, value in overlay.writes[overlay.merged :]:
             overlay.latest[self.key(key)] = value
         overlay.merged = len(overlay.writes)

@@ -104,8 +104,13 @@ def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) 
         if (step := tracer.tensors.first_conflict()) is not None:
             raise Earlier(step, "a tensor that is written shares memory with another input")
         rebuilt = Epilogue(tracer)
-        with _blaming(tracer):
-            epilogue = rebuilt.listing(modes)
+        try:
+            epilogue = rebuilt.listing([*modes, *tracer.warnings])
+        except Unbuildable as error:
+            reason = f"{stop.reason} at {stop.location}, and {error}" if stop else str(error)
+            raise Earlier(tracer.births.get(error.identity, (0,))[0], reason) from None
+        except RecursionError:
+            raise Earlier(0, "a value is nested too deeply") from None
         trace, kept = _trace(tracer, rebuilt), list(rebuilt.kept)
     tracer.outside.guard_distinctness()
     frozen = tracer.tensors.add_guards(freeze)
@@ -116,16 +121,6 @@ def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) 
         return tracer.guards.listing(parameters, inputs, kept)
 
     return Capture(trace, frozen, epilogue, stop, write_prologue)
-
-
-@contextlib.contextmanager
-def _blaming(tracer: Tracer) -> Iterator[None]:
-    try:
-        yield
-    except Unbuildable as error:
-        raise Earlier(tracer.births.get(error.identity, (0,))[0], str(error)) from None
-    except RecursionError:
-        raise Earlier(0, "a value is nested too deeply") from None
 
 
 def _run(tracer: Tracer, limit: tuple[int, str, Break.Kind] | None) -> Break | None:

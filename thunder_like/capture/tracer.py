@@ -89,6 +89,7 @@ class Tracer(Interpreter):
         # What our own helpers make is blamed on the step of the program that called them.
         self._helpers: dict[Frame, int] = {}
         self.raised_at: dict[int, Location | None] = {}
+        self.warnings: list[tuple[Any, ...]] = []  # calls for the epilogue to make
         self.unbuildable: dict[int, str] = {}  # stand-ins that cannot leave the trace, and why
 
     def begin(self, frames: Sequence[Frame]) -> list[str]:
@@ -181,27 +182,6 @@ class Tracer(Interpreter):
         elif id(result) not in self.births and not is_constant(result):
             self.births[id(result)] = step, result
         return result
-
-    def effect_count(self) -> Any:
-        """It changes whenever the segment changes an outside object."""
-        return (
-            sum(len(overlay.writes) for overlay in self.mappings.overlays.values()),
-            [
-                (len(shadow.appended), list(map(id, shadow.contents or ())))
-                for shadow in self.sequences.shadows.values()
-                if shadow.known.is_changed
-            ],
-            [
-                list(map(id, writes.values()))
-                for writes in (
-                    self.cell_writes,
-                    self.field_writes,
-                    self.classes.writes,
-                    self.tensors.gradients,
-                )
-            ],
-            len(self.generator_shadows),
-        )
 
     def elements(self, sequence: Any) -> Sequence[Any]:
         return self.sequences.items(sequence)
