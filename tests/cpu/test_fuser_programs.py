@@ -23,7 +23,7 @@ def _divisor(size, pick):
     return divisors[pick % len(divisors)]
 
 
-def _step(chance, x, y):
+def _step(chance, x, y, may_write):
     """A function of two tensors like these, which stays smooth and of order one."""
     dim, other = chance.randrange(x.ndim), chance.randrange(x.ndim)
     dims = chance.sample(range(x.ndim), chance.randint(1, x.ndim))
@@ -63,10 +63,17 @@ def _step(chance, x, y):
         a == b or 1 in (a, b) for a, b in zip(x.shape, y.shape, strict=True)
     ):
         steps += [lambda x, y: x + y * 0.5, lambda x, y: x * y.cos()] * 6
+    if may_write and 0 not in x.stride():
+        steps += [
+            lambda x, y: x.add_(y.mean()),
+            lambda x, y: x.copy_(x.flip(dims)),
+            lambda x, y: x.sub_(x.mean(dims, keepdim=True)),
+            lambda x, y: x.select(dim, start).unsqueeze(0).tanh_(),
+        ] * 3
     return chance.choice(steps)
 
 
-def _draw(chance):
+def _draw(chance, may_write):
     shape = [chance.choice(_SIZES) for _ in range(chance.randint(1, 4))]
     while math.prod(shape) > _MOST_ELEMENTS:
         shape[chance.randrange(len(shape))] = chance.choice(_SIZES[:8])
@@ -74,13 +81,14 @@ def _draw(chance):
     orders = [chance.choice([None, chance.sample(range(len(shape)), len(shape))]) for _ in shapes]
     dtype = chance.choice((torch.float32, torch.float64, torch.float64))
     args = [leaf(*s, dtype=dtype, order=o) for s, o in zip(shapes, orders, strict=True)]
-    values, steps = [x.detach() for x in args], []
+    args = [x.requires_grad_(not may_write) for x in args]
+    values, steps = [x.detach().clone() for x in args], []
     for _ in range(chance.randint(2, 9)):
         operands = (
             chance.choice([len(values) - 1, chance.randrange(len(values))]),
             chance.randrange(len(values)),
         )
-        step = _step(chance, *(values[n] for n in operands))
+        step = _step(chance, *(values[n] for n in operands), may_write)
         result = step(*(values[n] for n in operands))
         if result.numel() <= 2 * _MOST_ELEMENTS and result.ndim <= 5:
             values.append(result)
@@ -98,7 +106,7 @@ def _draw(chance):
 @pytest.mark.parametrize("seed", range(_COUNT))
 def test_random_program(seed):
     chance = random.Random(seed)
-    program, args = _draw(chance)
+    program, args = _draw(chance, may_write=seed % 3 == 0)
     symbolic = {size for size in args[0].shape if size > 1 and seed % 2 and chance.random() < 0.7}
     with using_target(current_target().with_vector_bytes(chance.choice((16, 32, 64)))):
         fused = Fused(program, *args, symbolic=symbolic)
@@ -111,7 +119,7 @@ def test_random_program(seed):
                 *(sizes.get(n, n) for n in x.shape),
                 dtype=x.dtype,
                 order=dimension_order(x.stride()),
-            )
+            ).requires_grad_(x.requires_grad)
             for x in args
         ]
         if fused.accepts(*others):

@@ -180,7 +180,7 @@ def _with_floating_lines(
     floating: dict[TensorProxy, BoundSymbol],
 ) -> list[BoundSymbol | Region]:
     def bring(tensors: Iterable[TensorProxy], present: dict[BoundSymbol, None]) -> list[BoundSymbol]:
-        brought = []
+        brought: list[BoundSymbol] = []
         for x in tensors:
             chain = []
             line = floating.get(x)

@@ -26,7 +26,7 @@ def _prim(
 class _Elementwise(Symbol):
     """Records a `broadcast` for each operand that needs one, so that fusers see equal shapes."""
 
-    def __call__(self, *operands: Any) -> Any:  # type: ignore[override]
+    def __call__(self, *operands: Any) -> Any:
         shape = broadcast_shapes(*(x.shape for x in operands if isinstance(x, TensorProxy)))
         return super().__call__(
             *(

@@ -138,7 +138,7 @@ class _Plan:
     def scatter_in_place(self, target: TensorProxy, value: TensorProxy) -> bool:
         """If the value is the target with some parts replaced, write only those parts."""
         trace, storage = self.trace, self.trace.storage(target)
-        steps = []
+        steps: list[tuple[BoundSymbol, BoundSymbol]] = []
         while value is not target:
             line = trace.producers.get(value)
             if line is None or line.symbol not in {*_VIEW_OF, *_INDEXED}:

@@ -156,7 +156,7 @@ class _Arrangement:
         if crossing and not stage.share:  # a share's rows are a band already
             bands = _blocks("band", crossing.extent, _TILE_ROWS)
             outer = [member for member in [*outer, bands] if member not in (crossing, None)]
-            inner.append(Loop([crossing], part=bands, block=bands and _TILE_ROWS))
+            inner.append(Loop([crossing], part=bands, block=_TILE_ROWS))
         block = max(block // self.lanes, 1) * self.lanes
         blocks = _blocks("block", lane.extent, block)
         tasks = Loop([*outer, blocks] if blocks else outer, is_parallel=True)
@@ -164,11 +164,12 @@ class _Arrangement:
 
     def _start_of_share(self, innermost: Loop) -> Loop:
         """Fills what the share's rows will be combined into."""
-        loop = self._vector_loop(innermost.part if innermost.block else None, innermost.block or 0)
-        for buffer, index, value, combining in self.stage.stores:
-            if combining:
-                neutral = expressions.number(identity(combining, value.dtype), value.dtype)
-                loop.body += [neutral, Store(buffer, index, neutral)]
+        loop = self._vector_loop(innermost.part if innermost.block else None, innermost.block)
+        for store in self.stage.stores:
+            if store.combine:
+                dtype = store.value.dtype
+                neutral = expressions.number(identity(store.combine, dtype), dtype)
+                loop.body += [neutral, Store(store.buffer, store.index, neutral)]
         return Loop(self.reduced[:-1], [loop])
 
     def _enter(self, loop: Loop) -> list[Statement]:
@@ -188,7 +189,7 @@ class _Arrangement:
 
     def _vector_loop(self, blocks: Node | None, block: int) -> Loop:
         assert self.lane is not None
-        loop = Loop([self.lane], part=blocks, block=blocks and block, lanes=self.lanes)
+        loop = Loop([self.lane], part=blocks, block=block, lanes=self.lanes)
         if exact_quotient(self.lane.extent, self.lanes) is None:
             loop.steps_back = self.can_redo
             loop.ends_in_scalars = not (self.can_redo and at_most(self.lanes, self.lane.extent))
@@ -228,7 +229,7 @@ class _Arrangement:
         is_shared = self.stage.shared == self.stage.reduced
         is_long = is_shared or (bool(sums) and not at_most(count(self.reduced), 2 * run))
         blocks = _blocks("run", last.extent, run) if is_long else None
-        inner = Loop([last], part=blocks, block=blocks and run)
+        inner = Loop([last], part=blocks, block=run)
         if last is self.lane:
             inner = self._vector_loop(blocks, run)
         self._add_values(
@@ -300,7 +301,7 @@ class _Arrangement:
                 busiest.body.append(Prefetch(member.data, following))
 
     def _store(self, store: Store) -> Store | Stream:
-        buffer, index, _, combining = store
+        buffer, index, combining = store.buffer, store.index, store.combine
         if self.footprint < _STREAMED_BYTES or not self.target.streams_quickly or self.lane is None:
             return store
         if (

@@ -5,6 +5,7 @@ Registers hold float16 and bfloat16 as float32, already rounded, and bool as a s
 
 import operator
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 
@@ -109,14 +110,15 @@ def _extreme(ordinary: str) -> Callable[[Value, Value], Value]:
     return choose
 
 
-_COMMON: dict[str, Callable[..., Value]] = {
+_Table: TypeAlias = dict[str, Callable[..., Value]]
+_COMMON: _Table = {
     **{name: getattr(operator, name) for name in ("neg", "add", "sub", "mul")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
     "eq": Value.equals,
     "ne": Value.differs,
     "where": lambda condition, *branches: condition.function.select(condition, *branches),
 }
-_FLOAT = _COMMON | {
+_FLOAT: _Table = _COMMON | {
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc")},
     **{name: getattr(mathematics, name) for name in ("exp", "expm1", "log", "log1p", "log2")},
     **{name: getattr(mathematics, name) for name in ("sin", "cos", "tanh", "sigmoid", "erf")},
@@ -128,7 +130,7 @@ _FLOAT = _COMMON | {
     "maximum": _extreme("maximum"),
     "minimum": _extreme("minimum"),
 }
-_SIGNED_INTEGER = _COMMON | {
+_SIGNED_INTEGER: _Table = _COMMON | {
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda x: x),
     "abs": lambda x: x.function.select(x < 0, -x, x),
     "quotient": operator.floordiv,
@@ -140,7 +142,7 @@ _SIGNED_INTEGER = _COMMON | {
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
 }
-_UNSIGNED_INTEGER = _SIGNED_INTEGER | {
+_UNSIGNED_INTEGER: _Table = _SIGNED_INTEGER | {
     **{name: _unsigned_comparison(f"u{name}") for name in ("lt", "le", "gt", "ge")},
     "abs": lambda x: x,
     "quotient": lambda x, y: x.function.binary("udiv", x, y),
@@ -148,11 +150,15 @@ _UNSIGNED_INTEGER = _SIGNED_INTEGER | {
     "maximum": _intrinsic("umax"),
     "minimum": _intrinsic("umin"),
 }
-_BOOL = _UNSIGNED_INTEGER | {"add": operator.or_, "maximum": operator.or_, "minimum": operator.and_}
+_BOOL: _Table = _UNSIGNED_INTEGER | {
+    "add": operator.or_,
+    "maximum": operator.or_,
+    "minimum": operator.and_,
+}
 _NEVER_ROUNDS = {"where", "neg", "abs", "maximum", "minimum", "floor", "ceil", "trunc", "round"}
 
 
-def operations(dtype: torch.dtype) -> dict[str, Callable[..., Value]]:
+def operations(dtype: torch.dtype) -> _Table:
     """The elementwise prims that exist for operands of a dtype, without the final rounding."""
     if dtype.is_floating_point:
         return _FLOAT

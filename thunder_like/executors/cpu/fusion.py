@@ -58,7 +58,7 @@ def compile_region(region: Trace) -> Callable[..., Any]:
     function.loop_ir = "\n\n".join([plan.source, *kernels])
     function.code = "\n\n".join(dict.fromkeys(launch.code for launch in plan.launches))
     function.recipe = functools.partial(_recipe, plan, addresses)
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def _is_storable(region: Trace) -> bool:

@@ -106,7 +106,7 @@ class _Generator:
         start, stop = f.constant(0), total
         if loop.is_parallel:
             start, stop = f.first, f.last
-        elif loop.part is not None and loop.block is not None:
+        elif loop.part is not None and loop.block:
             start = self.values[loop.part] * self.size(loop.block)
             stop = f.minimum(start + self.size(loop.block), total)
         elif loop.part is not None:

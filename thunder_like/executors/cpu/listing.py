@@ -22,7 +22,7 @@ from thunder_like.executors.cpu.loops import (
     Stream,
 )
 from thunder_like.executors.cpu.stages import Store
-from thunder_like.ir import FloatProxy, NumberProxy, Size
+from thunder_like.ir import FloatProxy, NumberProxy
 
 _LARGEST_LITERAL = 2
 
@@ -58,7 +58,7 @@ class Arguments:
     def buffer(self, buffer: Buffer) -> Argument:
         return self._argument("p", buffer, buffer)
 
-    def size(self, size: Size) -> Any:
+    def size(self, size: int | NumberProxy) -> Any:
         is_literal = isinstance(size, int) and abs(size) <= _LARGEST_LITERAL
         return size if is_literal else self._argument("n", number_key(size), size)
 
@@ -110,7 +110,7 @@ class _Printer:
         axes = ", ".join(self.name(member, "i") for member in loop.axes) or "_"
         extents = " x ".join(str(self.arguments.size(member.extent)) for member in loop.axes)
         notes = [f"for {axes} in {extents or 1}"]
-        if loop.part is not None and loop.block is not None:
+        if loop.part is not None and loop.block:
             notes.append(f"block {self.name(loop.part)} of size {self.arguments.size(loop.block)}")
         elif loop.part is not None:
             notes.append(f"share {self.name(loop.part)}")

@@ -25,13 +25,13 @@ SCRATCH_ELEMENTS = 8192
 class Loop:
     """Runs its body for each point of its axes, or for the part of them that `part` picks.
 
-    The parts are `block` points long, or else as nearly equal as can be.
+    The parts are `block` points long if that is given, and otherwise as nearly equal as can be.
     """
 
     axes: list[Node]
     body: list[Statement] = field(default_factory=list)
     part: Node | None = None
-    block: Size | None = None
+    block: int = 0
     is_parallel: bool = False
     lanes: int = 1
     # See Note [Ragged ends].
@@ -70,7 +70,8 @@ class Stream(NamedTuple):
     store: Store
 
 
-class Prefetch(NamedTuple):
+@dataclass
+class Prefetch:
     """Asks for memory early. The index may lie outside the buffer."""
 
     buffer: Buffer

@@ -21,9 +21,10 @@ _BACKWARD = aten.native_batch_norm_backward.default
 
 def _run(x: torch.Tensor, *vectors: Any) -> torch.Tensor:
     shape = (-1, *[1] * (x.ndim - 2))
-    mean, inverse, weight, bias = (v if v is None else v.view(shape) for v in vectors)
+    shaped: list[Any] = [vector if vector is None else vector.view(shape) for vector in vectors]
+    mean, inverse, weight, bias = shaped
     y = (x - mean) * (inverse if weight is None else inverse * weight)
-    return (y if bias is None else y + bias).to(x.dtype)  # type: ignore[no-any-return]
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 _normalize = Symbol(

@@ -76,7 +76,10 @@ class _Planner:
         if overwritten := [buffer for buffer in outputs if self.text(buffer) not in self.layouts]:
             self.lines.append(f"increment_versions{self.suffix}({self.text(overwritten)})")
         self.lines.append(f"return {self.text(outputs)}")
-        inputs = [self.text(given[x]) if x in given else x.name for x in self.region.inputs]
+        inputs = [
+            self.text(given[x]) if isinstance(x, TensorProxy) else x.name
+            for x in self.region.inputs
+        ]
         body = textwrap.indent("\n".join(self.lines), "    ")
         source = f"def cpu_fusion({', '.join(inputs)}):\n{body}"
         results = [*map(self.text, outputs)]
@@ -90,7 +93,7 @@ class _Planner:
             _codes[loops, target] = str(generate(nest.body, arguments))
         for buffer in stage.stored:
             self.allocate(buffer)
-        values = [nest.tasks, *(argument.value for argument in arguments)]
+        values: list[Any] = [nest.tasks, *(argument.value for argument in arguments)]
         values = [self.text(value) if isinstance(value, Buffer) else value for value in values]
         kernel = f"kernel{len(self.launches)}{self.suffix}"
         is_large = at_most(nest.fewest_for_threads, nest.elements)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 
@@ -21,14 +20,15 @@ from thunder_like.ir.numbers import same
 from thunder_like.ir.strides import contiguous_strides
 
 
-class Store(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Store:
     buffer: Buffer
     index: Index
     value: Node
     combine: str = ""  # the prim that merges the value with what the rows before it left there
 
     def rewritten(self, rewriter: Rewriter) -> "Store":
-        return self._replace(index=rewriter.index(self.index), value=rewriter.node(self.value))
+        return replace(self, index=rewriter.index(self.index), value=rewriter.node(self.value))
 
 
 @dataclass(eq=False, frozen=True)
@@ -73,7 +73,8 @@ class Stage:
 
     def indices(self, nodes: Iterable[Node]) -> set[Index]:
         """Those of its stores and of some of its nodes."""
-        return {x.index for x in (*self.stores, *nodes) if x.index is not None}
+        indices = {member.index for member in nodes if member.index is not None}
+        return indices.union(store.index for store in self.stores)
 
     def continues(self, outer: Node, inner: Node, indices: Iterable[Index]) -> bool:
         """Whether the two axes could be one, as far as some indices go."""

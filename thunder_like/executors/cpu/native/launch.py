@@ -10,6 +10,7 @@ import os
 import re
 import struct
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -90,7 +91,7 @@ def launcher(address: int, grain: int = 1, dynamic: bool = False) -> Callable[..
 @functools.cache
 def torch_symbol(name: str) -> int:
     """The address of a C function in torch or in a library that it loaded, or 0."""
-    function = getattr(torch_internals.native_library(), name, None)
+    function: Any = getattr(torch_internals.native_library(), name, None)
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
