@@ -1,0 +1,1 @@
+"""One runner for the models of torchvision, timm, Hugging Face and TorchBench."""

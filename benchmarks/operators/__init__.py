@@ -1,0 +1,1 @@
+"""The operators that real models call, and a benchmark that replays them."""
