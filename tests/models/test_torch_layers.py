@@ -20,7 +20,7 @@ def test_encoder_layer_in_inference(norm_first, masked):
         return results, results[0].stride()
 
     f = assert_like_eager(scenario, fullgraph=True)
-    assert ("encoder_layer_fwd" in str(thunder_like.last_traces(f)[-1])) == masked
+    assert "encoder_layer_fwd" not in str(thunder_like.last_traces(f)[-1])
 
 
 @pytest.mark.parametrize("need_weights", [False, True])

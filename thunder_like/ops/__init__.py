@@ -25,7 +25,6 @@ from thunder_like.ops import (
     resampling,
     shapes,
     subscripts,
-    transformer_layers,
     views,
 )
 from thunder_like.ops.registry import aten, symbol_for
@@ -54,6 +53,5 @@ __all__ = [
     "shapes",
     "subscripts",
     "symbol_for",
-    "transformer_layers",
     "views",
 ]
