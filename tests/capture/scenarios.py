@@ -21,10 +21,13 @@ def compare(scenario, most_compilations=None, **options):
         return compiled[-1]
 
     expected = [snapshot(value) for value in scenario(lambda function: function)]
-    assert [snapshot(value) for value in scenario(jit)] == expected
+    for index, (value, wanted) in enumerate(zip(scenario(jit), expected, strict=True)):
+        assert (got := snapshot(value)) == wanted, f"result {index} is {got}, not {wanted}"
     assert all(thunder_like.last_prologue_traces(function) for function in compiled)
     if most_compilations is not None:
-        assert max(map(thunder_like.cache_misses, compiled)) <= most_compilations
+        for function in compiled:
+            misses = thunder_like.cache_misses(function)
+            assert misses <= most_compilations, thunder_like.explain(function)
 
 
 def scenario(function=None, /, **options):

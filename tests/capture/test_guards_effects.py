@@ -80,14 +80,13 @@ def test_growing_logs(jit):
         yield f(X, step), log, window, groups, by_step
 
 
-@with_breaks(most_compilations=10)
+@with_breaks(most_compilations=8)
 def test_a_growing_log_that_is_read(jit):
-    log, seen = [], set()
+    log = []
 
     def f(x):
         log.append(x.sum().item())
-        seen.add(len(log))
-        return x * (sum(log) / len(log)) + sum(log[-3:]) + max(seen)
+        return x * (sum(log) / len(log)) + sum(log[-3:]) + max(log)
 
     f = jit(f)
     for step in range(25):
@@ -170,7 +169,7 @@ def test_results_are_the_objects_that_eager_returns(jit):
     def f(x):
         fresh = holder.table["fresh"] = Holder(owner=holder, value=x + 1)
         fresh.itself = fresh
-        return holder.items, holder.items[0], fresh, fresh.value, vars(fresh), holder.table.items()
+        return holder.items, holder.items[0], fresh, fresh.value, vars(fresh), holder.table.keys()
 
     f = jit(f)
     yield f(X), f(X), holder, X

@@ -35,7 +35,7 @@ class ClassWatch:
     """One check for all the methods that a segment looked up on a class, or found absent."""
 
     def __init__(self, kind: type) -> None:
-        self.kind = kind
+        self.kind, self._order = kind, kind.__mro__
         self.expected: dict[str, Any] = {}
         self._tag = _version_tag(kind) if _has_version_tags() else ctypes.c_uint()
         self._checked_at = -1
@@ -54,9 +54,10 @@ class ClassWatch:
         return f"{self.kind.__name__}.{' and '.join(self._differences())} has changed"
 
     def _differences(self) -> list[str]:
-        return [
-            n for n, found in self.expected.items() if class_attribute(self.kind, n) is not found
-        ]
+        if self.kind.__mro__ is not self._order:
+            return ["__mro__"]
+        expected = self.expected.items()
+        return [name for name, found in expected if class_attribute(self.kind, name) is not found]
 
 
 class Classes:

@@ -189,6 +189,9 @@ def _index(tracer: Tracer, value: Any) -> Any:
 def _get_item(tracer: Tracer, method: Any, sequence: Any, index: Any) -> Any:
     if type(index) is int or type(index) is IntegerProxy:
         return tracer.sequences.item(sequence, index)
+    is_open = type(index) is slice and index.stop is None and index.step is None
+    if is_open and method.__objclass__ is list and type(index.start) is int and index.start < 0:
+        return tracer.sequences.tail(sequence, -index.start)
     contents = tracer.sequences.contents(sequence)
     found = natively(sequences.base_of(sequence).__getitem__, contents, _index(tracer, index))
     return make_size(found) if method.__objclass__ is torch.Size and type(index) is slice else found

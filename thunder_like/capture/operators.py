@@ -12,6 +12,7 @@ import torch
 
 from thunder_like.capture import polyfills
 from thunder_like.capture.attributes import call_special
+from thunder_like.capture.containers import ready_items
 from thunder_like.capture.guards import Source
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, methods, natively
 from thunder_like.capture.pure import NotPlain, call_pure, computed, plain
@@ -254,7 +255,7 @@ def _extreme(tracer: Tracer, function: Any, *args: Any, **options: Any) -> Any:
         return functools.reduce(
             functools.partial(numbers.apply, "min" if smallest else "max"), args
         )
-    iterable = args[0] if len(args) == 1 else args
+    iterable = (ready_items(tracer, args[0]) or args[0]) if len(args) == 1 else args
     return tracer.call(
         polyfills.extreme, (operator.lt if smallest else operator.gt, iterable), options
     )

@@ -81,17 +81,24 @@ class Sequences:
             self._outside.trust(sequence, "items")  # so that a loop over it can close
         base, shadow = base_of(sequence), self._shadow(sequence)
         if shadow is not None and shadow.contents is None:
-            if shadow.appended and base is list and -len(shadow.appended) <= index < 0:
-                return shadow.appended[index]
-            if not shadow.appended and -base.__len__(sequence) <= hint(index) < base.__len__(
-                sequence
-            ):
+            count, added = base.__len__(sequence), len(shadow.appended)
+            if added and base is list and index < 0:
+                if -added <= index:
+                    return shadow.appended[index]
+                if -count <= hint(index) + added:
+                    return self._load_item(shadow.known, base, index + added)
+            elif not added and -count <= hint(index) < count:
                 return self._load_item(shadow.known, base, index)
         contents = self.contents(sequence)
         try:
             return base.__getitem__(contents, index)
         except IndexError as error:
             raise Raised(error) from None
+
+    def tail(self, sequence: list[Any], count: int) -> list[Any]:
+        """`sequence[-count:]`, which does not depend on how long a log has grown."""
+        length = self.length(sequence)
+        return [self.item(sequence, index) for index in range(-min(count, length), 0)]
 
     def _shadow(self, sequence: Any) -> Shadow | None:
         if id(sequence) not in self.shadows:

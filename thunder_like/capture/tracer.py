@@ -175,7 +175,7 @@ class Tracer(Interpreter):
         result = calls.dispatch(self, function, args, kwargs)
         if self.observer is not None and type(result) is not Frame:
             self.observer(self, function, args, result)
-        step = self._helpers.get(self.frames[-1], self.steps)
+        step = self._helpers.get(self.frames[-1], self.steps) if self.frames else self.steps
         if type(result) is Frame:
             if id(result.globals) in calls.OWN_NAMESPACES:
                 self._helpers[result] = step
