@@ -2,8 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-import thunder_like
-from tests.checking import assert_like_eager
+from tests.checking import assert_like_eager, compiled_lines
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
@@ -20,7 +19,7 @@ def test_encoder_layer_in_inference(norm_first, masked):
         return results, results[0].stride()
 
     f = assert_like_eager(scenario, fullgraph=True)
-    assert "encoder_layer_fwd" not in str(thunder_like.last_traces(f)[-1])
+    assert not any("encoder_layer" in line.symbol.name for line in compiled_lines(f))
 
 
 @pytest.mark.parametrize("need_weights", [False, True])

@@ -98,7 +98,8 @@ class Tensors:
     def add_guards(self, freeze: bool) -> dict[TensorProxy, torch.Tensor]:
         """Return the inputs that are frozen."""
         entries, guards = list(self.inputs.values()), self._guards
-        if not entries:
+        if not entries:  # checking a tensor checks the modes too
+            guards.forbid(f"{guards.constant(torch_internals.unusual_mode)}()", "a mode is active")
             return {}
         names = ", ".join(entry.known.name for entry in entries)
         check = _tensor_check(entries)
