@@ -5,7 +5,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _python_dispatch
@@ -89,43 +89,30 @@ def native_library() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)
 
 
-# A `c10::StorageImpl` in words. The two after its data are a deleter and that deleter's argument,
-# in an order that depends on the C++ library.
-_StorageWords = ctypes.c_int64 * 7
-_DATA, _BYTES = 2, 6
+storage_address = torch._C._storage_address
 
 
-def _storage_words(tensor: torch.Tensor) -> Any:
-    return _StorageWords.from_address(torch._C._storage_address(tensor))
+class StorageWords(NamedTuple):
+    """Where a `c10::StorageImpl` keeps its memory. Filling them in gives an empty storage some.
 
-
-@functools.cache
-def _deleter_words() -> tuple[int, int] | None:
-    probe = empty_strided_cpu((1237,), (1,), torch.uint8)
-    words = _storage_words(probe)
-    if words[_DATA] != probe.data_ptr() or words[_BYTES] != 1237:
-        return None
-    return (3, 4) if words[4] == words[_DATA] else (4, 3) if words[3] == words[_DATA] else None
-
-
-def can_own_memory() -> bool:
-    """Whether storages are laid out as `tensor_owning` needs."""
-    return _deleter_words() is not None
-
-
-def tensor_owning(
-    address: int, size: int, deleter: int, shape: Any, strides: Any, dtype: torch.dtype
-) -> torch.Tensor:
-    """A tensor on `size` bytes that the C function `deleter` frees.
-
-    Unlike one from `torch.frombuffer` or DLPack, it can be resized like any other.
+    Unlike one from `torch.frombuffer` or DLPack, such a storage can be resized like any other.
     """
-    holder = empty_strided_cpu((0,), (1,), dtype)
-    words, places = _storage_words(holder), _deleter_words()
-    assert places is not None
-    words[_DATA] = words[places[1]] = address
-    words[places[0]], words[_BYTES] = deleter, size
-    return reinterpret_tensor(holder, shape, strides, 0)  # type: ignore[no-any-return]
+
+    data: int
+    size: int  # in bytes
+    deleter: int  # a C function
+    context: int  # its argument
+
+
+def storage_words() -> StorageWords | None:
+    """None if a probe is not as expected. The last two's order depends on the C++ library."""
+    probe = empty_strided_cpu((1237,), (1,), torch.uint8)
+    words = (ctypes.c_int64 * 7).from_address(storage_address(probe))
+    for found in (StorageWords(2, 6, 3, 4), StorageWords(2, 6, 4, 3)):
+        places = words[found.data], words[found.context], words[found.size]
+        if places == (probe.data_ptr(), probe.data_ptr(), 1237):
+            return found
+    return None
 
 
 def convolution_memory_format(x: torch.Tensor, weight: torch.Tensor, *settings: Any) -> Any:
@@ -176,6 +163,11 @@ def direct_apply(function: type[torch.autograd.Function]) -> Any:
 
 storage_identity = torch._C._storage_id
 is_view = TensorBase._is_view
+
+
+def call_backward_directly(function: Any) -> None:
+    """Skip the Python layer that chooses between `backward` and `vjp` on every call."""
+    function._backward_cls.apply = function.backward
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -10,6 +11,7 @@ import threading
 import pytest
 import torch
 
+from thunder_like import torch_internals
 from thunder_like.executors.cpu import native
 from thunder_like.executors.cpu.native import Kernel, cache, compile_kernel, compiler, pool
 
@@ -226,18 +228,36 @@ def test_a_pooled_tensor_is_an_ordinary_one(tmp_path):
     assert torch.equal(y.share_memory_(), expected)
 
 
+@pytest.fixture
+def small_arena(monkeypatch):
+    arena = pool._Arena(64 << 20, torch_internals.storage_words())
+    monkeypatch.setattr(pool, "_arena", lambda: arena)
+    return range(arena._base, arena._base + (64 << 20))
+
+
 @posix_only
-def test_memory_stays_bounded_while_sizes_vary():
-    sizes = torch.randint(1 << 18, 1 << 22, (3000,)).tolist()
-    live, addresses = [], []
-    for size in sizes:
-        live = [*live[-7:], native.empty((size,), torch.uint8)]
-        addresses.append(live[-1].data_ptr() >> 22)
-    assert len(set(addresses[1000:])) <= len(set(addresses[:1000])) + 2
+def test_blocks_of_varying_sizes_never_overlap_and_leave_no_fragments(small_arena):
+    chance, live = random.Random(0), [None] * 12
+    for _ in range(3000):
+        size = chance.choice([1 << 18, 1 << 20, chance.randrange(1 << 18, 1 << 22)])
+        live[chance.randrange(12)] = native.empty((size,), torch.uint8)
+        spans = sorted((x.data_ptr(), x.data_ptr() + len(x)) for x in live if x is not None)
+        assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
+        assert spans[0][0] in small_arena and spans[-1][1] in small_arena
+    live.clear()
+    assert native.empty((63 << 20,), torch.uint8).data_ptr() in small_arena
+
+
+@posix_only
+def test_what_does_not_fit_comes_from_torch(small_arena):
+    first, second = (native.empty((40 << 20,), torch.uint8) for _ in range(2))
+    assert first.data_ptr() in small_arena
+    assert second.data_ptr() not in small_arena
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident pages")
-def test_releasing_gives_back_only_what_is_free():
+@pytest.mark.parametrize("is_asked", [True, False], ids=["asked", "idle"])
+def test_only_free_memory_goes_back_to_the_system(is_asked):
     def resident_bytes():
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -245,6 +265,10 @@ def test_releasing_gives_back_only_what_is_free():
     kept = native.empty((1 << 20,), torch.uint8).fill_(7)
     native.empty((64 << 20,), torch.uint8).fill_(1)
     before = resident_bytes()
-    native.release_memory()
+    if is_asked:
+        native.release_memory()
+    for _ in range(0 if is_asked else 2):  # the first period saw it used
+        pool._arena().next_review = 0
+        native.empty((1 << 18,), torch.uint8)
     assert resident_bytes() < before - (48 << 20)
     assert (kept == 7).all()

@@ -61,6 +61,7 @@ class _Generator:
         self.lanes = 1
         self.redone: Value | None = None  # how many of the lanes the step before has done
         self.has_streamed = False
+        self.loaded: set[Buffer] = set()
         self.accumulators: dict[Node, Variable] = {}
         self.carried: dict[Node, Variable] = {}
 
@@ -290,6 +291,7 @@ class _Generator:
 
     def load(self, buffer: Buffer, index: Index) -> Value:
         f, lanes, step = self.f, self.lanes, self.lane_step(index)
+        self.loaded.add(buffer)
         if self.scattered_atoms(index):
             return elements.widen(f.load(self.pointer(buffer) + self.index(index)), buffer.dtype)
         first = self.pointer(buffer) + self.uniform_part(index)
@@ -319,6 +321,9 @@ class _Generator:
             self.has_streamed = True
             alignment = min(self.lanes * dtype.itemsize, _LINE_BYTES)
             f.emit(f"store {value}, {first}, align {alignment}, !nontemporal !{{i32 1}}")
+        elif self.lanes > 1 and step.text == "1" and store.buffer in self.loaded:
+            # LLVM would turn a choice of the old value into a masked store, which is slow on AMD.
+            f.emit(f"store volatile {value}, {first}, align {dtype.itemsize}")
         elif self.lanes == 1 or step.text == "1":
             f.store(first, value)
         else:

@@ -209,7 +209,8 @@ class _Gathering:
 
     def _evaluate(self, leaf: NumberProxy | Fresh) -> Any:
         if isinstance(leaf, Fresh):
-            return _Address(Fresh(*map_leaves(self.known, (leaf.shape, leaf.strides)), leaf.dtype))
+            shape, strides = map_leaves(self.known, (leaf.shape, leaf.strides))
+            return _Address(Fresh(shape, strides, leaf.dtype))
         value = eval(leaf.name, self._namespace)
         return float(value) if isinstance(leaf, FloatProxy) else value
 

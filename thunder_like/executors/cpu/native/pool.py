@@ -3,9 +3,10 @@
 The C allocator hands large blocks back to the system, and faulting them in again costs several
 times more than filling them. Pooled tensors are ordinary ones whose storage has a deleter of ours,
 so a block returns only when torch itself frees it, and on whichever thread that happens.
+
+The bookkeeping is generated code: it runs between kernels, when Python is out of the caches.
 """
 
-import bisect
 import contextlib
 import ctypes
 import functools
@@ -20,13 +21,16 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.executors.cpu.native import compiler
-from thunder_like.executors.cpu.native.emitter import Function, module_text
-from thunder_like.executors.cpu.native.target import host_target
+from thunder_like.executors.cpu.native.emitter import Function, Value
+from thunder_like.executors.cpu.native.launch import Kernel, compile_kernel
+from thunder_like.executors.cpu.native.target import host_target, using_target
 
 SMALLEST_POOLED_BYTES = 256 << 10
 
+# The arena starts with these words. The gaps follow, in no order, each as its start and its end.
+_FREED, _TOP, _GAP_COUNT, _GAPS = range(4)
 # A block is a header and then the data. The header's words:
-_NEXT_FREED, _LIST, _SIZE = range(3)
+_NEXT_FREED, _ARENA, _END = range(3)
 _HEADER_BYTES = 64
 # Arrays that start a whole number of pages apart would compete for the same cache sets.
 _STAGGER_BYTES = 5 * 64
@@ -42,18 +46,27 @@ if hasattr(os, "register_at_fork"):
 def empty_strided(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 ) -> torch.Tensor:
-    """Like `torch.empty_strided` on the CPU, for strides that leave no gaps or overlaps."""
-    size = math.prod(shape) * dtype.itemsize
-    if size >= SMALLEST_POOLED_BYTES and (arena := _arena()):
-        reach = 1 + sum([(length - 1) * step for length, step in zip(shape, strides, strict=True)])
-        size = reach * dtype.itemsize
+    """Like `torch.empty_strided` on the CPU."""
+    size = _pooled_bytes(shape, strides, dtype)
+    if size and (arena := _arena()):
+        holder = torch_internals.empty_strided_cpu((0,), (1,), dtype)
         with _lock:
-            address = arena.allocate(size)
-        if address:
-            return torch_internals.tensor_owning(
-                address, size, arena.deleter, shape, strides, dtype
-            )
+            if time.monotonic() > arena.next_review:
+                arena.review()
+            try:
+                arena.allocate(torch_internals.storage_address(holder), size)
+            except IndexError:  # there is no room
+                return torch_internals.empty_strided_cpu(shape, strides, dtype)
+        return torch_internals.reinterpret_tensor(holder, shape, strides, 0)
     return torch_internals.empty_strided_cpu(shape, strides, dtype)
+
+
+@functools.lru_cache(4096)
+def _pooled_bytes(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> int:
+    """0 for a tensor that is too small for the pool."""
+    reach = 1 + sum([(length - 1) * step for length, step in zip(shape, strides, strict=True)])
+    is_large = min(reach, math.prod(shape)) * dtype.itemsize >= SMALLEST_POOLED_BYTES
+    return reach * dtype.itemsize if is_large else 0
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -71,103 +84,122 @@ def release_memory() -> None:
 
 
 class _Arena:
-    """Best-fit allocation from one reserved range of addresses. Offsets count from its start."""
+    """Best-fit allocation from one reserved range of addresses."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, storage_words: torch_internals.StorageWords) -> None:
         self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         self._words = memoryview(self._memory).cast("q")
         self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self._freed = ctypes.c_int64(0)  # the head of the list that the deleter adds blocks to
-        code = module_text(_deleter(), _take_list())
-        self.deleter, take = compiler.load(code, ["deleter", "take"], host_target())
-        self._take = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(take)
-        self._list = ctypes.addressof(self._freed)
-        self._by_size: list[tuple[int, int]] = []  # the gaps, as (size, start)
-        self._ends: dict[int, int] = {}  # by start
-        self._starts: dict[int, int] = {}  # by end
-        self._add_gap(0, size)
-        self._recent_top, self._next_review = 0, time.monotonic() + _IDLE_SECONDS
+        table_bytes = 8 * _GAPS + 16 * (size // SMALLEST_POOLED_BYTES + 2)
+        first = self._base + table_bytes + -table_bytes % mmap.PAGESIZE
+        self._words[_GAP_COUNT] = 1
+        self._words[_GAPS], self._words[_GAPS + 1] = first, self._base + size
+        (deleter,) = compiler.load(str(_deleter()), ["deleter"], host_target())
+        with using_target(host_target()):
+            launch = compile_kernel(_allocator(storage_words))
+        # Takes a storage that has no memory, and a size. With none, it only collects what is free.
+        self.allocate = functools.partial(launch, 1, self._base, deleter)
+        self.next_review = time.monotonic() + _IDLE_SECONDS
         compiler.keep_forever(self)
 
-    def allocate(self, size: int) -> int:
-        """The address of `size` bytes, or 0 if there is no room."""
-        self._collect()
-        size += -size % 4096 + _STAGGER_BYTES
-        position = bisect.bisect_left(self._by_size, (size, 0))
-        if position == len(self._by_size):
-            return 0
-        start = self._by_size[position][1]
-        end = self._remove_gap(start)
-        if start + size < end:
-            self._add_gap(start + size, end)
-        self._words[start // 8 + _LIST], self._words[start // 8 + _SIZE] = self._list, size
-        self._recent_top = max(self._recent_top, start + size)
-        if (now := time.monotonic()) > self._next_review:
-            self.release(self._recent_top)
-            self._recent_top, self._next_review = 0, now + _IDLE_SECONDS
-        return self._base + start + _HEADER_BYTES
+    def review(self) -> None:
+        self.release(self._words[_TOP])
+        self._words[_TOP], self.next_review = 0, time.monotonic() + _IDLE_SECONDS
 
     def release(self, lowest: int) -> None:
-        """Drop the pages of the gaps, from `lowest` up."""
-        self._collect()
-        for start, end in self._ends.items():
-            start = max(start, lowest)
+        """Drop the pages of the gaps, from the address `lowest` up."""
+        self.allocate(None, 0)
+        for gap in range(_GAPS, _GAPS + 2 * self._words[_GAP_COUNT], 2):
+            start, end = max(self._words[gap], lowest), self._words[gap + 1]
             start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
             if start < end:
-                self._memory.madvise(mmap.MADV_DONTNEED, start, end - start)
-
-    def _collect(self) -> None:
-        block = self._freed.value and self._take(self._list)
-        while block:
-            start = block - self._base
-            block = self._words[start // 8 + _NEXT_FREED]
-            end = start + self._words[start // 8 + _SIZE]
-            if end in self._ends:
-                end = self._remove_gap(end)
-            if start in self._starts:
-                start = self._starts[start]
-                self._remove_gap(start)
-            self._add_gap(start, end)
-
-    def _add_gap(self, start: int, end: int) -> None:
-        self._ends[start], self._starts[end] = end, start
-        bisect.insort(self._by_size, (end - start, start))
-
-    def _remove_gap(self, start: int) -> int:
-        end = self._ends.pop(start)
-        del (
-            self._starts[end],
-            self._by_size[bisect.bisect_left(self._by_size, (end - start, start))],
-        )
-        return end
+                self._memory.madvise(mmap.MADV_DONTNEED, start - self._base, end - start)
 
 
 @functools.cache
 def _arena() -> _Arena | None:
-    if os.name != "posix" or not torch_internals.can_own_memory():
+    storage_words = torch_internals.storage_words()
+    if os.name != "posix" or storage_words is None:
         return None
     try:
-        return _Arena(os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE)
+        return _Arena(os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE, storage_words)
     except OSError:  # the address space is limited
         return None
+
+
+def _words_at(address: Value) -> Value:
+    return address.function.cast("inttoptr", address, "ptr").pointing_to("i64")
+
+
+def _allocator(words: torch_internals.StorageWords) -> Kernel:
+    k = Kernel()
+    arena, deleter, storage, size = k.pointer("i64"), k.integer(), k.pointer("i64"), k.integer()
+    _collect(k, arena)
+    with k.when(size > 0):
+        length = ((size + 4095) & -4096) + _STAGGER_BYTES
+        gap = _tightest_gap(k, arena, length)
+        start = k.load(gap)
+        end, data = start + length, start + _HEADER_BYTES
+        k.store(gap, end)  # one that is now empty goes when a neighbour is freed
+        k.store(arena + _TOP, k.maximum(k.load(arena + _TOP), end))
+        k.store(_words_at(start) + _ARENA, arena)
+        k.store(_words_at(start) + _END, end)
+        fields = {words.data: data, words.context: data, words.deleter: deleter, words.size: size}
+        for word, value in fields.items():
+            k.store(storage + word, value)
+    return k
+
+
+def _tightest_gap(k: Kernel, arena: Value, length: Value) -> Value:
+    none = (1 << 63) - 1
+    best, least = k.variable(arena), k.variable(none)
+    with k.loop(0, k.load(arena + _GAP_COUNT)) as number:
+        gap = arena + (number * 2 + _GAPS)
+        room = k.load(gap + 1) - k.load(gap)
+        with k.when((room >= length) & (room < least.get())):
+            best.set(gap)
+            least.set(room)
+    k.fail_if(least.get().equals(none))
+    return best.get()
+
+
+def _collect(k: Kernel, arena: Value) -> None:
+    """Make a gap of each freed block, together with the gaps that it touches."""
+    block = k.variable(k.instruction(f"atomicrmw xchg {arena + _FREED}, i64 0 acquire", "i64"))
+    with k.repeat() as leave_if:
+        leave_if(block.get().equals(0))
+        header = _words_at(block.get())
+        start, end = k.variable(block.get()), k.variable(k.load(header + _END))
+        block.set(k.load(header + _NEXT_FREED))
+        kept = k.variable(0)
+
+        def keep(low: Value, high: Value) -> None:
+            gap = arena + (kept.get() * 2 + _GAPS)
+            k.store(gap, low)
+            k.store(gap + 1, high)
+            kept.set(kept.get() + 1)
+
+        with k.loop(0, k.load(arena + _GAP_COUNT)) as number:
+            low, high = (k.load(arena + (number * 2 + _GAPS + n)) for n in range(2))
+            with k.when(high.equals(start.get()) | low.equals(end.get())) as otherwise:
+                start.set(k.minimum(low, start.get()))
+                end.set(k.maximum(high, end.get()))
+                otherwise()
+                keep(low, high)
+        keep(start.get(), end.get())
+        k.store(arena + _GAP_COUNT, kept.get())
 
 
 def _deleter() -> Function:
     """Adds a block to the list of freed ones. It needs neither a lock nor Python."""
     f = Function("deleter", "void", ["ptr"])
     header = (f.parameters[0] + -_HEADER_BYTES).pointing_to("ptr")
-    head = f.load(header + _LIST)
+    head = f.load(header + _ARENA).pointing_to("ptr") + _FREED
     with f.repeat() as leave_if:
         first = f.instruction(f"load atomic ptr, {head} monotonic, align 8", "ptr")
         f.store(header + _NEXT_FREED, first)
         pair = f.instruction(f"cmpxchg {head}, {first}, {header} release monotonic", "{ptr, i1}")
         leave_if(f.instruction(f"extractvalue {pair}, 1", "i1"))
-    return f
-
-
-def _take_list() -> Function:
-    f = Function("take", "i64", ["ptr"])
-    f.finish(f.instruction(f"atomicrmw xchg {f.parameters[0]}, i64 0 acquire", "i64"))
     return f

@@ -38,8 +38,8 @@ _ARRIVED, _FAILED = range(2)  # the words that threads share
 class Fresh:
     """A tensor to allocate, without gaps."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
     dtype: torch.dtype
 
     @property
