@@ -12,6 +12,7 @@ from thunder_like.executors.cpu.convolution import (
     direct,
     functions,
     sliding,
+    sparsity,
     weight_gradient,
     weights,
 )
@@ -189,3 +190,54 @@ def test_code_for_other_processors(other, instruction, monkeypatch):
         for shape, groups in [((32, 32, 1, 1), 1), ((32, 2, 3, 3), 16)]:
             ours(x, image(shape, dtype=x.dtype), ((1, 1), (shape[2] // 2,) * 2, (1, 1), groups), x)
     assert sum(instruction in listing for listing in listings) >= 2
+
+
+SPARSE = [
+    ((3, 96, 21, 23), (128, 96, 1, 1), ((1, 1), (0, 0), (1, 1), 1)),
+    ((2, 288, 13, 12), (640, 288, 3, 2), ((2, 2), (1, 2), (1, 2), 1)),
+]
+
+
+@pytest.fixture
+def dense_plans(monkeypatch):
+    """Lets any processor skip zeros, and counts how often the ordinary kernels take over."""
+    calls = []
+    monkeypatch.setattr(sparsity, "_has_quick_loads", lambda tile: True)
+    for name in ("plan_direct", "plan_weight_gradient"):
+        plan = getattr(functions, name)
+        monkeypatch.setattr(functions, name, lambda *a, plan=plan: calls.append(a) or plan(*a))
+    for cached in (functions._plan_convolution, functions._plan_weight_gradient):
+        cached.cache_clear()
+    return calls
+
+
+def check_sparse(x, weight, settings, gradient):
+    y, _, expected = reference(x, weight, settings, gradient.double())
+    actual = functions.weight_gradient(gradient, x, settings, tuple(weight.shape), weight.stride())
+    pairs = [(functions.convolve(x, weight, settings), y), (actual, expected)]
+    for result, wanted in pairs:
+        torch.testing.assert_close(result, wanted.to(x.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("shape", "weight_shape", "settings"), SPARSE)
+@pytest.mark.parametrize(("vector_bytes", "dtype"), [(32, torch.float32), (64, torch.float16)])
+def test_zeros_are_skipped(shape, weight_shape, settings, vector_bytes, dtype, dense_plans):
+    x, weight = image(shape, "gaps", dtype).relu_(), image(weight_shape, "first", dtype)
+    x[0, :, :4], x[1, 5, 2, 2], x[:, 7] = 0, math.inf, 0
+    with using_target(current_target().with_vector_bytes(vector_bytes)):
+        check_sparse(
+            x, weight, settings, image(reference(x, weight, settings).shape, "gaps", dtype)
+        )
+    assert not dense_plans
+
+
+@pytest.mark.parametrize("obstacle", ["few zeros", "infinities"])
+def test_when_zeros_are_not_skipped(obstacle, dense_plans):
+    shape, weight_shape, settings = SPARSE[0]
+    x, weight = image(shape), image(weight_shape, "first")
+    gradient = image(reference(x, weight, settings).shape)
+    if obstacle == "infinities":
+        x.relu_()[:, 3] = 0
+        weight[9, 3] = gradient[1, 70, 5, 5] = math.inf
+    check_sparse(x, weight, settings, gradient)
+    assert len(dense_plans) == 2

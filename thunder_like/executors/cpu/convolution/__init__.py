@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.convolution import symbols
+from thunder_like.executors.cpu.convolution.alone import without_relayouts
 from thunder_like.executors.cpu.convolution.functions import planned_ahead
 from thunder_like.executors.cpu.convolution.fusion import fuse_epilogues, with_frozen_weights
 from thunder_like.executors.cpu.convolution.routes import prefers_channels_last, use_our_kernels
@@ -13,6 +14,8 @@ from thunder_like.transforms.layout import prefer_channels_last
 
 
 def after_grad(trace: Trace, context: Context) -> Trace:
+    if not context.frozen and (alone := without_relayouts(trace)):
+        return alone
     laid_out = prefer_channels_last(trace, prefers_channels_last)
     if laid_out is trace:
         return fold_constants(trace, context.frozen)

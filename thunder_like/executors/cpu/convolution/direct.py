@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,13 +19,13 @@ from thunder_like.executors.cpu.convolution.epilogue import Writer
 from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep, flattened
 from thunder_like.executors.cpu.convolution.records import (
     Number,
+    balanced,
     declare,
     declare_tensor,
     even_part,
     in_vectors,
     look_up,
     parts,
-    rounded_up,
 )
 from thunder_like.executors.cpu.convolution.steps import Step
 from thunder_like.executors.cpu.convolution.weights import panel_format
@@ -141,9 +140,7 @@ def _split(
         most = min(most, max(parts(pixels, wanted), 2 * tile.rows))
     lines, width = window_size(sweep, most, tile.rows)
     windows = Windows.over(sweep, lines, width, None).total
-    splits = parts(wanted, windows)
-    if 1 < windows * splits < 2 * threads * _TASKS_PER_THREAD:  # or some threads would wait long
-        splits = rounded_up(splits, threads // math.gcd(windows, threads))
+    splits = balanced(parts(wanted, windows), windows, threads) if wanted > 1 else 1
     return lines, width, min(splits, panels)
 
 

@@ -6,6 +6,7 @@ Results are channels-last. Operands may have any strides, but are read quickest 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,9 @@ from thunder_like.executors.cpu.convolution.geometry import (
 )
 from thunder_like.executors.cpu.convolution.records import planner
 from thunder_like.executors.cpu.convolution.sliding import plan_sliding, plan_sliding_gradient
+from thunder_like.executors.cpu.convolution.sparse import plan_sparse
+from thunder_like.executors.cpu.convolution.sparse_gradient import plan_sparse_gradient
+from thunder_like.executors.cpu.convolution.sparsity import sparse_tile
 from thunder_like.executors.cpu.convolution.steps import Step
 from thunder_like.executors.cpu.convolution.strips import (
     describe_strips,
@@ -98,7 +102,8 @@ def _plan_convolution(
         strips = describe_strips(*operands, backward, target, threads)
         return _in_turn([plan_sliding(strips, curve, target)], result)
     sweeps = backward_sweeps(*operands) if backward else [forward_sweep(*operands)]
-    return _in_turn([_plan_sweep(sweep, curve, target, threads) for sweep in sweeps], result)
+    runs = [_plan_sweep(sweep, backward, curve, target, threads) for sweep in sweeps]
+    return _in_turn(runs, result)
 
 
 def _in_turn(runs: list[Any], layout: Layout) -> Planned:
@@ -122,11 +127,13 @@ def _in_turn(runs: list[Any], layout: Layout) -> Planned:
     return planned
 
 
-def _plan_sweep(sweep: Sweep, curve: str, target: Target, threads: int) -> Run:
+def _plan_sweep(sweep: Sweep, backward: bool, curve: str, target: Target, threads: int) -> Run:
     exact = functools.partial(plan_direct, sweep, curve, target, threads)
-    if not suits_winograd(sweep, target):
-        return exact()
-    return _if_finite(plan_winograd(sweep, curve, target, threads), exact)
+    if suits_winograd(sweep, target):
+        return _or_else(plan_winograd(sweep, curve, target, threads), exact)
+    if not backward and (tile := sparse_tile(sweep, target)):
+        return _or_else(plan_sparse(sweep, curve, tile, threads), exact)
+    return exact()
 
 
 @planner
@@ -156,25 +163,29 @@ def _choose_for_weight(
     sweep, dtype = forward_sweep(x, result, gradient, settings), x.dtype
     exact = functools.partial(plan_weight_gradient, sweep, dtype, target, threads)
     if suits_winograd(sweep, target):
-        return _if_finite(plan_winograd_gradient(sweep, dtype, target), exact)
+        return _or_else(plan_winograd_gradient(sweep, dtype, target), exact)
+    is_by_filters = result.strides[0] == math.prod(result.shape[1:])
+    if is_by_filters and (tile := sparse_tile(sweep, target)):
+        return _or_else(plan_sparse_gradient(sweep, tile, threads), exact)
     if not gradient_suits_strips(x, result, gradient, settings, target):
         return exact()
     # Vectors lie along whichever operand has the channels to fill them.
     if gradient.shape[1] >= min(x.shape[1], target.lanes(4)):
         strips = describe_strips(x, result, gradient, settings, False, target, threads)
-        return _if_finite(plan_sliding_gradient(strips, target), exact)
+        return _or_else(plan_sliding_gradient(strips, target), exact)
     strips = describe_strips(gradient, result, x, settings, True, target, threads)
     swapped = plan_sliding_gradient(strips, target)
-    return _if_finite(lambda first, second, sums: swapped(second, first, sums), exact)
+    return _or_else(lambda first, second, sums: swapped(second, first, sums), exact)
 
 
-def _if_finite(quick: Run, plan_exact: Callable[[], Run]) -> Run:
-    """Infinities and NaNs must reach just the results that they reach in eager."""
+def _or_else(quick: Run, plan_exact: Callable[[], Run]) -> Run:
+    """A quick kernel gives up where infinities and NaNs would not spread as they do in eager."""
+    exact = functools.cache(plan_exact)
 
     def step(*operands: Any) -> None:
         try:
             quick(*operands)
         except IndexError:
-            plan_exact()(*operands)
+            exact()(*operands)
 
     return step

@@ -8,6 +8,7 @@ arguments, and the kernel's builder sees the same named tuple with a `Value` in 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar, cast
@@ -85,6 +86,12 @@ def even_part(size: int, most: int, unit: int = 1) -> int:
     """A multiple of `unit`, at most about `most`, that splits `size` into nearly equal parts."""
     part: int = rounded_up(parts(size, parts(size, max(most, 1))), unit)
     return part
+
+
+def balanced(splits: int, pieces: int, threads: int) -> int:
+    """At least so many splits of each piece of work that a few tasks divide among the threads."""
+    is_few = pieces * splits < 8 * threads
+    return int(rounded_up(splits, threads // math.gcd(pieces, threads))) if is_few else splits
 
 
 def accumulate(tile: Tile, place: Value, stride: Value | int, sums: Sums, adds: Value) -> None:

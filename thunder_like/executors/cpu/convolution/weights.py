@@ -87,8 +87,8 @@ class _Plan(NamedTuple):
     task_columns: Number
 
 
-def panel_format(sweep: Sweep, tile: Tile) -> Format:
-    """The layout [group][panel][tap][summed word][column]."""
+def panel_format(sweep: Sweep, tile: Tile, must_be_finite: bool = False) -> Format:
+    """The layout [group][panel][tap][summed word][column]. Packing raises IndexError if it must."""
     matrix, offsets = sweep.filter, tuple(offset for *_, offset in sweep.taps)
     summed = matrix.summed // (1 + tile.pairs)
     columns = parts(matrix.results, tile.columns) * tile.columns
@@ -102,7 +102,8 @@ def panel_format(sweep: Sweep, tile: Tile) -> Format:
     plan = _Plan(Table(offsets), len(offsets), *sizes, matrix.group_stride, columns, *task)
     tasks = matrix.groups * parts(summed, task[0]) * parts(columns, task[1])
     words = matrix.groups * columns * len(offsets) * summed
-    return Format((matrix, offsets, tile), words, _kernel(tile, matrix.dtype), tasks, plan)
+    launch = _kernel(tile, matrix.dtype, must_be_finite)
+    return Format((matrix, offsets, tile), words, launch, tasks, plan)
 
 
 def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:
@@ -115,11 +116,11 @@ def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:
 
 
 @functools.cache
-def _kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
+def _kernel(tile: Tile, dtype: torch.dtype, must_be_finite: bool) -> Callable[..., None]:
     k = Kernel()
     weight, panels, plan = declare_tensor(k, dtype), k.pointer("float"), declare(k, _Plan)
     lanes = min(tile.lanes, _STREAMS)
-    depth = plan.taps * plan.summed
+    depth, probe = plan.taps * plan.summed, k.variable(k.constant(0, "i32", lanes))
     down, across = parts(plan.summed, plan.task_steps), parts(plan.group_columns, plan.task_columns)
     with k.loop(k.first, k.last) as task:
         group, first = task // (down * across), task // across % down * plan.task_steps
@@ -142,6 +143,8 @@ def _kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
                         else:
                             words = widen(read(at), dtype)
                         k.store(target + step * tile.columns, words)
+                        if must_be_finite:
+                            probe.set(probe.get() | k.bitcast(words - words, "i32"))
 
             with k.when(plan.result_stride.equals(1) & (column + lanes <= plan.results)) as other:
                 copy(lambda offset: k.load(source.at(offset, column), lanes))
@@ -149,6 +152,7 @@ def _kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
                 picked = [k.minimum(column + lane, plan.results - 1) for lane in range(lanes)]
                 columns = [each * plan.result_stride for each in picked]
                 copy(lambda offset: gather(source, offset, columns))
+    k.fail_if(k.any(probe.get().differs(0)))
     return compile_kernel(k)
 
 

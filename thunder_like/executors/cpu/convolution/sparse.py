@@ -1,0 +1,154 @@
+"""A convolution that skips the zeros of its input: see Note [Skipping zeros]."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_like.executors.cpu.convolution import sparsity
+from thunder_like.executors.cpu.convolution.epilogue import Writer
+from thunder_like.executors.cpu.convolution.geometry import Sweep
+from thunder_like.executors.cpu.convolution.records import (
+    Number,
+    balanced,
+    declare,
+    declare_tensor,
+    even_part,
+    look_up,
+    parts,
+)
+from thunder_like.executors.cpu.convolution.sparsity import (
+    CHANNEL_UNIT,
+    DEPTH,
+    Pixel,
+    Pixels,
+    pixel_at,
+)
+from thunder_like.executors.cpu.convolution.steps import Step
+from thunder_like.executors.cpu.convolution.weights import panel_format
+from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
+from thunder_like.executors.cpu.native.recipes import Table
+from thunder_like.executors.cpu.products.tiles import Tile
+
+_WINDOW_PIXELS = 128
+_MOST_PANELS = 8  # whose partial sums a task keeps
+_ROWS_AHEAD = 4
+_TASKS_PER_THREAD = 8
+
+
+class _Plan(NamedTuple):
+    block_table: Number  # see `blocks_of`
+    blocks: Number
+    depth: Number
+    panels: Number
+    splits: Number  # of the panels, for each window
+    window: Number  # in pixels
+    tasks: Number
+    thread_words: Number
+
+
+def plan_sparse(sweep: Sweep, curve: str, tile: Tile, threads: int) -> Callable[..., None]:
+    pixels, panels = Pixels.of(sweep), sweep.filter.results // tile.columns
+    blocks, window = sparsity.blocks_of(sweep, DEPTH), even_part(pixels.total, _WINDOW_PIXELS)
+    windows = parts(pixels.total, window)
+    splits = min(balanced(parts(panels, _MOST_PANELS), windows, threads), panels)
+    tasks = min(windows * splits, threads * _TASKS_PER_THREAD)
+    words = window * (DEPTH + parts(panels, splits) * tile.columns)
+    table, depth = Table(itertools.chain(*blocks)), len(sweep.taps) * sweep.filter.summed
+    plan = _Plan(table, len(blocks), depth, panels, splits, window, tasks, words)
+    form = panel_format(sweep, tile, must_be_finite=True)
+    step = Step(_kernel(tile, sweep.source.dtype, curve), tasks, form, words, (*pixels, *plan))
+    sample = sparsity.plan_sampling(sweep.source, tile.target)
+
+    def run(source: torch.Tensor, *operands: Any) -> None:
+        sample(source)
+        step(source, *operands)
+
+    return run
+
+
+@functools.cache
+def _kernel(tile: Tile, dtype: torch.dtype, curve: str) -> Callable[..., None]:
+    return compile_kernel(_Builder(tile, dtype, curve).build(), dynamic=True)
+
+
+class _Builder:
+    def __init__(self, tile: Tile, dtype: torch.dtype, curve: str) -> None:
+        self.k = k = Kernel()
+        self.tile, self.source = tile, declare_tensor(k, dtype)
+        self.packed, scratch = k.pointer("float"), k.pointer("float")
+        self.writer = Writer(k, dtype, curve)
+        self.pixels, self.plan = declare(k, Pixels), declare(k, _Plan)
+        self.factors = scratch + k.thread * self.plan.thread_words
+        self.partial = self.factors + self.plan.window * DEPTH
+        self.masks = k.stack("i64", _WINDOW_PIXELS)
+        self.table = k.stack("i64", 2 * _WINDOW_PIXELS * len(Pixel._fields))
+
+    def build(self) -> Kernel:
+        k, plan, total = self.k, self.plan, self.pixels.total
+        pieces = parts(total, plan.window) * plan.splits
+        with k.loop(pieces * k.first // plan.tasks, pieces * k.last // plan.tasks) as piece:
+            start, split = piece // plan.splits * plan.window, piece % plan.splits
+            count = k.minimum(plan.window, total - start)
+            first, last = (plan.panels * n // plan.splits for n in (split, split + 1))
+            ends_window = (split + 1).equals(plan.splits)
+            self.pixels.tabulate(k, start, 2 * plan.window, self.table)
+            with k.loop(0, plan.blocks) as block:
+                self._gather(block, count)
+                with k.loop(first, last) as panel:
+                    self._multiply(block, count, (first, panel, last), ends_window)
+        return k
+
+    def _gather(self, block: Value, count: Value) -> None:
+        """Copy a block of each pixel's channels, and note which are not zero."""
+        k, lanes = self.k, self.tile.lanes
+        down, across, offset, channels, _ = look_up(self.plan.block_table, block, 5)
+        with k.loop(0, count) as row:
+            pixel, mask = pixel_at(self.table, row), k.variable(0)
+            stop = k.select(self.pixels.is_inside(pixel, down, across), channels, 0)
+            with k.loop(0, stop, CHANNEL_UNIT) as start:
+                for at in (start + n for n in range(0, CHANNEL_UNIT, lanes)):
+                    values = self.source.load(pixel.source + offset, at, lanes)
+                    k.store(self.factors + row * DEPTH + at, values)
+                    bits = k.instruction(f"bitcast {values.differs(0.0)} to i{lanes}", f"i{lanes}")
+                    mask.set(mask.get() | k.cast("zext", bits, "i64") << at)
+            k.store(self.masks + row, mask.get())
+
+    def _multiply(
+        self, block: Value, count: Value, panels: tuple[Value, ...], ends_window: Value
+    ) -> None:
+        """Meanwhile the next panel arrives, and after the last one the next block of the source."""
+        k, tile, plan, columns = self.k, self.tile, self.plan, self.tile.columns
+        first, panel, last = panels
+        is_last, ends_block = (block + 1).equals(plan.blocks), (panel + 1).equals(last)
+        *_, depth = look_up(plan.block_table, block, 5)
+        *_, offset, _, next_depth = look_up(plan.block_table, k.select(is_last, 0, block + 1), 5)
+        weights = self.packed + (panel * plan.depth + depth) * columns
+        restart = self.packed + (first * plan.depth + next_depth) * columns
+        next_weights = k.select(ends_block, restart, weights + plan.depth * columns)
+        next_rows = k.select(is_last & ends_window, plan.window, 0)
+        with k.loop(0, count) as row:
+            with k.when(row < DEPTH):
+                sparsity.prefetch(next_weights + row * columns, columns)
+            with k.when(ends_block):
+                later = pixel_at(self.table, next_rows + row)
+                sparsity.prefetch(self.source.at(later.source, offset), DEPTH)
+            with k.when(is_last):
+                ahead = pixel_at(self.table, row + _ROWS_AHEAD).result
+                self.writer.prefetch([ahead], panel * columns, columns)
+            mask, factors = k.load(self.masks + row), self.factors + row * DEPTH
+            sums = list(map(k.variable, sparsity.multiply(tile, mask, factors, 1, weights)))
+            partial = self.partial + ((panel - first) * count + row) * columns
+            with k.when(block > 0):
+                for total, earlier in zip(sums, tile.load(partial, 0)[0], strict=True):
+                    total.set(total.get() + earlier)
+            values = [[total.get() for total in sums]]
+            with k.when(is_last) as otherwise:
+                channels = [panel * columns + start for start in range(0, columns, tile.lanes)]
+                self.writer.write([pixel_at(self.table, row).result], channels, values)
+                otherwise()
+                tile.store(partial, 0, values)

@@ -1,0 +1,191 @@
+"""A weight's gradient that skips the zeros of the input: see Note [Skipping zeros].
+
+Here a panel is the result's gradient at some pixels, and each channel of a tap has a row of sums.
+Splits of the pixels keep their sums as [split][panel][row][column], and a second launch adds those
+in order and transposes them.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from thunder_like.executors.cpu.convolution import sparsity
+from thunder_like.executors.cpu.convolution.geometry import Sweep
+from thunder_like.executors.cpu.convolution.records import (
+    Number,
+    accumulate,
+    declare,
+    declare_tensor,
+    even_part,
+    look_up,
+    parts,
+    working_memory,
+)
+from thunder_like.executors.cpu.convolution.sparsity import (
+    CHANNEL_UNIT,
+    DEPTH,
+    Pixel,
+    Pixels,
+    pixel_at,
+)
+from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
+from thunder_like.executors.cpu.native.recipes import Table
+from thunder_like.executors.cpu.products.tiles import LINE_WORDS, Tile
+
+_BLOCK_ROWS, _BLOCK_PANELS = 256, 4
+_TASKS_PER_THREAD = 4
+_SQUARE = 8  # the side of what is transposed at once
+
+
+class _Plan(NamedTuple):
+    block_table: Number  # see `blocks_of`
+    blocks: Number
+    rows: Number
+    panels: Number
+    panel_splits: Number
+    pixel_splits: Number
+    row_table: Number  # the row for each offset in one filter of the weight
+
+
+def plan_sparse_gradient(sweep: Sweep, tile: Tile, threads: int) -> Callable[..., None]:
+    """`sweep` is the forward one, with the two gradients in place of its result and weight."""
+    pixels, matrix, dtype = Pixels.of(sweep), sweep.filter, sweep.source.dtype
+    blocks = sparsity.blocks_of(sweep, even_part(matrix.summed, _BLOCK_ROWS, CHANNEL_UNIT))
+    panels, steps = matrix.results // tile.columns, parts(pixels.total, DEPTH)
+    panel_splits = parts(panels, _BLOCK_PANELS)
+    pieces, wanted = len(blocks) * panel_splits, threads * _TASKS_PER_THREAD
+    pixel_splits = 1 if threads == 1 or pieces % threads == 0 else min(parts(wanted, pieces), steps)
+    places = [at + n * matrix.summed_stride for *_, at in sweep.taps for n in range(matrix.summed)]
+    rows = Table(sorted(range(len(places)), key=places.__getitem__))
+    table = Table(itertools.chain(*blocks))
+    plan = _Plan(table, len(blocks), len(places), panels, panel_splits, pixel_splits, rows)
+    sample = sparsity.plan_sampling(sweep.source, tile.target)
+    multiply, finish = _kernel(tile, dtype), _finishing_kernel(tile, dtype)
+
+    def run(gradient: torch.Tensor, x: torch.Tensor, result: torch.Tensor) -> None:
+        sample(x)
+        sums, _ = working_memory(pixel_splits * plan.rows * matrix.results, 0)
+        multiply(pieces * pixel_splits, gradient, x, sums, *pixels, *plan)
+        finish(panels * plan.rows // CHANNEL_UNIT, sums, result, *plan)
+
+    return run
+
+
+@functools.cache
+def _kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
+    return compile_kernel(_Builder(tile, dtype).build(), dynamic=True)
+
+
+class _Builder:
+    def __init__(self, tile: Tile, dtype: torch.dtype) -> None:
+        self.k = k = Kernel()
+        self.tile, self.gradient, self.x = tile, declare_tensor(k, dtype), declare_tensor(k, dtype)
+        self.sums = k.pointer("float")
+        self.pixels, self.plan = declare(k, Pixels), declare(k, _Plan)
+        self.table = k.stack("i64", 2 * DEPTH * len(Pixel._fields))
+        self.factors = k.stack("float", _BLOCK_ROWS * DEPTH)  # [channel // 16][pixel][channel % 16]
+        self.masks = k.stack("i32", 2 * _BLOCK_ROWS)  # the low halves, then the high ones
+        self.panel = k.stack("float", DEPTH * tile.columns)
+        self.probe = k.variable(k.constant(0, "i32", tile.lanes))
+
+    def build(self) -> Kernel:
+        k, plan, total = self.k, self.plan, self.pixels.total
+        with k.loop(k.first, k.last) as task:
+            block, rest = look_up(plan.block_table, task % plan.blocks, 5), task // plan.blocks
+            part, split = rest % plan.panel_splits, rest // plan.panel_splits
+            first, last = (plan.panels * n // plan.panel_splits for n in (part, part + 1))
+            begin, end = (total * n // plan.pixel_splits for n in (split, split + 1))
+            step = parts(end - begin, parts(end - begin, DEPTH))
+            with k.loop(begin, end, step) as start:
+                count = k.minimum(end - start, step)
+                self.pixels.tabulate(k, start, 2 * count, self.table)
+                self._gather(block, count)
+                with k.loop(first, last) as panel:
+                    self._pack(panel, count)
+                    row = (split * plan.panels + panel) * plan.rows + block[-1]
+                    self._multiply(block, count, (first, panel, last), row, start > begin)
+        k.fail_if(k.any(self.probe.get().differs(0)))
+        return k
+
+    def _gather(self, block: list[Value], count: Value) -> None:
+        """Copy a block of each pixel's channels, and note in which pixels each is not zero."""
+        k, lanes, (down, across, offset, channels, _) = self.k, self.tile.lanes, block
+        starts = range(0, CHANNEL_UNIT, lanes)
+        with k.loop(0, 2) as half, k.loop(0, channels, CHANNEL_UNIT) as channel:
+            masks = [k.variable(k.constant(0, "i32", lanes)) for _ in starts]
+            with k.loop(half * 32, k.minimum(half * 32 + 32, count)) as row:
+                pixel = pixel_at(self.table, row)
+                bit = k.cast("trunc", k.constant(1) << (row & 31), "i32")
+                with k.when(self.pixels.is_inside(pixel, down, across)):
+                    for start, mask in zip(starts, masks, strict=True):
+                        values = self.x.load(pixel.source + offset, channel + start, lanes)
+                        line, inside = divmod(start, LINE_WORDS)
+                        place = channel * DEPTH + (row + line * DEPTH) * LINE_WORDS + inside
+                        k.store(self.factors + place, values)
+                        mask.set(mask.get() | k.select(values.differs(0.0), bit, 0))
+            for start, mask in zip(starts, masks, strict=True):
+                k.store(self.masks + (half * _BLOCK_ROWS + channel + start), mask.get())
+
+    def _pack(self, panel: Value, count: Value) -> None:
+        k, tile = self.k, self.tile
+        with k.loop(0, count) as row:
+            first = pixel_at(self.table, row).result + panel * tile.columns
+            starts = range(0, tile.columns, tile.lanes)
+            values = [self.gradient.load(first, start, tile.lanes) for start in starts]
+            tile.store(self.panel + row * tile.columns, 0, [values])
+            flaws = [k.bitcast(value - value, "i32") for value in values]
+            self.probe.set(functools.reduce(operator.or_, flaws, self.probe.get()))
+
+    def _multiply(
+        self,
+        block: list[Value],
+        count: Value,
+        panels: tuple[Value, ...],
+        origin: Value,
+        adds: Value,
+    ) -> None:
+        """Meanwhile the next panel arrives, and after the last one the next pixels too."""
+        k, tile, (_, _, offset, channels, _), (first, panel, last) = (
+            self.k,
+            self.tile,
+            block,
+            panels,
+        )
+        ends = (panel + 1).equals(last)
+        following = k.select(ends, first, panel + 1) * tile.columns
+        with k.loop(0, channels) as row:
+            with k.when(row < count):
+                pixel = pixel_at(self.table, row + k.select(ends, count, 0))
+                sparsity.prefetch(self.gradient.at(pixel.result, following), tile.columns)
+                with k.loop(0, k.select(ends, channels, 0), CHANNEL_UNIT) as channel:
+                    sparsity.prefetch(self.x.at(pixel.source + offset, channel), CHANNEL_UNIT)
+            halves = [k.load(self.masks + (row + start)) for start in (0, _BLOCK_ROWS)]
+            low, high = (k.cast("zext", half, "i64") for half in halves)
+            factors = self.factors + ((row & -LINE_WORDS) * DEPTH + (row & LINE_WORDS - 1))
+            totals = sparsity.multiply(tile, low | high << 32, factors, LINE_WORDS, self.panel)
+            accumulate(tile, self.sums + (origin + row) * tile.columns, 0, [totals], adds)
+
+
+@functools.cache
+def _finishing_kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
+    k = Kernel()
+    sums, result, plan = k.pointer("float"), declare_tensor(k, dtype), declare(k, _Plan)
+    units, split_words = plan.rows // CHANNEL_UNIT, plan.panels * plan.rows * tile.columns
+    with k.loop(k.first, k.last) as task, k.loop(0, tile.columns, _SQUARE) as column:
+        panel, first = task // units, task % units * CHANNEL_UNIT
+        with k.loop(first, first + CHANNEL_UNIT, _SQUARE) as offset:
+            rows = look_up(plan.row_table, offset // _SQUARE, _SQUARE)
+            places = [sums + (panel * plan.rows + row) * tile.columns + column for row in rows]
+            totals = [k.variable(k.load(place, _SQUARE)) for place in places]
+            with k.loop(split_words, plan.pixel_splits * split_words, split_words) as split:
+                for total, place in zip(totals, places, strict=True):
+                    total.set(total.get() + k.load(place + split, _SQUARE))
+            for n, values in enumerate(k.transpose([total.get() for total in totals])):
+                result.store((panel * tile.columns + column + n) * plan.rows, offset, values)
+    return compile_kernel(k, grain=4)

@@ -1,0 +1,174 @@
+"""What the kernels that skip zeros share.
+
+Note [Skipping zeros]
+About half of what a ReLU gives is zero. These kernels keep one row of sums in registers, and add
+only those rows of a panel whose factor is not zero. That takes a load for every multiplication, so
+the panel must stay in the first-level cache. A sample of the input decides on every call whether
+it pays. Zero times infinity is not zero, so the panels' values are checked too. Either test raises
+IndexError, and the ordinary kernel then runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep
+from thunder_like.executors.cpu.convolution.records import Number, declare_tensor, look_up
+from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
+from thunder_like.executors.cpu.native.recipes import Table
+from thunder_like.executors.cpu.products.tiles import LINE_WORDS, Tile, multiplies_pairs
+
+DEPTH = 64  # of a panel: one bit of a mask for each row
+CHANNEL_UNIT = 32
+_DENSEST = 0.62
+_SAMPLES, _SAMPLE_LANES = 256, 4
+_FEWEST_PIXELS = 48
+_LEAST_WORK = 1 << 24  # in multiplications
+
+
+def sparse_tile(sweep: Sweep, target: Target) -> Tile | None:
+    """The tile for a sweep that may gain from skipping zeros."""
+    # Eight vectors keep two multipliers busy. Zen 4 has only one for its widest vectors.
+    tile = Tile(target, 1, 4 if target.cpu == "znver4" and target.vector_bytes == 64 else 8)
+    matrix, source = sweep.filter, sweep.source
+    pixels = source.shape[0] * sweep.down.length * sweep.across.length
+    suits = (
+        _has_quick_loads(tile)
+        and not (source.dtype == torch.bfloat16 and multiplies_pairs(target))
+        and source.has_adjacent_channels
+        and matrix.groups == 1
+        and matrix.summed % CHANNEL_UNIT == matrix.results % tile.columns == 0
+        and matrix.summed >= DEPTH
+        and pixels >= _FEWEST_PIXELS
+        and pixels * len(sweep.taps) * matrix.summed * matrix.results >= _LEAST_WORK
+    )
+    return tile if suits else None
+
+
+@functools.cache
+def _has_quick_loads(tile: Tile) -> bool:
+    """Whether there is a load for each multiplication, and a panel fits in the first cache."""
+    try:
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index0/size").read_text()
+        size = int(text.strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        size = 32 << 10
+    return tile.target.is_x86 and tile.target.has_fma and 4 * DEPTH * tile.columns <= size * 2 // 3
+
+
+def blocks_of(sweep: Sweep, most: int) -> list[tuple[int, ...]]:
+    """The tap's distances, the offset in the source, the channels, and the depth before them."""
+    summed, (line, pixel) = sweep.filter.summed, sweep.source.strides[2:]
+    return [
+        (down, across, down * line + across * pixel + at, min(most, summed - at), tap * summed + at)
+        for tap, (down, across, _) in enumerate(sweep.taps)
+        for at in range(0, summed, most)
+    ]
+
+
+def plan_sampling(layout: Layout, target: Target) -> Callable[[torch.Tensor], None]:
+    """The function raises IndexError unless enough of a tensor seems to be zero."""
+    images, channels, *sizes = layout.shape
+    draw, bounds = random.Random(0).randrange, (images, channels - _SAMPLE_LANES + 1, *sizes)
+    offsets = Table(
+        sum(draw(size) * stride for size, stride in zip(bounds, layout.strides, strict=True))
+        for _ in range(_SAMPLES)
+    )
+    return functools.partial(_sampling_kernel(layout.dtype, target), 1, offsets)
+
+
+@functools.cache
+def _sampling_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
+    k = Kernel()
+    offsets, source = k.integer(), declare_tensor(k, dtype)
+    counts = k.variable(k.constant(0, "i32", _SAMPLE_LANES))
+    with k.loop(0, _SAMPLES) as sample:
+        values = source.load(look_up(offsets, sample)[0], 0, _SAMPLE_LANES)
+        counts.set(counts.get() + k.cast("zext", values.differs(0.0), "i32"))
+    k.fail_if(k.reduce(counts.get(), Value.__add__) > int(_DENSEST * _SAMPLES * _SAMPLE_LANES))
+    return compile_kernel(k)
+
+
+def multiply(tile: Tile, mask: Value, factors: Value, stride: int, panel: Value) -> list[Value]:
+    """The sum of `factors[n * stride]` times row `n` of the panel, over the bits `n` of a mask."""
+    k, starts = mask.function, range(0, tile.columns, tile.lanes)
+    left, sums = k.variable(mask), [k.variable(zero) for zero in tile.zeros(k)[0]]
+    with k.when(mask.differs(0)), k.repeat() as leave_if:
+        bits = left.get()
+        n = k.call("llvm.cttz.i64", "i64", bits, k.constant(True, "i1"))
+        factor, row = k.splat(k.load(factors + n * stride), tile.lanes), panel + n * tile.columns
+        for start, total in zip(starts, sums, strict=True):
+            total.set(k.fma(factor, k.load(row + start, tile.lanes), total.get()))
+        left.set(bits & bits - 1)
+        leave_if(left.get().equals(0))
+    return [total.get() for total in sums]
+
+
+def prefetch(first: Value, count: int) -> None:
+    for start in range(0, count, LINE_WORDS):
+        first.function.prefetch(first + start, level=2)
+
+
+class Pixel(NamedTuple):
+    source: Value  # the offset of its first tap
+    result: Value
+    top: Value
+    left: Value
+
+
+class Pixels(NamedTuple):
+    """The pixels of a result, numbered through the whole batch."""
+
+    total: Number
+    height: Number
+    width: Number
+    step_down: Number
+    step_across: Number
+    top: Number
+    left: Number
+    source_height: Number
+    source_width: Number
+    source_image: Number
+    source_line: Number
+    source_pixel: Number
+    result_image: Number
+    result_line: Number
+    result_pixel: Number
+
+    @staticmethod
+    def of(sweep: Sweep) -> Pixels:
+        source, result, _, down, across = sweep
+        sizes = source.shape[0] * down.length * across.length, down.length, across.length
+        moves = down.step, across.step, down.origin, across.origin
+        strides = [layout.strides[dim] for layout in (source, result) for dim in (0, 2, 3)]
+        return Pixels._make((*sizes, *moves, *source.shape[2:], *strides))
+
+    def tabulate(self, k: Kernel, first: Value, count: Value | int, table: Value) -> None:
+        """Write a `Pixel` for each of a run of them, which may go on past the last."""
+        stop = first + count
+        with k.loop(first // self.width, (stop - 1) // self.width + 1) as number:
+            image, line, start = number // self.height, number % self.height, number * self.width
+            top = line * self.step_down + self.top
+            source = image * self.source_image + top * self.source_line
+            result = image * self.result_image + line * self.result_line
+            with k.loop(k.maximum(first - start, 0), k.minimum(stop - start, self.width)) as column:
+                left = column * self.step_across + self.left
+                offsets = source + left * self.source_pixel, result + column * self.result_pixel
+                for field, value in enumerate(Pixel(*offsets, top, left)):
+                    k.store(table + ((start + column - first) * len(Pixel._fields) + field), value)
+
+    def is_inside(self, pixel: Pixel, down: Value, across: Value) -> Value:
+        compare = functools.partial(down.function.compare, "ult")
+        has_line = compare(pixel.top + down, self.source_height)
+        return has_line & compare(pixel.left + across, self.source_width)
+
+
+def pixel_at(table: Value, row: Value) -> Pixel:
+    width = len(Pixel._fields)
+    return Pixel._make(table.function.load(table + (row * width + n)) for n in range(width))
