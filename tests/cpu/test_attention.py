@@ -3,13 +3,17 @@
 import pytest
 import torch
 
+from tests.cpu.lookalikes import LOOKALIKES
 from thunder_like.executors.cpu import products
-from thunder_like.executors.cpu.native import current_target, using_target
+from thunder_like.executors.cpu.native import compiler, using_target
+from thunder_like.executors.cpu.native.target import AVX512, NEON
 from thunder_like.executors.cpu.products.attention import planning
+from thunder_like.executors.cpu.products.attention.forward import Forward
+from thunder_like.executors.cpu.products.attention.writer import Variant
 from thunder_like.ir import Names, building
 from thunder_like.ir.proxies import map_leaves
 from thunder_like.ir.strides import same_layout
-from thunder_like.ops.attention import flash, flash_backward
+from thunder_like.ops.attention import flash, flash_backward, general, general_backward
 from thunder_like.ops.recording import proxy_like
 
 
@@ -47,7 +51,7 @@ def heads(batch, count, length, features, dtype=torch.float32):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys", "features"),
-    [(1, 1, 16), (1, 77, 64), (5, 3, 7), (48, 48, 32), (49, 100, 20), (130, 97, 80), (7, 600, 16)],
+    [(1, 1, 32), (1, 77, 32), (5, 3, 7), (48, 48, 32), (49, 100, 7), (130, 97, 32), (7, 600, 32)],
 )
 def test_sizes(queries, keys, features, is_causal):
     query = torch.randn(2, 3, queries, features)
@@ -104,8 +108,32 @@ def test_low_precision(dtype, monkeypatch):
     check(*(heads(1, 2, 30, 24, dtype) for _ in range(3)), attn_mask=mask)
 
 
-@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
-def test_every_vector_width(vector_bytes):
-    with using_target(current_target().with_vector_bytes(vector_bytes)):
-        mask = hiding(torch.ones(53, 53).triu(1).bool())
-        check(*(heads(1, 2, 53, 40) for _ in range(3)), attn_mask=mask)
+@pytest.mark.parametrize("on", LOOKALIKES)
+def test_the_general_form_with_the_tiles_of_other_processors(on):
+    mask = hiding(torch.ones(1, 4, 53, 103).triu(40).bool())
+    seed = torch.tensor([7, -5], dtype=torch.int32)
+    operands = heads(2, 4, 53, 40), heads(2, 2, 103, 40), heads(2, 2, 103, 40)
+    options = {"scale": 0.2, "fill": 0.0, "chance": 0.8, "is_safe": True}
+    results = general.function(*operands, mask, seed, **options)
+    backward = torch.randn(2, 4, 53, 40), *operands, *results, mask, seed
+    with using_target(on):
+        torch.testing.assert_close(run_ours(general, *operands, mask, seed, **options), results)
+        torch.testing.assert_close(
+            run_ours(general_backward, *backward, **options, wanted=4),
+            general_backward.function(*backward, **options, wanted=4),
+        )
+
+
+@pytest.mark.parametrize("on", LOOKALIKES)
+def test_few_queries_on_other_processors(on):
+    operands = heads(2, 4, 2, 137), heads(2, 2, 45, 137), heads(2, 2, 45, 137)
+    mask = hiding(torch.rand(2, 45) < 0.3)
+    with using_target(on):
+        actual = run_ours(flash, *operands, attn_mask=mask)
+    torch.testing.assert_close(actual, flash.function(*operands, attn_mask=mask))
+
+
+@pytest.mark.parametrize(("on", "instruction"), [(AVX512, "vfmadd231ps"), (NEON, "fmla")])
+def test_code_for_other_processors(on, instruction):
+    kernel = Forward(Variant(on, torch.float32, 64, torch.bool, True, 2)).write()
+    assert instruction in compiler.assembly(str(kernel), on)

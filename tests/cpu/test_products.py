@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.cpu.lookalikes import LOOKALIKES
 from thunder_like.executors.cpu.native import compiler, current_target, target
 from thunder_like.executors.cpu.products import gemm, planning
 from thunder_like.executors.cpu.products.layouts import Layout
@@ -107,9 +108,8 @@ def test_nan_and_infinity_reach_only_their_own_sums():
     check(left, right)
 
 
-@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
-def test_every_vector_width(vector_bytes):
-    on = current_target().with_vector_bytes(vector_bytes)
+@pytest.mark.parametrize("on", LOOKALIKES)
+def test_the_tiles_of_other_processors(on):
     check(operand((70,)), operand((50, 37), "columns"), operand((37, 70), "columns"), on=on)
     check(operand((17, 70)), operand((70, 150), "columns"), on=on)
 

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 import thunder_like
 from tests.cpu.fusing import Fused, leaf
+from tests.cpu.lookalikes import LOOKALIKES
 from tests.ops.comparing import assert_like_eager, assert_same_values
-from thunder_like.executors.cpu.native import current_target, using_target
+from thunder_like.executors.cpu.native import using_target
 from thunder_like.executors.cpu.products import planning, prepacking
 
 
@@ -71,11 +72,11 @@ def test_sums_of_products_accumulate():
     assert len(lines_named("cpu_addmm", backward)) == 2
 
 
-@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
-def test_frozen_weights_are_packed_once(vector_bytes):
+@pytest.mark.parametrize("on", LOOKALIKES)
+def test_frozen_weights_are_packed_once(on):
     model = torch.nn.Sequential(torch.nn.Linear(600, 77), torch.nn.Linear(77, 9, bias=False))
     frozen, x = thunder_like.jit(model, freeze=True, fullgraph=True), torch.randn(2, 19, 600)
-    with torch.no_grad(), using_target(current_target().with_vector_bytes(vector_bytes)):
+    with torch.no_grad(), using_target(on):
         for _ in range(2):
             assert_same_values(frozen(x), model(x))
     trace = thunder_like.last_traces(frozen)[-1]

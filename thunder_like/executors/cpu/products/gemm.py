@@ -155,7 +155,8 @@ class _Writer:
             with k.loop(0, self.width, tile.columns) as column:
                 if is_unit(left.column_stride) and not self.variant.streams_left:
                     self._fetch_part(left.starting_at(row + tile.rows, 0), column)
-                self._tile(strip, *panel_at(column), top + row, column, height)
+                panel, panel_step = panel_at(column)
+                self._tile(strip, panel, panel_step, top + row, column, height)
 
     def _strip_in_place(self, left: Matrix, height: Value) -> _Strip:
         k = self.k

@@ -19,8 +19,8 @@ _KEPT_PLANS = 512
 
 
 class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
 
     def expanded(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The strides after broadcasting. Those of dimensions of size 1 are 0."""
@@ -48,7 +48,7 @@ def planned(
     function: Any = look_up if any(x.variables for x in inputs) else functools.partial(expected)
     if hasattr(expected, "recipe"):
         function.recipe = recipe
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 @functools.lru_cache(_KEPT_PLANS)

@@ -143,9 +143,13 @@ def has_matrix_unit(target: Target, dtype: torch.dtype) -> bool:
 
 
 def _plan_library(result: Layout, dtype: torch.dtype, addends: int) -> Plan:
-    functions = {3: (torch.bmm, torch.baddbmm), 2: (torch.mm, torch.addmm)}
-    functions |= {1: (torch.mv, torch.addmv), 0: (torch.dot, torch.dot)}  # type: ignore[dict-item]
-    function: Plan = functions[len(result.shape)][addends > 0]
+    by_rank: list[tuple[Plan, Plan]] = [
+        (torch.dot, torch.dot),
+        (torch.mv, torch.addmv),
+        (torch.mm, torch.addmm),
+        (torch.bmm, torch.baddbmm),
+    ]
+    function = by_rank[len(result.shape)][addends > 0]
     if addends < 2 and Fresh(*result, dtype).bytes < SMALLEST_POOLED_BYTES:
         return function
 

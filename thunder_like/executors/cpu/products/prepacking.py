@@ -87,7 +87,7 @@ def _panels(right: TensorProxy, value: torch.Tensor | None, tile: Tile) -> Tenso
         return structure.constant(plan(value))
     shape = _packed_shape(tile, *map(hint, right.shape))
     symbol = Symbol("cpu_pack", plan, lambda x: x.fresh(shape), tags=Tag.EXACT_LAYOUT)
-    return symbol(right)  # type: ignore[no-any-return]
+    return symbol(right)
 
 
 def _packed_shape(tile: Tile, depth: int, columns: int) -> tuple[int, int, int]:

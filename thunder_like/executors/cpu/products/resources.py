@@ -90,7 +90,7 @@ def adapted(adapter: Callable[..., Any], plan: Any) -> Callable[..., Any]:
     function: Any = functools.partial(adapter, plan)
     if hasattr(plan, "recipe"):
         function.recipe = functools.partial(adapter, plan.recipe)
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def parts(total: int, size: int) -> int:

@@ -131,8 +131,8 @@ class Backward(GroupWriter):
             totals = {lanes: k.variable(k.constant(0, "float", lanes)) for lanes in (1, self.lanes)}
 
             def add(start: Value, lanes: int) -> None:
-                operands = (x.load(row, start, lanes) for x in (self.gradient_rows, out))
-                totals[lanes].set(k.fma(*operands, totals[lanes].get()))
+                left, right = (x.load(row, start, lanes) for x in (self.gradient_rows, out))
+                totals[lanes].set(k.fma(left, right, totals[lanes].get()))
 
             along_row(k, self.variant.features, add)
             centre = k.reduce(totals[self.lanes].get(), operator.add) + totals[1].get()

@@ -64,8 +64,8 @@ class Decoding(Writer):
         if self.variant.mask_dtype:
 
             def apply(key: Value, lanes: int) -> None:
-                operands = (x.load(0, key, lanes) for x in (scores, mask))
-                scores.store(0, key, self.masked(*operands, self.fill))
+                plain, change = (x.load(0, key, lanes) for x in (scores, mask))
+                scores.store(0, key, self.masked(plain, change, self.fill))
 
             along_row(k, self.reach, apply)
         scores.store(0, self.reach, k.constant(-math.inf, "float", self.lanes))

@@ -110,7 +110,12 @@ def _planned(
     """A function of the tensors, the mask, the seed, the scale, the fill and the chance."""
     first = tensors[0]
     variant = Variant(
-        current_target(), first.dtype, hint(first.shape[3]), mask and mask.dtype, drops, statistics
+        current_target(),
+        first.dtype,
+        hint(first.shape[3]),
+        mask.dtype if mask else None,
+        drops,
+        statistics,
     )
     results = tuple((x.dtype, dimension_order(x.strides)) for x in line.outputs)
     settings = _Settings(variant, is_causal, is_safe, results)
