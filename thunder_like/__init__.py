@@ -1,5 +1,7 @@
 """A JIT compiler for PyTorch."""
 
+from thunder_like import extend
+from thunder_like.differentiation import grad, vjp
 from thunder_like.executors.base import Executor
 from thunder_like.executors.cpu.native import release_memory
 from thunder_like.inspection import (
@@ -30,6 +32,8 @@ __all__ = [
     "cache_hits",
     "cache_misses",
     "explain",
+    "extend",
+    "grad",
     "jit",
     "last_backward_traces",
     "last_prologue_traces",
@@ -38,4 +42,5 @@ __all__ = [
     "minify",
     "regions",
     "release_memory",
+    "vjp",
 ]

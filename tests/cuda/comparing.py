@@ -25,10 +25,14 @@ def check_on_simulation(target, *inputs, tolerance=None, prepare=lambda *inputs:
         return [result, *found, *(owner.buffers() if is_module else ())]
 
     for _ in range(2):
-        expected = observe(target, target, inputs, lambda y, g, xs: torch.autograd.grad(y, xs, g), torch.clone)
+        expected = observe(
+            target, target, inputs, lambda y, g, xs: torch.autograd.grad(y, xs, g), torch.clone
+        )
         actual = observe(jitted, twin, moved, gradients, on_gpu)
         assert all(x.is_cuda for x in actual)
-        torch.testing.assert_close([x.host for x in actual], expected, rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(
+            [x.host for x in actual], expected, rtol=tolerance, atol=tolerance
+        )
     assert thunder_like.cache_misses(jitted) == 1
     return jitted
 

@@ -139,8 +139,14 @@ def _normalization(operator):
 # What a GPU has a kernel for and the host has not.
 _KERNELS = {
     **{x.default: _widening(x) for x in (aten._softmax, aten._log_softmax)},
-    **{x.default: _narrowing(x) for x in (aten._softmax_backward_data, aten._log_softmax_backward_data)},
-    **{x.default: _normalization(x) for x in (aten.native_layer_norm, aten._native_batch_norm_legit_functional)},
+    **{
+        x.default: _narrowing(x)
+        for x in (aten._softmax_backward_data, aten._log_softmax_backward_data)
+    },
+    **{
+        x.default: _normalization(x)
+        for x in (aten.native_layer_norm, aten._native_batch_norm_legit_functional)
+    },
     aten._scaled_dot_product_flash_attention.default: _flash,
     aten._scaled_dot_product_flash_attention_backward.default: _flash_backward,
     aten._scaled_dot_product_cudnn_attention.default: _cudnn,

@@ -78,7 +78,10 @@ def test_tensors_on_two_devices_do_not_mix(f, other):
 
 
 def test_the_device_of_an_input_is_guarded():
-    jitted, x = jit(lambda x: x + torch.ones(3, device=x.device), executors=["torch"]), torch.ones(3)
+    jitted, x = (
+        jit(lambda x: x + torch.ones(3, device=x.device), executors=["torch"]),
+        torch.ones(3),
+    )
     for operand in (x, on_gpu(x), on_gpu(x, SECOND_GPU), on_gpu(x)):
         assert jitted(operand).device == operand.device
     assert cache_misses(jitted) == 3

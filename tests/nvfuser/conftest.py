@@ -18,7 +18,10 @@ _IS_INSTALLED = importlib.util.find_spec("nvfuser_direct") is not None
 # The dynamic linker must see the test double before nvFuser is imported.
 if _IS_INSTALLED and not torch.cuda.is_available():
     with tempfile.TemporaryDirectory() as folder:
-        source, built = pathlib.Path(__file__).with_name("device_properties.c"), f"{folder}/double.so"
+        source, built = (
+            pathlib.Path(__file__).with_name("device_properties.c"),
+            f"{folder}/double.so",
+        )
         subprocess.run(["cc", "-shared", "-fPIC", source, "-o", built], check=True)
         ctypes.CDLL(built, ctypes.RTLD_GLOBAL)
 

@@ -55,17 +55,47 @@ CASES = {
     **{name: (dtypes, _binary(getattr(prims, name))) for name, dtypes in _BINARY.items()},
     "quotient": (INTEGERS, lambda x, y, n, f: [prims.quotient(x, k) for k in (3, -2, n)]),
     "shift_right": (INTEGERS, lambda x, y, n, f: prims.shift_right(x, 2)),
-    "where": (ALL, lambda x, y, n, f: [prims.where(prims.ne(x, 1), *p) for p in [(x, y), (1, y), (y, n)]]),
+    "where": (
+        ALL,
+        lambda x, y, n, f: [prims.where(prims.ne(x, 1), *p) for p in [(x, y), (1, y), (y, n)]],
+    ),
     "convert": (ALL, lambda x, y, n, f: [prims.convert(x, dtype) for dtype in ALL]),
     "relayout": (ALL, lambda x, y, n, f: prims.relayout(x, (1, 1, n))),
-    "full": (ALL, lambda x, y, n, f: [prims.full(s, v, x.dtype, GPU) for s in [(), (n + 1, 1, 2)] for v in (2, n, f)]),
-    "iota": ([torch.int64], lambda x, y, n, f: [prims.iota(length, GPU) for length in (1, 5, 2 * n)]),
-    "broadcast": (ALL, lambda x, y, n, f: [prims.broadcast(x, s) for s in [(n, 3, 6), (2, 1, n, n + 1, 6), (1, n, 1, 6)]]),
-    "reshape": (ALL, lambda x, y, n, f: [prims.reshape(x, s) for s in [(n, 6), (1, n, 6, 1), (6 * n,), (2 * n, 1, 3), (6, n)]]),
+    "full": (
+        ALL,
+        lambda x, y, n, f: [
+            prims.full(s, v, x.dtype, GPU) for s in [(), (n + 1, 1, 2)] for v in (2, n, f)
+        ],
+    ),
+    "iota": (
+        [torch.int64],
+        lambda x, y, n, f: [prims.iota(length, GPU) for length in (1, 5, 2 * n)],
+    ),
+    "broadcast": (
+        ALL,
+        lambda x, y, n, f: [
+            prims.broadcast(x, s) for s in [(n, 3, 6), (2, 1, n, n + 1, 6), (1, n, 1, 6)]
+        ],
+    ),
+    "reshape": (
+        ALL,
+        lambda x, y, n, f: [
+            prims.reshape(x, s) for s in [(n, 6), (1, n, 6, 1), (6 * n,), (2 * n, 1, 3), (6, n)]
+        ],
+    ),
     "permute": (ALL, lambda x, y, n, f: prims.permute(x, (2, 0, 1))),
-    "slice": (ALL, lambda x, y, n, f: [prims.slice(x, *a, 1) for a in [(2, 1, 3), (2, 5, 1), (0, 1, n - 1), (0, n - 1, 1), (1, 0, 1)]]),
+    "slice": (
+        ALL,
+        lambda x, y, n, f: [
+            prims.slice(x, *a, 1)
+            for a in [(2, 1, 3), (2, 5, 1), (0, 1, n - 1), (0, n - 1, 1), (1, 0, 1)]
+        ],
+    ),
     "cat": (ALL, lambda x, y, n, f: [prims.cat([x, y, x], dim) for dim in range(3)]),
-    "pad": (ALL, lambda x, y, n, f: [prims.pad(x, *a) for a in [(0, 1, n, 1), (1, 2, 0, 0), (2, 0, 1, n)]]),
+    "pad": (
+        ALL,
+        lambda x, y, n, f: [prims.pad(x, *a) for a in [(0, 1, n, 1), (1, 2, 0, 0), (2, 0, 1, n)]],
+    ),
     "sum": (NUMBERS, _reduction(prims.sum)),
     "amax": (ALL, _reduction(prims.amax)),
     "amin": (ALL, _reduction(prims.amin)),
@@ -89,7 +119,9 @@ def draw_inputs(dtype, n, is_symbolic):
     if dtype.is_floating_point:
         tensors = (torch.rand(2, n, 1, 6) * 2.5 + 0.25).to(dtype)
     else:
-        tensors = torch.randint(*((0, 2) if dtype == torch.bool else (-9, 9)), (2, n, 1, 6)).to(dtype)
+        tensors = torch.randint(*((0, 2) if dtype == torch.bool else (-9, 9)), (2, n, 1, 6)).to(
+            dtype
+        )
     return [on_gpu(x.clone()) for x in tensors] + [n, 1.3 + n / 10] * is_symbolic
 
 
@@ -130,7 +162,9 @@ def test_what_the_evaluator_cannot_compute_is_the_operation_of_that_name(name, d
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 1e-45, 2**40 + 1])
 def test_extreme_constants(value):
     for dtype in (torch.float32, torch.bfloat16):
-        region, fusion = build(lambda x, y, n, f: prims.where(prims.gt(x, 1), x, value), dtype, False)
+        region, fusion = build(
+            lambda x, y, n, f: prims.where(prims.gt(x, 1), x, value), dtype, False
+        )
         inputs = draw_inputs(dtype, 4, False)
         validate(fusion, inputs, region(*inputs))
 

@@ -37,14 +37,14 @@ _LIBRARIES = ("torch", "math", "numpy", "builtins", "thunder_like")
 
 
 @contextlib.contextmanager
-def _as_a_whole(tracer: Tracer, what: str) -> Iterator[None]:
+def as_a_whole(tracer: Tracer, what: str) -> Iterator[None]:
     try:
         yield
     except Unsupported as error:
         raise Earlier(tracer.steps, f"{what} runs natively, because {error}") from None
 
 
-def _finish_call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
+def finish_call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
     depth = len(tracer.frames)
     call = function, tuple(args), kwargs or {}
     tracer.frames.append(tracer.call(polyfills.call_or_give_up, call, {}))
@@ -104,7 +104,7 @@ def _needs_gradient(tracer: Tracer, value: Any) -> bool:
     return is_tensor(value) and bool(read_property(tracer, value, "requires_grad"))
 
 
-def _proxy(tracer: Tracer, tensor: Any) -> Any:
+def proxy_of(tracer: Tracer, tensor: Any) -> Any:
     return resolve(tracer.tensors.wrapper(tensor, tracer.steps))
 
 
@@ -112,7 +112,7 @@ def _proxy(tracer: Tracer, tensor: Any) -> Any:
 def _checkpoint(
     tracer: Tracer, function: Any, /, *args: Any, use_reentrant: Any = None, **kwargs: Any
 ) -> Any:
-    with _as_a_whole(tracer, "a checkpoint"):
+    with as_a_whole(tracer, "a checkpoint"):
         if use_reentrant is None or "context_fn" in kwargs:
             raise Unsupported("it has a context_fn, or use_reentrant is not given")
         if use_reentrant and not any(_needs_gradient(tracer, x) for x in args):
@@ -120,22 +120,22 @@ def _checkpoint(
         options = ("preserve_rng_state", "determinism_check", "debug", "early_stop")
         kwargs = {name: value for name, value in kwargs.items() if name not in options}
         if not torch.is_grad_enabled():
-            return _finish_call(tracer, function, args, kwargs)
+            return finish_call(tracer, function, args, kwargs)
         built = tracer.builder
         outer, built.recompute = built.recompute, built.recompute or len(built.lines) + 1
         with _without_effects(tracer):
-            result = _finish_call(tracer, function, args, kwargs)
+            result = finish_call(tracer, function, args, kwargs)
         built.recompute = outer
         return result
 
 
 @handles(torch_internals.FUNCTION_APPLY)
 def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with _as_a_whole(tracer, kind.__name__):
+    with as_a_whole(tracer, kind.__name__):
         if kwargs:
             raise Unsupported("it is given keyword arguments")
         needs = tuple([_needs_gradient(tracer, argument) for argument in args])
-        inputs = tuple(_proxy(tracer, x) for x, need in zip(args, needs, strict=True) if need)
+        inputs = tuple(proxy_of(tracer, x) for x, need in zip(args, needs, strict=True) if need)
         context = polyfills.FunctionContext(needs)
         with _switched_off(tracer, (torch_internals.set_grad_enabled,)):
             result = _forward(tracer, kind, context, args)
@@ -159,11 +159,11 @@ def _forward(tracer: Tracer, kind: Any, context: Any, args: tuple[Any, ...]) -> 
     forward = get_attribute(tracer, kind, "forward")
     setup = get_attribute(tracer, kind, "setup_context")
     if setup is torch.autograd.Function.setup_context:
-        return _finish_call(tracer, forward, (context, *args))
+        return finish_call(tracer, forward, (context, *args))
     if getattr(forward, "__defaults__", None):
         raise Unsupported("its forward has default arguments")
-    result = _finish_call(tracer, forward, args)
-    _finish_call(tracer, setup, (context, args, result))
+    result = finish_call(tracer, forward, args)
+    finish_call(tracer, setup, (context, args, result))
     return result
 
 
@@ -186,7 +186,7 @@ def _attach(
     lines = tracer.builder.lines
     if not context.materializes and len(given) > 1:
         raise Unsupported("its backward asks which gradients are absent")
-    values = tuple(_proxy(tracer, given[position]) for position in positions)
+    values = tuple(proxy_of(tracer, given[position]) for position in positions)
     with tracking(True):
         outputs = with_backward(values, inputs)
     index, calls = len(lines) - 1, len(tracer.calls)
@@ -194,7 +194,7 @@ def _attach(
         results[position] = computed(output)
     later = {id(given[position]): results[position] for position in positions}
     context.saved_tensors = tuple(
-        later[id(x)] if id(x) in later and _proxy(tracer, x) not in inputs else x
+        later[id(x)] if id(x) in later and proxy_of(tracer, x) not in inputs else x
         for x in context.to_save
     )
     cotangents = [x.fresh(strides=dense_strides(x)) for x in outputs]
@@ -243,7 +243,7 @@ def _backward(
         ]
         backward = get_attribute(tracer, kind, "backward")
         outer, tracer.observer = tracer.observer, _forbid_late_reads
-        returned = _finish_call(tracer, backward, (context, *cotangents))
+        returned = finish_call(tracer, backward, (context, *cotangents))
         tracer.observer = outer
     gradients = tracer.sequences.items(returned) if type(returned) is tuple else [returned]
     needs = context.needs_input_grad
@@ -251,7 +251,7 @@ def _backward(
     fits = len(gradients) >= len(needs) and all(x is None for x in gradients[len(needs) :])
     if not fits or not all(x is None or is_tensor(x) for x in wanted):
         raise Unsupported("its backward does not return one gradient for each input")
-    return tuple(None if x is None else _proxy(tracer, x) for x in wanted)
+    return tuple(None if x is None else proxy_of(tracer, x) for x in wanted)
 
 
 def _is_code(value: Any) -> bool:

@@ -15,6 +15,7 @@ from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import contiguous_strides, is_dense
 from thunder_like.ops import aten
 from thunder_like.ops.derivatives import gradients_of
+from thunder_like.transforms.pullback import reached_from
 from thunder_like.transforms.rewrite import live_lines
 
 
@@ -81,11 +82,7 @@ def differentiate(
 
 def with_gradients(trace: Trace) -> set[TensorProxy]:
     """The tensors that a gradient could flow from."""
-    needs = {x for x in tensors_in(trace.inputs) if x.requires_grad}
-    for line in trace.lines:
-        if line.tracked and not needs.isdisjoint(line.inputs):
-            needs.update(x for x in line.outputs if x.dtype.is_floating_point or x.dtype.is_complex)
-    return needs
+    return reached_from(trace.lines, [x for x in tensors_in(trace.inputs) if x.requires_grad])
 
 
 def _cut(
