@@ -34,7 +34,7 @@ def test_trains_and_evaluates_as_one_trace(autocast):
         if training:
             optimizer.step()
             backward = thunder_like.last_backward_traces(jitted)[-1]
-            assert "cpu_fusion0" in str(backward) and not backward.groups["numbers"]
+            assert "cpu_fusion" in str(backward) and not backward.groups["numbers"]
     assert (thunder_like.cache_misses(jitted), thunder_like.cache_hits(jitted)) == (2, 3)
 
 

@@ -44,7 +44,8 @@ class Backward:
         return self._variants[absent]
 
     def function(self, absent: tuple[int, ...]) -> Callable[..., Any]:
-        trace = self.stages(absent)[-1]
+        self._latest = absent
+        trace = (self._variants.get(absent) or self.stages(absent))[-1]
         return with_named_regions(trace) if torch_internals.is_profiling() else trace.function
 
 
@@ -70,31 +71,37 @@ class Compiled(torch.autograd.Function):
     def forward(
         context: Any, call: tuple[Backward, Any, Sequence[torch.Tensor], Held], *inputs: Any
     ) -> Any:
-        context.backward_, (saved, context.numbers), outputs, context.held = call
-        context.set_materialize_grads(False)
-        context.save_for_backward(*saved)
-        context.has_saved = bool(saved)
+        backward, (saved, numbers), outputs, context.held = call
+        context.materialize_grads, context.to_save = False, saved
         # A hook may hand a saved tensor back with other strides.
-        hooked = torch_internals.has_saved_tensor_hooks()
-        context.strides = [x.stride() for x in saved] if hooked else None
+        strides = [x.stride() for x in saved] if torch_internals.has_saved_tensor_hooks() else None
+        context.call = backward, bool(saved), numbers, strides
         return outputs
 
     @staticmethod
     def backward(context: Any, *given: Any) -> Any:
-        backward: Backward = context.backward_
-        saved = list(context.saved_tensors) if context.has_saved else []
-        present = [x for x in given if x is not None]
-        if torch.is_grad_enabled() or not all(map(torch_internals.has_plain_memory, present)):
+        backward, has_saved, numbers, strides = context.call
+        saved = list(context.saved_tensors) if has_saved else []
+        absent: tuple[int, ...] = ()
+        is_plain = not torch.is_grad_enabled()
+        for position, x in enumerate(given):
+            if x is None:
+                absent += (position,)
+            elif not torch_internals.has_plain_memory(x):
+                is_plain = False
+        if not is_plain:
             return None, *backward.replay.gradients(context.held, given)
-        if context.has_saved and not torch_internals.is_graph_retained():
+        if has_saved and not torch_internals.is_graph_retained():
             context.maybe_clear_saved_tensors()
             context.held = None
-        if context.strides is not None:
-            saved = list(map(with_strides, saved, context.strides))
-        absent = tuple([position for position, x in enumerate(given) if x is None])
+        if strides is not None:
+            saved = list(map(with_strides, saved, strides))
         function = backward.function(absent)
+        if not torch_internals.is_any_autocast_enabled():
+            return None, *function(saved, list(numbers), list(given))
         with torch_internals.without_autocast():
-            return None, *function(saved, list(context.numbers), list(given))
+            return None, *function(saved, list(numbers), list(given))
 
 
+torch_internals.call_backward_directly(Compiled)
 attach = torch_internals.direct_apply(Compiled)

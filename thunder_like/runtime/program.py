@@ -95,12 +95,12 @@ class Program:
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         set_grad_enabled = torch_internals.set_grad_enabled
         values: list[Any] = [*inputs, *(None,) * (self._size - len(inputs))]
-        random_state = [(generator, generator.get_state()) for generator in self._generators]
+        random_state: Any = self._generators and [(x, x.get_state()) for x in self._generators]
         profiled = torch_internals.is_profiling()
         forward = with_named_regions(self.forward) if profiled else self._forward
         try:
-            set_grad_enabled(True)
             for source, copy in self._preserved:
+                set_grad_enabled(True)
                 values[copy] = inputs[source].clone()
             set_grad_enabled(False)
             if self._autocast:
@@ -118,8 +118,8 @@ class Program:
                     kept = function.replay.hold(held(values), random_state)
                     call = function, results[1 + node], outputs(values), kept
                     made = attach(call, *pick(values))
-                for slot, value in zip(slots, made, strict=True):
-                    values[slot] = value
+                for position, slot in enumerate(slots):
+                    values[slot] = made[position]
         finally:
             set_grad_enabled(self._grad_enabled)
         return self._output(values)
