@@ -308,6 +308,56 @@ def test_dispatch_tables_and_caches(jit):
 
 
 @with_breaks
+def test_a_cached_function_reads_what_was_just_written(jit):
+    class Table(Holder):
+        @functools.cache  # noqa: B019
+        def entry(self, key):
+            return self.scale
+
+    @functools.cache
+    def entry(key):
+        return scale
+
+    def f(key):
+        nonlocal scale
+        table.scale = scale = key
+        return table.entry(key), entry(key)
+
+    table, scale, f = Table(scale=0), 0, jit(f)
+    for key in (1, 2, 3):
+        yield f(key)
+
+
+@with_breaks
+def test_sets_of_tuples(jit):
+    first, second, pairs = Holder(), Holder(), set()
+    f = jit(lambda: (first, 0) in pairs)
+    for pair in ((first, 0), (second, 0), (first, 1), (first, 0)):
+        pairs.clear()
+        pairs.add(pair)
+        yield f()
+
+
+@scenario
+def test_a_module_appears(jit):
+    def f():
+        try:
+            import a_module_that_appears
+        except ImportError:
+            return None
+        return a_module_that_appears.__name__
+
+    name = "a_module_that_appears"
+    yield from calls(
+        jit(f),
+        lambda: sys.modules.update({name: types.ModuleType("first")}),
+        lambda: sys.modules.update({name: types.ModuleType("second")}),
+        lambda: sys.modules.pop(name),
+        args=(),
+    )
+
+
+@with_breaks
 def test_logging_levels(jit):
     logger, records = logging.Logger("scenario", logging.WARNING), []
     logger.addFilter(lambda record: records.append((record.getMessage(), record.lineno)))

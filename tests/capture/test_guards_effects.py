@@ -178,9 +178,9 @@ def test_results_are_the_objects_that_eager_returns(jit):
 @scenario
 def test_closures_that_are_returned(jit):
     def f(x):
-        total = x * 2
+        total, size = x * 2, len(x)
 
-        def add(step=len(x)):
+        def add(step=size):
             nonlocal total
             total = total + step
             return total

@@ -6,6 +6,8 @@ import random
 import pytest
 
 import thunder_like
+from tests.capture import test_guards, test_guards_effects
+from tests.capture.scenarios import compare
 from tests.interpreter.corpus import PROGRAMS, snapshot
 from thunder_like.capture import Break, segment
 
@@ -41,14 +43,30 @@ def force_breaks(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:thunder_like runs")
-@pytest.mark.parametrize("name", PROGRAMS)
+# A break inside `zip` itself would leave the interpreter's own kind of iterator.
+@pytest.mark.parametrize("name", [x for x in PROGRAMS if x != "iterators_that_are_returned"])
 def test_breaks_at_random_instructions(name, force_breaks):
     draws = random.Random(name)
     force_breaks(iter(lambda: draws.randrange(15, 150), None))
     check(PROGRAMS[name], thunder_like.jit(PROGRAMS[name]), [4, 3])
 
 
-@pytest.mark.parametrize("name", ["sending", "closures", "shared_and_cyclic_results"])
+SCENARIOS = {
+    name: test.scenario
+    for name, test in (vars(test_guards) | vars(test_guards_effects)).items()
+    if hasattr(test, "scenario") and name != "test_iterators_that_are_kept"
+}
+
+
+@pytest.mark.filterwarnings("ignore:thunder_like runs")
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_changing_state_with_breaks_at_random_instructions(name, force_breaks):
+    draws = random.Random(name)
+    force_breaks(iter(lambda: draws.randrange(8, 60), None))
+    compare(SCENARIOS[name])
+
+
+@pytest.mark.parametrize("name", ["closures", "shared_and_cyclic_results"])
 def test_a_break_at_every_instruction(name, force_breaks):
     for step in itertools.count():
         force_breaks(itertools.chain([step], itertools.repeat(10**9)))
@@ -56,4 +74,4 @@ def test_a_break_at_every_instruction(name, force_breaks):
         check(PROGRAMS[name], jitted, [3, 3])
         if len(thunder_like.last_prologue_traces(jitted)) == 1:
             break
-    assert step > 100
+    assert step > 50

@@ -21,7 +21,7 @@ from thunder_like.capture import polyfills
 from thunder_like.capture.guards import Guards, Source, Stability, tuple_text
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, natively
 from thunder_like.capture.pure import NotPlain, Unbuildable, plain
-from thunder_like.capture.values import is_constant, is_tensor, type_of
+from thunder_like.capture.values import instance_dict, is_constant, is_tensor, type_of
 from thunder_like.interpreter import NULL, Raised
 from thunder_like.ir import Unsupported
 
@@ -184,10 +184,20 @@ def _warn_at(message: str, category: Any, file: str, line: int, namespace: dict[
     warnings.warn_explicit(message, category, file, line, namespace.get("__name__"), registry)
 
 
+def _has_changed(tracer: Tracer, value: Any) -> bool:
+    """Whether native code would miss one of the segment's writes to it, or to its attributes."""
+    known = tracer.outside.find(value)
+    has_attributes = type(value).__dictoffset__ and not issubclass(type(value), type)
+    return bool(
+        (known and known.is_changed)
+        or (has_attributes and tracer.mappings.has_written(instance_dict(value)))
+    )
+
+
 def _spell(tracer: Tracer, value: Any) -> tuple[str, Any]:
     known = tracer.outside.find(value)
     if known is not None and not is_tensor(value) and not isinstance(value, list | tuple):
-        if known.is_changed:
+        if _has_changed(tracer, value):
             raise NotPlain(f"{known.path} is given to native code after the trace has changed it")
         return known.name, value
     if type(value) is tuple and not is_constant(value):
@@ -205,6 +215,11 @@ def ask(tracer: Tracer, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
     positional = [_spell(tracer, argument) for argument in args]
     keywords = {name: _spell(tracer, argument) for name, argument in kwargs.items()}
     known = tracer.outside.find(getter) or tracer.outside.trust(getter)
+    if type(cached := getattr(getter, "__wrapped__", None)) is types.FunctionType:
+        is_stale = any(_has_changed(tracer, cell) for cell in cached.__closure__ or ())
+        names = cached.__code__.co_names
+        if is_stale or any(tracer.mappings.has_written(cached.__globals__, x) for x in names):
+            raise Unsupported(f"{known.path} reads a variable that the trace has changed")
     try:
         answer = getter(*(x for _, x in positional), **{k: x for k, (_, x) in keywords.items()})
     except Exception as error:

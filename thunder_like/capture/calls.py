@@ -41,7 +41,7 @@ _TRACED_LIBRARY = set(
     """_collections_abc abc collections contextlib copy copyreg dataclasses enum functools numbers
     operator types typing weakref""".split()
 )
-_TRACED_FUNCTIONS = ("inspect.is", "inspect.unwrap", "inspect.Signature.parameters", "inspect.Signature.return_annotation", "inspect.Parameter.", "torch._dynamo.decorators.graph_break", "os._Environ.", "os._createenviron.", "logging.Logger.debug", "logging.Logger.info")  # fmt: skip
+_TRACED_FUNCTIONS = ("inspect.is", "inspect.unwrap", "inspect.Signature.parameters", "inspect.Signature.return_annotation", "inspect.Parameter.", "torch._dynamo.decorators.graph_break", "os._Environ.", "os._createenviron.", "os._create_environ_mapping.", "logging.Logger.debug", "logging.Logger.info")  # fmt: skip
 _NATIVE = (
     "numpy.", "scipy.", "pandas.", "matplotlib.", "PIL.", "tqdm.", "sympy.",
     "torch._dynamo.", "torch._functorch.", "torch._higher_order_ops.", "torch._inductor.", "torch._tensor_str.",
@@ -122,7 +122,7 @@ def enter(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, 
     known = outside.find(function)
     is_own = id(function.__globals__) in OWN_NAMESPACES
     closure = list(function.__closure__ or ())
-    if known is not None and not is_own:
+    if known is not None and not (is_own and known.is_pinned):
         source = known.reaching(f"{known.name}.__code__", ".__code__")
         code_name = tracer.guards.constant(function.__code__, f"{name}_code")
         tracer.guards.require_identical(source, function.__code__, code_name)
@@ -230,7 +230,11 @@ def _globals(tracer: Tracer) -> Any:
 
 @handles(semantics.import_module)
 def _import(tracer: Tracer, level: int, names: Any, namespace: dict[str, Any], name: str) -> Any:
-    return natively(semantics.import_module, level, names, namespace, name)
+    try:
+        return natively(semantics.import_module, level, names, namespace, name)
+    finally:
+        if level == 0:
+            tracer.mappings.get(tracer.outside.trust(sys.modules, "modules").value, name)
 
 
 @handles_each(semantics.make_cell, semantics.unbound, semantics.undefined)

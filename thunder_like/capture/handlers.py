@@ -70,6 +70,7 @@ def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     except Unsupported:
         raise
     except Exception as error:
+        error.__context__ = None  # it would be what the compiler's caller is handling
         raise Raised(error.with_traceback(None)) from None
 
 

@@ -181,7 +181,8 @@ class Epilogue:
         return self._assign(cell, self._expression(types.CellType))
 
     def _function(self, function: types.FunctionType) -> str:
-        if id(function) not in self._tracer.births:
+        is_helper = id(function.__globals__) in OWN_NAMESPACES and "<" not in function.__qualname__
+        if is_helper or id(function) not in self._tracer.births:
             return self._constant(function)
         code, namespace, closure = function.__code__, function.__globals__, function.__closure__
         parts = (

@@ -6,9 +6,11 @@ import collections
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from thunder_like.capture.guards import Source, changed
 from thunder_like.capture.outside import Known, Outside
-from thunder_like.capture.values import is_constant
+from thunder_like.capture.values import is_constant, is_singleton
 from thunder_like.interpreter import Raised
 from thunder_like.ir import IntegerProxy, Unsupported
 from thunder_like.ir.numbers import current, hint
@@ -45,6 +47,8 @@ class Sequences:
         if shadow.contents is None:
             base = base_of(sequence)
             items = self._load_all(shadow.known, base) + shadow.appended
+            if base in (set, frozenset) and not all(map(_compares_simply, items)):
+                raise Unsupported(f"the members of {shadow.known.path} are compared by contents")
             if base is collections.deque:
                 limit = shadow.known.reaching(f"{shadow.known.name}.maxlen", ".maxlen")
                 self._outside.guards.require_equal(limit, sequence.maxlen)
@@ -124,6 +128,12 @@ class Sequences:
             self._outside.guards.forbid(f"{length.expression} != {count}", changed(length, count))
             return [self._load_item(known, base, index) for index in range(count)]
         return load_members(self._outside, known, base)
+
+
+def _compares_simply(member: Any) -> bool:
+    """Whether the guards on a set's member cover all that the set looks at."""
+    by_identity = (object.__hash__, torch.Tensor.__hash__)
+    return is_constant(member) or is_singleton(member) or type(member).__hash__ in by_identity
 
 
 def _length_source(outside: Outside, known: Known, base: Any) -> Source:
