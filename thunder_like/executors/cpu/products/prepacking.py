@@ -31,6 +31,7 @@ from thunder_like.transforms.rewrite import Producers, rewrite
 
 _MOST_ROWS = 256
 _FEWEST_USES = 4
+_MOST_FROZEN_BYTES = 512 << 20  # a copy of more is not worth the few percent that it gains
 _FEWEST_STRIPS = 8  # with fewer, fetching a panel takes longer than using it
 
 
@@ -39,6 +40,8 @@ def prepack(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
     tiles = {line.output: tile for line in trace.lines if (tile := _tile_for(line))}
     uses = Counter((trace.producers[x].args[-1], tile) for x, tile in tiles.items())
     values = {right: frozen_value(trace, frozen, right) for right, _ in uses}
+    if sum(x.bytes_hint for x in values if values[x] is not None) > _MOST_FROZEN_BYTES:
+        values = dict.fromkeys(values)
     wanted = {
         key for key, count in uses.items() if count >= _FEWEST_USES or values[key[0]] is not None
     }
