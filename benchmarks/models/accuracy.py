@@ -34,12 +34,11 @@ Tensors = dict[str, torch.Tensor]
 
 
 class Verdict(NamedTuple):
-    """On the tensor that needs the largest tolerance."""
-
     tolerance_needed: float
-    error: float
+    error: float  # the largest of any tensor
     eager_error: float
-    detail: str
+    detail: str  # the tensor that needs that tolerance
+    is_noisy: bool = False
 
 
 def measure(job: Job) -> dict[str, Any]:
@@ -47,7 +46,9 @@ def measure(job: Job) -> dict[str, Any]:
     module, tolerance = model.module, job.settings.tolerance.get(job.precision, 0.0)
     *warm_ups, batch_size = steps.batch_sizes(job, model)
     eager = steps.Step(job, copy.deepcopy(module))
-    exact = steps.Step(dataclasses.replace(job, precision="float32"), copy.deepcopy(module).double())
+    exact = steps.Step(
+        dataclasses.replace(job, precision="float32"), copy.deepcopy(module).double()
+    )
     compiled = backends.compile_module(job, module, model.draw(warm_ups[0]))
     step = steps.Step(job, module, compiled)
     for size in warm_ups:
@@ -66,12 +67,13 @@ def measure(job: Job) -> dict[str, Any]:
     verdict = min(verdicts)
     segments = backends.count_segments(job, compiled, lambda: step(inputs))
     status = "pass" if verdict.tolerance_needed <= tolerance else "fail"
-    if status == "pass" and statistics.median(_errors(baseline, want).values()) > _MOST_EAGER_ERROR:
+    fields = verdict._asdict()
+    if fields.pop("is_noisy") and status == "pass":
         status = "inconclusive"
     elif status == "pass" and not segments and job.backend != "eager":
         status = "not_compiled"
     counts = {"batch_size": batch_size, "segments": segments, "draws": len(verdicts)}
-    return {"status": status, "tolerance": tolerance, **counts, **verdict._asdict()}
+    return {"status": status, "tolerance": tolerance, **counts, **fields}
 
 
 def write_reproducer(job: Job, path: Path, isolated: bool) -> dict[str, Any]:
@@ -88,31 +90,36 @@ def judge(got: Tensors, eager: Tensors, exact: Tensors) -> Verdict:
         found, expected = (_describe(tensors.get(name)) for tensors in (got, eager))
         if found != expected:
             return Verdict(math.inf, math.inf, 0.0, f"{name} is {found}, not {expected}")
-    errors, eager_errors = _errors(got, exact), _errors(eager, exact)
-    verdicts = []
-    for name, error in errors.items():
-        allowed = EAGER_MULTIPLE * eager_errors[name]
-        needed = error - allowed if error > allowed else 0.0
-        verdicts.append(Verdict(needed, error, eager_errors[name], name))
-    return max(verdicts)
+    scales = _scales(exact)
+    errors, eager_errors = (
+        {name: _distance(tensors[name], x) / (scales[name] or 1) for name, x in exact.items()}
+        for tensors in (got, eager)
+    )
+    allowed = {name: EAGER_MULTIPLE * error for name, error in eager_errors.items()}
+    excesses = {name: x - allowed[name] for name, x in errors.items() if x > allowed[name]}
+    needed, name = max(((x, name) for name, x in excesses.items()), default=(0.0, ""))
+    is_noisy = statistics.median(eager_errors.values()) > _MOST_EAGER_ERROR
+    return Verdict(needed, max(errors.values()), max(eager_errors.values()), name, is_noisy)
 
 
 def _describe(tensor: torch.Tensor | None) -> str:
     return "absent" if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"
 
 
-def _errors(got: Tensors, exact: Tensors) -> dict[str, float]:
-    scales = {name: _root_mean_square(x.nan_to_num(0, 0, 0)) for name, x in exact.items()}
+def _scales(exact: Tensors) -> dict[str, float]:
+    scales = {name: _root_mean_square(x) for name, x in exact.items()}
+    for name, scale in scales.items():
+        if not math.isfinite(scale):
+            scales[name] = _root_mean_square(exact[name].nan_to_num(0, 0, 0))
     gradients = [name for name in exact if name.endswith(".grad")]
     floor = _GRADIENT_FLOOR * statistics.median([scales[name] for name in gradients] or [0])
-    scales |= {name: max(scales[name], floor) for name in gradients}
-    return {name: _distance(got[name], x) / (scales[name] or 1) for name, x in exact.items()}
+    return scales | {name: max(scales[name], floor) for name in gradients}
 
 
 def _distance(got: torch.Tensor, exact: torch.Tensor) -> float:
     if got.shape != exact.shape:  # it depends on the data, as the number of detections does
         return math.inf
-    difference = got.double() - exact.double()
+    difference = got.to(torch.float64, copy=True).sub_(exact.double())
     distance = _root_mean_square(difference)
     if not math.isfinite(distance):
         same = (got == exact) | (got.isnan() & exact.isnan())
@@ -148,9 +155,10 @@ def _make_telling(model: Model) -> None:
             for name, value in getattr(holder, "__dict__", {}).items():
                 if type(value) is float and ("drop" in name or name == "p") and value < 1:
                     setattr(holder, name, 0.0)
-    # Heads and the last scale of a residual branch often start at zero, and hide what is before them.
+    # A head, or a residual branch's last scale, often starts at zero and hides what is before it.
     for parameter in model.module.parameters():
-        if parameter.is_floating_point() and parameter.numel() > 1 and not parameter.std():
+        is_constant = parameter.numel() > 1 and torch.equal(*parameter.aminmax())
+        if is_constant and parameter.is_floating_point():
             spread = min(0.1, parameter[0].numel() ** -0.5)
             parameter.add_(torch.randn_like(parameter), alpha=spread)
     # With the initial running statistics, the signal dies out within a few layers.
@@ -159,8 +167,8 @@ def _make_telling(model: Model) -> None:
         model.module.eval()
         momenta = [norm.momentum for norm in norms]
         for norm in norms:
-            norm.train().momentum = 0.9
-        args, kwargs = model.draw(max(model.batch_size, 4))
+            norm.train().momentum = 1.0
+        args, kwargs = model.draw(max(model.batch_size, 8))
         model.module(*args, **kwargs)
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum

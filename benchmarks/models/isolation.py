@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -38,7 +39,9 @@ def run(task: Task, job: Job, time_limit: float, log: Path) -> dict[str, Any]:
         try:
             for rank in range(job.processes):
                 receiver, sender = _CONTEXT.Pipe(duplex=False)
-                child = _CONTEXT.Process(target=_serve, args=(task, job, rank, scratch, log, sender))
+                child = _CONTEXT.Process(
+                    target=_serve, args=(task, job, rank, scratch, log, sender)
+                )
                 child.start()
                 sender.close()
                 children[receiver] = child
@@ -77,6 +80,7 @@ def _collect(children: dict[Any, Any], time_limit: float) -> dict[str, Any]:
 
 def _serve(task: Task, job: Job, rank: int, scratch: str, log: Path, sender: Connection) -> None:
     os.setpgid(0, 0)
+    gc.freeze()  # a collection would copy every page that this process shares with the server
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -64,7 +64,9 @@ class SettingsFile:
         merged.pop("small", None)
         return Settings(**merged)
 
-    def _entry(self, content: Any, where: str, more: Collection[str] = ("small",)) -> dict[str, Any]:
+    def _entry(
+        self, content: Any, where: str, more: Collection[str] = ("small",)
+    ) -> dict[str, Any]:
         keys = ("batch_size", "size", "arguments", "tolerance", "skip", *more)
         entry = self._mapping(content, where, keys)
         for key, value in entry.items():

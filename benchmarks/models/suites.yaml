@@ -10,7 +10,6 @@ torchvision:  # one of each family of classifiers
     small: {batch_size: 3, size: 64, arguments: {num_classes: 37}}
   models:
     resnet18:
-    resnet50:
     squeezenet1_1:
     shufflenet_v2_x0_5:
     mobilenet_v2:
@@ -27,16 +26,14 @@ torchvision:  # one of each family of classifiers
     densenet121:
     convnext_tiny:
     swin_t:
-    resnext50_32x4d:
     alexnet:
     vgg11_bn:
     vit_b_32:
       small: {arguments: {image_size: 64}}
-    efficientnet_v2_s:
-    swin_v2_t:
-    wide_resnet50_2:
     maxvit_t:
       small: {arguments: {input_size: [64, 64], partition_size: 2}}
+    resnet50:
+    resnext50_32x4d:
 
 timm:
   defaults:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -41,8 +42,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--suite", nargs="+", metavar="NAME", help="the folders of logs to take")
     add("--model", type=pattern, metavar="REGEX", help="the names of the logs to take")
     add("--operator", type=pattern, metavar="REGEX", help="such as addmm or 'norm|softmax'")
-    add("--dtype", choices=DTYPES, default="float32", help="replay the logs' float32 tensors in this dtype")
-    add("--samples", type=positive, metavar="N", help="at most N calls of each operator")
+    add(
+        "--dtype",
+        choices=DTYPES,
+        default="float32",
+        help="replay the logs' float32 tensors in this dtype",
+    )
+    add("--samples", type=positive, metavar="N", help="each operator's N calls with the most data")
     add("--check-only", action="store_true", help="compare with eager, and time nothing")
     add("--torch-compile", action=argparse.BooleanOptionalAction, default=True, help="as a rival")
     add("--milliseconds", type=positive, default=20, metavar="N", help="to time each call for")
@@ -93,11 +99,15 @@ def _select(options: argparse.Namespace) -> dict[Call, int]:
         is_wanted = not options.operator or options.operator.search(call.operator)
         if is_wanted and not replaying.is_view_or_constructor(call):
             by_operator[call.operator].append(call)
-    selected = {}
-    for calls in by_operator.values():
-        kept = min(len(calls), options.samples or len(calls))
-        selected |= {x: counts[x] for x in (calls[i * len(calls) // kept] for i in range(kept))}
-    return selected
+
+    def elements(call: Call) -> int:
+        return counts[call] * sum(math.prod(spec.shape) for spec in replaying.specs(call))
+
+    return {
+        call: counts[call]
+        for calls in by_operator.values()
+        for call in sorted(calls, key=elements, reverse=True)[: options.samples]
+    }
 
 
 def _in_dtype(call: Call, name: str) -> Call:

@@ -1,0 +1,1 @@
+raise FileNotFoundError("its data set is not installed")
