@@ -95,7 +95,9 @@ def test_performance(run, tmp_path):
     assert len(ElementTree.parse(tmp_path / "performance.svg").findall("{*}rect")) == 2
 
 
-@pytest.mark.parametrize("kind", ["--accuracy", pytest.param("--performance", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["--accuracy", pytest.param("--performance", marks=pytest.mark.slow)]
+)
 def test_ddp_is_initialised_in_the_children_only(run, kind):
     (row,) = run(kind, *PLAIN, "--training", "--multiprocess", "--repeats", "2")
     assert int(row["segments"]) > 0 and not torch.distributed.is_initialized()
