@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _python_dispatch
 
+_C: Any = torch._C  # for what its type stubs leave out
 # These C++ helpers live in Dynamo's extension module, and using them does not import Dynamo.
-_guards: Any = torch._C._dynamo.guards  # type: ignore[attr-defined]
+_guards: Any = torch._C._dynamo.guards
 GlobalStateGuard = _guards.GlobalStateGuard
 
 OpOverload = torch._ops.OpOverload
@@ -53,7 +54,7 @@ def make_wrapper(
 ) -> Any:
     """A tensor that has metadata and no data. C++ code that asks for its data raises."""
     wrapper = torch.Tensor._make_wrapper_subclass(kind, shape, strides, **metadata)
-    storage = torch._C._storage_address(wrapper)
+    storage = _C._storage_address(wrapper)
     torch._C._set_storage_data_ptr_access_error_msg(storage, "it needs a tensor's values")
     return wrapper
 
@@ -89,7 +90,7 @@ def native_library() -> ctypes.CDLL:
     return ctypes.CDLL(torch._C.__file__)
 
 
-storage_address = torch._C._storage_address
+storage_address = _C._storage_address
 
 
 class StorageWords(NamedTuple):
@@ -161,7 +162,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Any:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-storage_identity = torch._C._storage_id
+storage_identity = _C._storage_id
 is_view = TensorBase._is_view
 
 
@@ -206,9 +207,9 @@ TensorGuards = _guards.TensorGuards
 OPERATOR_NAMESPACES = {
     "torch": torch._C._VariableFunctions,
     "torch._C._nn": torch._C._nn,
-    "torch._C._linalg": torch._C._linalg,
-    "torch._C._fft": torch._C._fft,  # type: ignore[attr-defined]
-    "torch._C._special": torch._C._special,
+    "torch._C._linalg": _C._linalg,
+    "torch._C._fft": _C._fft,
+    "torch._C._special": _C._special,
 }
 forward_ad = torch.autograd.forward_ad
 FORWARD_AD_LEVEL = "_current_level"
@@ -301,7 +302,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def active_bucket_bytes() -> int | None:
-    """The bucket size of the `DistributedDataParallel` whose forward is running, if there is one."""
+    """The bucket size of the `DistributedDataParallel` whose forward is running, if any."""
     wrapper = torch.nn.parallel.DistributedDataParallel._active_ddp_module
     return None if wrapper is None else int(wrapper.bucket_bytes_cap)
 

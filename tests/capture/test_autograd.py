@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import Function
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import thunder_like
 from tests.checking import assert_like_eager, compiled_lines, gradients
@@ -239,3 +239,21 @@ def test_module_and_parameter_hooks_added_later_fire():
         return seen
 
     assert compiled_lines(assert_like_eager(scenario))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_around_jitted_blocks_and_over_a_sequence(reentrant):
+    def scenario(jit):
+        model = nn.Sequential(
+            *(nn.Sequential(nn.Linear(3, 3), nn.GELU()) for _ in range(4))
+        ).double()
+        block = jit(model[0])
+        whole = jit(lambda x: checkpoint_sequential(model, 2, x, use_reentrant=reentrant))
+        results = []
+        for rows in (2, 2, 3):
+            (x,) = leaves((rows, 3))
+            whole(checkpoint(block, x, use_reentrant=reentrant)).sum().backward()
+            results.append((x.grad, gradients(model)))
+        return results
+
+    assert_like_eager(scenario, fullgraph=True)

@@ -2,6 +2,7 @@
 
 import collections.abc
 import copy
+import random
 import warnings
 
 import pytest
@@ -158,3 +159,18 @@ def test_a_warning_is_given_on_every_call_and_can_be_an_error():
     with warnings.catch_warnings(), pytest.raises(FutureWarning):
         warnings.simplefilter("error")
         f(torch.zeros(2))
+
+
+def test_a_loop_of_breaks_without_tensors_is_left_to_cpython():
+    def shuffle(source):
+        total = 0
+        for _ in range(2000):
+            total += source.getrandbits(2)
+        return total
+
+    def scenario(jit):
+        f, source = jit(lambda x, source: x.sin() * shuffle(source) + 1), random.Random(0)
+        return [f(torch.randn(3), source) for _ in range(3)]
+
+    f = assert_like_eager(scenario)
+    assert len(f._jit_compiler.latest) == len(programs(f)) == 2

@@ -14,11 +14,12 @@ from thunder_like.capture import (  # noqa: F401
 from thunder_like.capture.guards import Miss, why_missed
 from thunder_like.capture.handlers import substitute
 from thunder_like.capture.history import History
-from thunder_like.capture.segment import Break, Capture, capture, entry_frame
+from thunder_like.capture.segment import Break, BreakKind, Capture, capture, entry_frame
 from thunder_like.capture.tracer import frame_key, locate, slots
 
 __all__ = [
     "Break",
+    "BreakKind",
     "Capture",
     "History",
     "Miss",

@@ -42,7 +42,8 @@ _GETTERS = (
     torch.cuda.is_current_stream_capturing, torch.accelerator.current_accelerator,
     torch.accelerator.is_available, torch.distributed.is_available, os.getenv, os.getpid,
     sys.getrecursionlimit, threading.get_ident, threading.current_thread, weakref.ref.__call__,
-    *(getattr(torch.distributed, name, os.getenv) for name in ("is_initialized", "get_rank", "get_world_size")),
+    *(getattr(torch.distributed, name) for name in ("is_initialized", "get_rank", "get_world_size")
+      if torch.distributed.is_available()),
 )  # fmt: skip
 
 

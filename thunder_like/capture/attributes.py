@@ -20,7 +20,7 @@ from thunder_like.capture.handlers import (
     substitute,
 )
 from thunder_like.capture.outside import Known
-from thunder_like.capture.pure import plain
+from thunder_like.capture.pure import Unbuildable, plain
 from thunder_like.capture.values import (
     Varying,
     is_constant,
@@ -105,6 +105,8 @@ def _find(tracer: Tracer, value: Any, name: str) -> Any:
         found = _find_in_instance(tracer, value, name)
     if found is not NULL and type(found) is not Pending:
         return found
+    if found is NULL and kind is Generator and hasattr(types.GeneratorType, name):
+        raise Unbuildable(value, f"{name} of a generator is read")
     if found is NULL and kind is types.MethodType:
         return _find(tracer, field(tracer, value, "__func__"), name)
     if found is NULL and issubclass(kind, types.ModuleType):

@@ -15,6 +15,7 @@ from thunder_like import torch_internals
 from thunder_like.capture import ambient, polyfills
 from thunder_like.capture.attributes import call_special, field, get_attribute
 from thunder_like.capture.handlers import DECLINED, HANDLERS, handles, handles_each, natively
+from thunder_like.capture.libraries import runs_natively
 from thunder_like.capture.pure import NotPlain, call_pure, is_pure, plain
 from thunder_like.capture.torch_calls import call_torch, is_torch_operation
 from thunder_like.capture.values import DESCRIPTOR_TYPES, is_singleton, type_of
@@ -36,21 +37,6 @@ if TYPE_CHECKING:
 
 # Our own helpers never change, so they leave no guards.
 OWN_NAMESPACES = {id(vars(module)) for module in (polyfills, semantics, machine)}
-# The rest of the standard library mostly ends in system calls, each of which would be a break.
-_TRACED_LIBRARY = set(
-    """_collections_abc abc collections contextlib copy copyreg dataclasses enum functools numbers
-    operator types typing weakref""".split()
-)
-_TRACED_FUNCTIONS = ("inspect.is", "inspect.unwrap", "inspect.Signature.parameters", "inspect.Signature.return_annotation", "inspect.Parameter.", "torch._dynamo.decorators.graph_break", "os._Environ.", "os._createenviron.", "os._create_environ_mapping.", "logging.Logger.debug", "logging.Logger.info")  # fmt: skip
-_NATIVE = (
-    "numpy.", "scipy.", "pandas.", "matplotlib.", "PIL.", "tqdm.", "sympy.",
-    "torch._dynamo.", "torch._functorch.", "torch._higher_order_ops.", "torch._inductor.", "torch._tensor_str.",
-    "torch.autograd.backward", "torch.autograd.grad.", "torch.autograd.functional.",
-    "torch.autograd.graph.", "torch.autograd.function.Function.apply", "torch.cuda.",
-    "torch.distributed.fsdp.", "torch.distributed.tensor.", "torch.distributed.distributed_c10d.",
-    "torch.export.", "torch.profiler.", "torch.random.", "torch.serialization.",
-    "torch.utils.checkpoint.", "torch.utils.data.", "torch.utils.hooks.BackwardHook.",
-)  # fmt: skip
 _HEAP_TYPE_FLAG = 1 << 9
 # The built-in types whose instances `rebuilding` can make, or leave to a break.
 _CONSTRUCTIBLE = (
@@ -105,17 +91,6 @@ def _pin(tracer: Tracer, function: Any) -> None:
         tracer.outside.pin(known)
 
 
-def _runs_natively(function: types.FunctionType) -> bool:
-    module = str(function.__globals__.get("__name__"))
-    name = f"{module}.{function.__code__.co_qualname}."
-    package = module.partition(".")[0]
-    if package in sys.stdlib_module_names and package not in _TRACED_LIBRARY:
-        is_library = vars(sys.modules.get(module, sys)) is function.__globals__
-        return is_library and not name.startswith(_TRACED_FUNCTIONS)
-    is_native = name.startswith(_NATIVE) and not name.startswith(_TRACED_FUNCTIONS)
-    return is_native or torch_internals.is_marked_native(function)
-
-
 def enter(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A frame for a Python function, or a generator that has one."""
     outside, name = tracer.outside, function.__qualname__
@@ -135,7 +110,7 @@ def enter(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, 
         for index, variable in enumerate(function.__code__.co_freevars):
             source = known.reaching(f"{known.name}.__closure__[{index}]", "")
             closure[index] = outside.defer(closure[index], source._replace(path=variable))
-    if not is_own and _runs_natively(function):
+    if not is_own and (runs_natively(function) or function.__code__ in outside.history.native_code):
         raise Unsupported(f"{function.__module__}.{name} runs natively")
     if len(tracer.frames) > sys.getrecursionlimit():
         raise Unsupported("the recursion is too deep")
@@ -182,9 +157,8 @@ def _instantiate(tracer: Tracer, kind: type, /, *args: Any, **kwargs: Any) -> An
     allocator = lookup(kind, "__new__")
     if type(allocator) is types.BuiltinFunctionType and allocator is not tuple.__new__:
         _require_constructible(allocator.__self__)
-        if lookup(kind, "__init__") is _native_base(kind).__init__ and issubclass(
-            kind, BaseException
-        ):  # type: ignore[misc]
+        is_inherited = lookup(kind, "__init__") is lookup(_native_base(kind), "__init__")
+        if is_inherited and issubclass(kind, BaseException):
             return natively(kind, *args, **kwargs)
     return tracer.call(polyfills.construct, (kind, *args), kwargs)
 

@@ -283,7 +283,8 @@ def _equal(tracer: Tracer, method: Any, left: Any, right: Any) -> Any:
 def _iterate(tracer: Tracer, sequence: Any) -> Any:
     base = sequences.base_of(sequence)
     if base in _SETS:
-        sequence, base = tracer.sequences.items(sequence), list
+        arguments = sequence, base, tracer.sequences.items(sequence), "keys"
+        return tracer.call(polyfills.iterate_mapping, arguments, {})
     return tracer.call(polyfills.iterate_sequence, (sequence, base), {})
 
 

@@ -1,4 +1,4 @@
-"""`copy.deepcopy`, for the plain data that models copy as they run, such as their configurations."""
+"""`copy.deepcopy`, for plain data that models copy as they run, such as their configurations."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ def _has_key(tracer: Tracer, mapping: Any, key: Any) -> bool:
 
 
 @handles(*methods(MAPPINGS, "get"))
-def _get(tracer: Tracer, mapping: Any, key: Any, default: Any = None) -> Any:
+def _get(tracer: Tracer, mapping: Any, key: Any, default: Any = None, /) -> Any:
     found = tracer.mappings.get(mapping, key)
     return default if found is NULL else found
 

@@ -1,5 +1,6 @@
 """Decides which numbers, sizes and strings are symbolic, from what earlier compilations saw."""
 
+from types import CodeType
 from typing import Any
 
 from thunder_like.capture.guards import Source, Stability
@@ -11,7 +12,8 @@ _MOST_GROWTH = 3  # recompilations
 class History:
     """Belongs to one place in the program, and outlives its compilations."""
 
-    def __init__(self, dynamic: bool | None, fullgraph: bool) -> None:
+    def __init__(self, dynamic: bool | None, fullgraph: bool, native_code: set[CodeType]) -> None:
+        self.native_code = native_code  # functions that were not worth tracing, in any place
         self._dynamic, self._fullgraph = dynamic, fullgraph
         self._lengths: dict[str, tuple[int, int, int]] = {}  # identity, length, times grown
         self._first: dict[str, Any] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import operator
@@ -266,7 +267,9 @@ def _as_text(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any
     if len(args) == 1 and type_of(args[0]) is str and function in (str, format):
         return args[0]
     try:
-        return call_pure(tracer, function, args, kwargs)
+        # An enumeration's members are plain, but may have methods of the program's.
+        if function is ascii or not (args and is_instance(args[0], enum.Enum)):
+            return call_pure(tracer, function, args, kwargs)
     except NotPlain:
         if function is ascii or kwargs or is_tensor(args[0]):
             raise

@@ -12,7 +12,7 @@ from thunder_like.capture import polyfills
 from thunder_like.capture.guards import Source
 from thunder_like.capture.handlers import DECLINED, handles, substitute
 from thunder_like.capture.values import is_tensor
-from thunder_like.ir import NumberProxy, Tag, Trace
+from thunder_like.ir import BoundSymbol, NumberProxy, Tag, Trace
 from thunder_like.ops.recording import unwrap
 from thunder_like.transforms.rewrite import free_proxies
 
@@ -47,7 +47,8 @@ def _read_counter(tracer: Tracer, counter: Any) -> Any:
         return counter
     value = unwrap(tracer.tensors.wrapper(counter, tracer.steps))
     inputs = tracer.tensors.by_proxy
-    wanted, lines = {value}.difference(inputs), []
+    wanted = {value}.difference(inputs)
+    lines: list[BoundSymbol] = []
     for line in reversed(tracer.builder.lines):
         if not wanted or len(lines) > _MOST_COUNTER_LINES:
             break

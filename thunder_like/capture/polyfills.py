@@ -177,7 +177,7 @@ def iterate_mapping(mapping: Any, base: Any, keys: list[Any], part: str) -> Iter
             value = base.get(mapping, key)
             yield value if part == "values" else (key, value)
         if base.__len__(mapping) != len(keys):
-            raise RuntimeError("dictionary changed size during iteration")
+            raise RuntimeError(f"{base.__name__} changed size during iteration")
 
 
 def next_or(iterator: Any, default: Any) -> Any:

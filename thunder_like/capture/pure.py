@@ -123,6 +123,8 @@ def call_pure(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) 
         args = [_as_base(tracer, argument, function.__objclass__) for argument in args]
     args, kwargs = plain(tracer, tuple(args)), plain(tracer, dict(kwargs))
     result = natively(function, *args, **kwargs)
+    if issubclass(type(result), numpy_types("ndarray")) and result.dtype.hasobject:
+        raise NotPlain("an array would hold copies of the program's objects")
     if hasattr(type(result), "__next__"):
         return tracer.call(iter, [natively(list, result)], {})
     return result

@@ -36,18 +36,19 @@ MOST_OPERATORS = 50_000
 MOST_STEPS_WITHOUT_OPERATORS = 300_000
 
 
+class BreakKind(enum.Enum):
+    STEP = "one instruction runs natively"
+    FAILURE = "so does one that may well raise"
+    FRAME = "the rest of the innermost function runs natively"
+    ERROR = "the call raises, so all of it runs natively"
+
+
 class Break(NamedTuple):
     """Why a segment ends before its call does."""
 
-    class Kind(enum.Enum):
-        STEP = "one instruction runs natively"
-        FAILURE = "so does one that may well raise"
-        FRAME = "the rest of the innermost function runs natively"
-        ERROR = "the call raises, so all of it runs natively"
-
     reason: str
     location: Location | None
-    kind: Break.Kind = Kind.STEP
+    kind: BreakKind = BreakKind.STEP
 
 
 @dataclass
@@ -68,7 +69,7 @@ def entry_frame(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def capture(frames: Sequence[Frame], history: History, freeze: bool) -> Iterator[Capture]:
     """The frames are left as they are."""
     history.begin()
-    limit: tuple[int, str, Break.Kind] | None = None
+    limit: tuple[int, str, BreakKind] | None = None
     while True:
         with building(Names()) as built, torch_internals.without_saved_tensor_hooks():
             tracer = Tracer(built, history)
@@ -76,11 +77,8 @@ def capture(frames: Sequence[Frame], history: History, freeze: bool) -> Iterator
                 captured = _capture(tracer, frames, limit, freeze)
             except Earlier as earlier:  # see Note [Breaking earlier]
                 step = min(earlier.step, limit[0] - 1) if limit else earlier.step
-                limit = (
-                    max(step, 0),
-                    str(earlier),
-                    Break.Kind.FAILURE if earlier.failed else Break.Kind.STEP,
-                )
+                kind = BreakKind.FAILURE if earlier.failed else BreakKind.STEP
+                limit = max(step, 0), str(earlier), kind
                 tracer.close()
                 continue
             except BaseException:
@@ -100,7 +98,7 @@ def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) 
     stop = _run(tracer, limit)
     modes = tracer.modes.restore()
     trace, epilogue, kept = None, None, []
-    if stop is None or stop.kind is not Break.Kind.ERROR:
+    if stop is None or stop.kind is not BreakKind.ERROR:
         if (step := tracer.tensors.first_conflict()) is not None:
             raise Earlier(step, "a tensor that is written shares memory with another input")
         rebuilt = Epilogue(tracer)
@@ -123,7 +121,7 @@ def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) 
     return Capture(trace, frozen, epilogue, stop, write_prologue)
 
 
-def _run(tracer: Tracer, limit: tuple[int, str, Break.Kind] | None) -> Break | None:
+def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | None:
     lines, recorder = tracer.builder.lines, tracer.tensors.recorder
     entered: list[int] = []  # the step that pushed each frame
     productive = 0
@@ -138,7 +136,7 @@ def _run(tracer: Tracer, limit: tuple[int, str, Break.Kind] | None) -> Break | N
         elif (
             count > MOST_OPERATORS and frame.code.instructions[position].operation is Operation.JUMP
         ):
-            stop = f"the trace has reached {MOST_OPERATORS:,} operators", Break.Kind.STEP
+            stop = f"the trace has reached {MOST_OPERATORS:,} operators", BreakKind.STEP
         elif tracer.steps - productive > MOST_STEPS_WITHOUT_OPERATORS:
             stop = _busy_loop(entered, (tracer.steps + productive) // 2)
         else:
@@ -151,7 +149,7 @@ def _run(tracer: Tracer, limit: tuple[int, str, Break.Kind] | None) -> Break | N
                 effects = Tag.RANDOM | Tag.EFFECT | Tag.MAY_RAISE
                 if recorder.writes != writes or any(line.has(effects) for line in lines[count:]):
                     raise Earlier(tracer.steps, str(error), failed) from None
-                stop = str(error), Break.Kind.FAILURE if failed else Break.Kind.STEP
+                stop = str(error), BreakKind.FAILURE if failed else BreakKind.STEP
         if stop is not None:
             frame.position = position + 1
             location = tracer.location()
@@ -163,17 +161,17 @@ def _run(tracer: Tracer, limit: tuple[int, str, Break.Kind] | None) -> Break | N
     if (raised := tracer.error) is not None:
         message = "".join(f": {text}" for text in raised.args[:1] if type(text) is str)
         reason = f"{type(raised).__name__} is raised{message}"
-        return Break(reason, tracer.raised_at.get(id(raised)), Break.Kind.ERROR)
+        return Break(reason, tracer.raised_at.get(id(raised)), BreakKind.ERROR)
     return None
 
 
-def _busy_loop(entered: list[int], halfway: int) -> tuple[str, Break.Kind]:
+def _busy_loop(entered: list[int], halfway: int) -> tuple[str, BreakKind]:
     """Leave to CPython the innermost function that has been running for most of the time."""
     reason = "a long stretch of Python uses no tensors"
     step = max(step for step in entered if step <= halfway)
     if step >= 0:
         raise Earlier(step, reason)
-    return reason, Break.Kind.FRAME
+    return reason, BreakKind.FRAME
 
 
 def _trace(tracer: Tracer, epilogue: Epilogue) -> Trace:

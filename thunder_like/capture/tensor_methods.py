@@ -19,9 +19,10 @@ from thunder_like.ops.recording import constants, unwrap
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer
 
-_TRACED_PROPERTIES = set(
-    "shape ndim dtype device layout requires_grad itemsize nbytes data T mT H mH real imag".split()
-)
+_TRACED_PROPERTIES = {
+    "shape", "ndim", "dtype", "device", "layout", "requires_grad", "itemsize", "nbytes", "data",
+    "T", "mT", "H", "mH", "real", "imag",
+}  # fmt: skip
 
 
 def read_property(tracer: Tracer, tensor: Any, name: str) -> Any:

@@ -146,7 +146,7 @@ class Tensors:
         shape = [number("size", dim, size, dim in marked) for dim, size in enumerate(tensor.shape)]
         strides: list[Size] = list(tensor.stride())
         reaches: dict[int, Size] = {1: 1}  # the strides that the dimensions further in explain
-        for dim in sorted(reversed(range(tensor.ndim)), key=tensor.stride):
+        for dim in sorted(range(tensor.ndim), key=lambda dim: (tensor.stride(dim), -dim)):
             stride = tensor.stride(dim)
             if stride in reaches:
                 strides[dim] = reaches[stride]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import types
@@ -32,15 +33,23 @@ if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer
 
 # These use a tensor's memory, identity or place in autograd's graph, of which a trace has none.
-_NATIVE = set(
-    """apply_ as_subclass backward const_data_ptr data_ptr detach_ from_file frombuffer is_pinned
-    is_set_to is_shared is_inference map2_ map_ module_load numpy pin_memory record_stream
-    register_hook register_post_accumulate_grad_hook retain_grad set_ share_memory_ storage
-    storage_type untyped_storage __array__ __array_wrap__ __deepcopy__ __dir__ __dlpack__
-    __dlpack_device__ __format__ __reduce_ex__ __repr__ __setstate__""".split()
-)
+_NATIVE = {
+    "apply_", "as_subclass", "backward", "const_data_ptr", "data_ptr", "detach_", "from_file",
+    "frombuffer", "is_pinned", "is_set_to", "is_shared", "is_inference", "map2_", "map_",
+    "module_load", "numpy", "pin_memory", "record_stream", "register_hook",
+    "register_post_accumulate_grad_hook", "retain_grad", "set_", "share_memory_", "storage",
+    "storage_type", "untyped_storage", "__array__", "__array_wrap__", "__deepcopy__", "__dir__",
+    "__dlpack__", "__dlpack_device__", "__format__", "__reduce_ex__", "__repr__", "__setstate__",
+}  # fmt: skip
 _READ_VALUES = {"item", "__bool__", "__int__", "__float__", "__index__", "int", "float", "nonzero"}
 _PYTHON_MODULES = {"torch.nn.functional", "torch.functional", torch.masked.sum.__module__}
+
+
+def _is_torchs_python(function: Any) -> bool:
+    """What a user has put in its place must be stepped through, since it may read anything."""
+    if type(function) is not types.FunctionType:
+        return False
+    return str(function.__globals__.get("__name__")).startswith("torch.")
 
 
 @functools.cache
@@ -50,18 +59,17 @@ def _operations() -> dict[int, tuple[Any, str]]:
     for prefix, namespace in torch_internals.OPERATOR_NAMESPACES.items():
         names = [name for name in dir(namespace) if not name.startswith("__")]
         found |= {f"{prefix}.{name}": getattr(namespace, name) for name in names}
-    for prefix, module in [("torch.linalg", torch.linalg), ("torch.special", torch.special),
-                           ("torch.fft", torch.fft), ("torch.nn.functional", torch.nn.functional),
-                           ("torch.masked", torch.masked), ("torch", torch.functional)]:  # fmt: skip
+    modules = torch.linalg, torch.special, torch.fft, torch.nn.functional, torch.masked
+    for prefix, module in [*((x.__name__, x) for x in modules), ("torch", torch.functional)]:
         known = set(map(id, found.values()))
         for name, value in vars(module).items():
             is_own = getattr(value, "__module__", None) in _PYTHON_MODULES and name[0] != "_"
-            if id(value) in known or (type(value) is types.FunctionType and is_own):
+            if id(value) in known or (is_own and _is_torchs_python(value)):
                 found[f"{prefix}.{name}"] = value
     for name in dir(torch.Tensor):
         method = getattr(torch.Tensor, name)
         owner = getattr(method, "__objclass__", None)
-        is_own = owner is torch_internals.TensorBase or type(method) is types.FunctionType
+        is_own = owner is torch_internals.TensorBase or _is_torchs_python(method)
         if is_own and (name[0] != "_" or name.endswith("__") or hasattr(torch.ops.aten, name)):
             found[f"torch.Tensor.{name}"] = method
     return {id(value): (value, name) for name, value in found.items() if callable(value)}
@@ -84,14 +92,15 @@ def is_operand(value: Any) -> bool:
 def _symbol(function: Any) -> Symbol | None:
     if id(function) in _operations():
         name = _operations()[id(function)][1]
-        if (
-            functools.reduce(lambda x, part: getattr(x, part, None), name.split(".")[1:], torch)
-            is function
-        ):
-            return Symbol(name, function)
-    elif getattr(operator, getattr(function, "__name__", ""), None) is function:
-        return Symbol(f"operator.{function.__name__}", function)
-    return None
+        with contextlib.suppress(AttributeError):
+            if operator.attrgetter(name.removeprefix("torch."))(torch) is function:
+                return Symbol(name, function)
+    name = getattr(function, "__name__", "")
+    return (
+        Symbol(f"operator.{name}", function)
+        if id(vars(operator).get(name)) == id(function)
+        else None
+    )
 
 
 class _Arguments:
@@ -227,7 +236,7 @@ def grouped_by_call(trace: Trace, calls: list[BoundSymbol]) -> Trace:
         made = {x for child in call.children for x in child.outputs}
         hidden = made.difference(call.outputs)
         is_closed = made.issuperset(call.outputs) and returned.isdisjoint(hidden)
-        # `x.view_as(y)` names a tensor that its operators do not read, and that may not be an input.
+        # `x.view_as(y)` names a tensor that its operators do not read, so it may be no input.
         is_closed &= all(x in trace.consumers or x in trace.producers for x in call.inputs)
         is_uniform = all(child.tracked == call.tracked for child in call.children)
         if (

@@ -28,7 +28,8 @@ from thunder_like.ir.symbols import Builder
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MATCHING = (
-    semantics.exception_matches, semantics.read_global, semantics.build_tuple, getattr, operator.truth,
+    semantics.exception_matches, semantics.read_global, semantics.build_tuple, getattr,
+    operator.truth,
 )  # fmt: skip
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
@@ -62,7 +63,7 @@ def locate(frames: Sequence[Frame]) -> Location | None:
             best, interest = frame, _interest(frame.code)
             if interest == 2:
                 break
-    return best and Location(best.code.original.co_filename, best.line)
+    return None if best is None else Location(best.code.original.co_filename, best.line)
 
 
 class Tracer(Interpreter):

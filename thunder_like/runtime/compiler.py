@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 from thunder_like import torch_internals
 from thunder_like.capture import (
     Break,
+    BreakKind,
     History,
     entry_frame,
     frame_key,
@@ -25,6 +27,7 @@ from thunder_like.runtime.pipeline import compiler_lock
 from thunder_like.runtime.segments import GraphBreakError, Options, Place, Segment
 
 MOST_COMPILATIONS = 16  # for one place
+MOST_IDLE_SEGMENTS = 500
 
 
 class Compiler:
@@ -32,11 +35,21 @@ class Compiler:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.entry = Place(History(options.dynamic, options.fullgraph))
+        self._native_code: set[CodeType] = set()
+        self.entry = self.new_place()
         self.places: dict[Any, Place] = {}
         self.calls = self.misses = 0
         self.latest: Sequence[Segment] = ()  # those that the latest call ran
         self.native: dict[Break, None] = {}  # why calls, or parts of them, were not compiled
+
+    def new_place(self) -> Place:
+        return Place(History(self.options.dynamic, self.options.fullgraph, self._native_code))
+
+    def stop_tracing(self, code: CodeType) -> None:
+        """Later calls run this function natively. Any segment may have stepped into it."""
+        if code not in self._native_code:
+            self._native_code.add(code)
+            self.entry, self.places = self.new_place(), {}
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
@@ -67,7 +80,7 @@ substitute(Compiler.call, _inlined)
 
 def _can_run_again(segment: Segment, error: Exception) -> bool:
     """Running natively gives eager's own error, and just the effects that come before it."""
-    line = segment.program and segment.program.failed_line(error)
+    line = segment.program.failed_line(error) if segment.program else None
     if line is None:
         return False
     return not is_strict() or any(part.has(Tag.MAY_RAISE) for part in (line, *line.children))
@@ -83,6 +96,7 @@ class _Call:
             [entry_frame(function, args, kwargs)] if IS_SUPPORTED else []
         )
         self._has_compiled = False
+        self._idle_segments = self._idle_depth = 0
 
     def run(self, segment: Segment | None, found: Any) -> Any:
         compiler, interpreter = self._compiler, self._interpreter
@@ -112,17 +126,38 @@ class _Call:
             else:
                 interpreter.frames = segment.epilogue(outputs, found[1])
                 outputs = found = None
-                if segment.stop.kind is Break.Kind.FRAME:
+                if segment.stop.kind is BreakKind.FRAME:
                     interpreter.run(len(interpreter.frames) - 1)
                 else:
                     interpreter.step()
+            if interpreter.frames:
+                self._watch_for_idling(segment)
             if not interpreter.frames:
                 return interpreter.outcome()
             key = tuple([frame_key(frame) for frame in interpreter.frames])
-            if key not in compiler.places:
-                history = History(self._options.dynamic, self._options.fullgraph)
-                compiler.places.setdefault(key, Place(history))
-            segment, found = self._find(compiler.places[key])
+            place = compiler.places.get(key) or compiler.places.setdefault(
+                key, compiler.new_place()
+            )
+            segment, found = self._find(place)
+
+    def _watch_for_idling(self, segment: Segment | None) -> None:
+        """A loop of breaks with no tensor work between them is far slower than CPython."""
+        frames = self._interpreter.frames
+        if segment is None or segment.program is not None:
+            self._idle_segments = 0
+            return
+        self._idle_depth = (
+            min(self._idle_depth, len(frames)) if self._idle_segments else len(frames)
+        )
+        self._idle_segments += 1
+        if self._idle_segments % MOST_IDLE_SEGMENTS == 0:
+            owners = [frame for frame in frames[: self._idle_depth] if locate([frame])]
+            if owners:
+                self._note_native(
+                    f"{MOST_IDLE_SEGMENTS} breaks in a row have no tensor work between them"
+                )
+                self._compiler.stop_tracing(owners[-1].code.original)
+                self._interpreter.run(frames.index(owners[-1]))
 
     def _run_natively(self, segment: Segment | None) -> Any:
         self._interpreter.frames.clear()
@@ -130,7 +165,7 @@ class _Call:
         stop = segment and segment.stop
         if stop and self._options.fullgraph:
             raise GraphBreakError(stop)
-        if stop and stop.kind is Break.Kind.ERROR and is_strict():
+        if stop and stop.kind is BreakKind.ERROR and is_strict():
             raise RuntimeError(f"only while tracing, {stop.reason}, at {stop.location}")
         return result
 
@@ -150,10 +185,10 @@ class _Call:
                     return segment, found
             if len(place.segments) >= MOST_COMPILATIONS and not place.is_native:
                 miss = why_missed(place.segments[-1].guards, values)
-                self._give_up(
-                    f"it was compiled {MOST_COMPILATIONS} times, the last because {miss and miss.reason}",
-                    place,
+                reason = (
+                    f"it was compiled {MOST_COMPILATIONS} times, and now {miss and miss.reason}"
                 )
+                self._give_up(reason, place)
             if place.is_native:
                 if self._options.fullgraph:
                     raise GraphBreakError(next(reversed(self._compiler.native)))

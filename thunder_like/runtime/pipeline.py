@@ -31,7 +31,7 @@ Transform = Callable[[Trace], Trace]
 
 
 class _CompilerLock:
-    """One compilation runs at a time: they share caches, and Python would interleave them anyway."""
+    """One compilation runs at a time: they share caches, and Python would take turns anyway."""
 
     def __init__(self) -> None:
         self._reset()
@@ -208,6 +208,6 @@ def _split(
     if is_strict():
         for index, backward in enumerate(backwards):
             verify_pair(forward, checked(backward), index)
-    output = (tuple(owned), *forward.output[1:]) if nodes else tuple(owned)
-    forward = forward.derive(forward.stage, forward.lines, output=output)
+    returned = (tuple(owned), *forward.output[1:]) if nodes else tuple(owned)
+    forward = forward.derive(forward.stage, forward.lines, output=returned)
     return add_writes(forward, edge.writes, values[count:]), backwards

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from thunder_like import torch_internals
-from thunder_like.capture import Break, History, Miss, capture, locate
+from thunder_like.capture import Break, BreakKind, History, Miss, capture, locate
 from thunder_like.executors.base import Executor
 from thunder_like.executors.selection import name_if_built_in, resolve
 from thunder_like.interpreter import Frame
@@ -27,7 +27,7 @@ class Options:
 
     def __reduce__(self) -> Any:
         """The built-in executors hold caches, so they are saved by name."""
-        chain = self.executors and [name_if_built_in(executor) for executor in self.executors]
+        chain = None if self.executors is None else list(map(name_if_built_in, self.executors))
         return _restore_options, (chain, self.transforms, self.dynamic, self.fullgraph, self.freeze)
 
 
@@ -66,7 +66,7 @@ class Segment:
         ):
             self.stop = stop = captured.stop
             if stop and options.fullgraph:
-                if stop.kind in (Break.Kind.STEP, Break.Kind.FRAME):
+                if stop.kind in (BreakKind.STEP, BreakKind.FRAME):
                     raise GraphBreakError(stop)
             elif captured.trace is not None and not captured.trace.lines:
                 self.compilation.stages.append(captured.trace)

@@ -1,0 +1,40 @@
+"""The Python functions that are better called than stepped through."""
+
+import sys
+import types
+
+from thunder_like import torch_internals
+
+# The rest of the standard library mostly ends in system calls, each of which would be a break.
+_TRACED_LIBRARY = {
+    "_collections_abc", "abc", "collections", "contextlib", "copy", "copyreg", "dataclasses",
+    "enum", "functools", "numbers", "operator", "types", "typing", "weakref",
+}  # fmt: skip
+# These two hold the beginnings of qualified names. The second makes exceptions to both rules.
+_NATIVE = (
+    "numpy.", "scipy.", "pandas.", "matplotlib.", "PIL.", "tqdm.", "sympy.", "sklearn.", "rich.",
+    "wandb.", "torch._dynamo.", "torch._functorch.", "torch._higher_order_ops.",
+    "torch._inductor.", "torch._tensor_str.", "torch.autograd.backward", "torch.autograd.grad.",
+    "torch.autograd.functional.", "torch.autograd.graph.", "torch.cuda.",
+    "torch.distributed.fsdp.", "torch.distributed.tensor.", "torch.distributed.distributed_c10d.",
+    "torch.export.", "torch.profiler.", "torch.random.", "torch.serialization.",
+    "torch.utils.checkpoint.", "torch.utils.data.", "torch.utils.hooks.BackwardHook.",
+    "torch.utils.tensorboard.",
+)  # fmt: skip
+_TRACED_FUNCTIONS = (
+    "inspect.is", "inspect.unwrap", "inspect.Signature.parameters", "inspect.Parameter.",
+    "inspect.Signature.return_annotation", "logging.Logger.debug", "logging.Logger.info",
+    "os._Environ.", "os._createenviron.", "os._create_environ_mapping.",
+    "torch._dynamo.decorators.graph_break", "torch.utils.checkpoint.checkpoint_sequential.",
+)  # fmt: skip
+
+
+def runs_natively(function: types.FunctionType) -> bool:
+    module = str(function.__globals__.get("__name__"))
+    name = f"{module}.{function.__code__.co_qualname}."
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names and package not in _TRACED_LIBRARY:
+        is_library = vars(sys.modules.get(module, sys)) is function.__globals__
+        return is_library and not name.startswith(_TRACED_FUNCTIONS)
+    is_native = name.startswith(_NATIVE) and not name.startswith(_TRACED_FUNCTIONS)
+    return is_native or torch_internals.is_marked_native(function)
