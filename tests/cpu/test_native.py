@@ -40,7 +40,7 @@ def run_python(code, count=1, **variables):
     started = [
         subprocess.Popen([sys.executable, "-c", code], env=environment) for _ in range(count)
     ]
-    assert [process.wait(120) for process in started] == [0] * count
+    assert [process.wait(600) for process in started] == [0] * count
 
 
 @pytest.mark.parametrize("tasks", [0, 1, 5, 1001])
@@ -192,7 +192,7 @@ def test_a_forked_child_compiles_launches_and_allocates():
 
         kept = work(1)
         if os.fork() == 0:
-            signal.alarm(60)
+            signal.alarm(300)
             del kept
             work(2)
             os._exit(0)

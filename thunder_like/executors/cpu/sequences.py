@@ -38,7 +38,7 @@ from thunder_like.transforms.rewrite import free_proxies
 _FEWEST_KERNELS, _FEWEST_LINES = 6, 16
 _LARGEST_RESULT_BYTES = 1 << 20
 _MOST_BYTES = 32 << 20  # nothing that a sequence reads or returns is freed before it ends
-_CALLS_BEFORE_SPECIALIZING = 3
+_CALLS_BEFORE_SPECIALIZING = 8  # it takes about as long as it saves in that many
 _MOST_SPECIALIZATIONS = 256
 
 
@@ -62,7 +62,7 @@ def _runs(lines: Sequence[BoundSymbol], static_only: bool) -> Iterator[list[Boun
     run: list[BoundSymbol] = []
     size = 0
     for line in lines:
-        joins = _is_kernel(line) or _is_offset(line) or line.has(Tag.CONSTANT)
+        joins = _is_kernel(line) or _is_address(line)
         joins &= not (static_only and any(isinstance(proxy, NumberProxy) for proxy in line.uses))
         if not joins or size > _MOST_BYTES:
             yield run
@@ -83,9 +83,13 @@ def _is_kernel(line: BoundSymbol) -> bool:
     )
 
 
-def _is_offset(line: BoundSymbol) -> bool:
+def _is_address(line: BoundSymbol) -> bool:
+    """Whether it is a view or a constant, which takes no work."""
     is_plain_view = line.has(Tag.VIEW) and line.symbol.decompose is not None
-    return is_plain_view and type(line.output) is TensorProxy and not line.output.dtype.is_complex
+    x = line.output
+    if type(x) is not TensorProxy or x.device.type != "cpu" or x.dtype.is_complex:
+        return False
+    return is_plain_view or (line.has(Tag.CONSTANT) and not line.args)
 
 
 def _joined(
@@ -148,7 +152,7 @@ def _specializing(body: Trace, executor: str) -> Callable[..., Any]:
 class _Address:
     """Stands for a tensor in a recipe."""
 
-    base: TensorProxy | Fresh | torch.Tensor
+    base: TensorProxy | Fresh
     offset: int = 0
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
@@ -165,8 +169,10 @@ def _compile(body: Trace, numbers: dict[str, int]) -> Callable[..., Any] | None:
     if not all(map(gathering.add, body.lines)):
         return None
     addresses = gathering.addresses
+    # Their addresses are read on every call, since `share_memory` moves a tensor's data.
+    constants = {n.output: n.symbol.function() for n in body.lines if n.has(Tag.CONSTANT)}
     made: list[Any] = [addresses[x].base for x in body.output]
-    positions = {x: position for position, x in enumerate([*inputs, *made], 1)}
+    positions = {x: position for position, x in enumerate([*inputs, *made, *constants], 1)}
     offsets, size = _lay_out(gathering.launches, positions)
 
     def resolved(argument: Any) -> Any:
@@ -174,20 +180,17 @@ def _compile(body: Trace, numbers: dict[str, int]) -> Callable[..., Any] | None:
             return Place(0, 0)
         if not isinstance(argument, _Address):
             return argument
-        base, offset = argument.base, argument.offset
-        if isinstance(base, torch.Tensor):  # the body's lines keep it alive
-            return base.data_ptr() + offset
-        return Place(positions.get(base, 0), offsets.get(base, 0) + offset)
+        base = argument.base
+        return Place(positions.get(base, 0), offsets.get(base, 0) + argument.offset)
 
     launch = compile_sequence([tuple(map(resolved, each)) for each in gathering.launches])
     allocators = [fresh.allocator for fresh in made]
 
     def sequence(*tensors: torch.Tensor) -> list[torch.Tensor]:
         outputs = [allocate() for allocate in allocators]
-        launch(scratch(size // 4), *tensors, *outputs)
+        launch(scratch(size // 4), *tensors, *outputs, *constants.values())
         return outputs
 
-    sequence.body = body  # type: ignore[attr-defined]
     return sequence
 
 
@@ -224,7 +227,7 @@ class _Gathering:
         symbol: Any = line.symbol
         args, kwargs = map_leaves(self.known, (line.args, line.kwargs))
         if line.has(Tag.CONSTANT):
-            self.place(line.output, symbol.function())
+            self.place(line.output, line.output)
         elif line.has(Tag.VIEW):
             (start, *rest), like = args, line.output
             operand = TensorProxy(start.shape, like.dtype, like.device, start.strides)
