@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import thunder_like
 from tests.cpu.fusing import Fused, leaf
 from tests.ops.comparing import assert_like_eager
 from thunder_like.executors.cpu import sequences as joining
@@ -62,7 +63,7 @@ def test_symbolic_sizes_that_come_again(operands, monkeypatch):
     monkeypatch.setattr(
         joining, "compile_sequence", lambda n: compiled.append(n) or compile_sequence(n)
     )
-    for rows in [40, 7, 13] * 5:
+    for rows in [40, 7, 13] * 10:
         assert_like_eager(fused, varying, (leaf(STEPS, rows, 48), leaf(rows, 48), operands[2]))
     assert len(compiled) == 3 * sum(len(sequences(trace)) for trace in fused.traces)
 
@@ -75,6 +76,18 @@ def test_another_number_of_threads(fused, operands, threads):
         assert torch.equal(*fused(*operands), *expected)
     finally:
         torch.set_num_threads(usual)
+
+
+def test_frozen_weights_whose_memory_moves():
+    layers = [torch.nn.Linear(300, 300) for _ in range(STEPS)]
+    model, x = torch.nn.Sequential(*layers).requires_grad_(False), torch.randn(1, 300)
+    frozen = thunder_like.jit(model, freeze=True, fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(frozen(x), model(x))
+        assert sequences(thunder_like.last_traces(frozen)[-1])
+        model.share_memory()
+        overwriting = [torch.full((300, 300), torch.nan) for _ in layers]
+        del overwriting
 
 
 def test_calls_at_the_same_time(fused, operands):
