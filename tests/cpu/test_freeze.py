@@ -81,7 +81,9 @@ def test_half_precision_keeps_eagers_roundings_unless_frozen():
 @pytest.mark.parametrize("freeze", [False, True])
 def test_a_long_network_runs_as_one_sequence(freeze):
     model = nn.Sequential(*(Block(FUSED["scaled"], groups) for groups in (1, 20, 5) * 6))
-    assert "cpu_sequence" in forward_text(compare(model, images(1), freeze=freeze))
+    jitted = compare(model, images(), freeze=freeze, dynamic=not freeze)
+    assert_same(jitted, model, [images(3)], **CLOSE)
+    assert "cpu_sequence" in forward_text(jitted)
 
 
 def test_without_freezing_a_write_through_data_is_seen():

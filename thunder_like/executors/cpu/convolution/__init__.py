@@ -5,10 +5,14 @@ from dataclasses import replace
 from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.convolution import symbols
 from thunder_like.executors.cpu.convolution.alone import without_relayouts
-from thunder_like.executors.cpu.convolution.functions import planned_ahead
+from thunder_like.executors.cpu.convolution.functions import function_for
 from thunder_like.executors.cpu.convolution.fusion import fuse_epilogues, with_frozen_weights
-from thunder_like.executors.cpu.convolution.routes import prefers_channels_last, use_our_kernels
-from thunder_like.ir import BoundSymbol, NumberProxy, Symbol, Trace
+from thunder_like.executors.cpu.convolution.routes import (
+    is_worth_moving,
+    prefers_channels_last,
+    use_our_kernels,
+)
+from thunder_like.ir import BoundSymbol, Symbol, Trace
 from thunder_like.transforms.freeze import fold_constants
 from thunder_like.transforms.layout import prefer_channels_last
 
@@ -17,14 +21,13 @@ def after_grad(trace: Trace, context: Context) -> Trace:
     if not context.frozen and (alone := without_relayouts(trace)):
         return alone
     laid_out = prefer_channels_last(trace, prefers_channels_last)
-    if laid_out is trace:
+    if laid_out is trace and not any(map(is_worth_moving, trace.lines)):
         return fold_constants(trace, context.frozen)
     trace = fuse_epilogues(use_our_kernels(laid_out), may_skip_rounding=bool(context.frozen))
     return with_frozen_weights(fold_constants(trace, context.frozen), context.frozen)
 
 
 def implement(line: BoundSymbol) -> Symbol | None:
-    symbol = line.symbol
-    if symbol not in symbols.CONVOLUTIONS or any(isinstance(n, NumberProxy) for n in line.uses):
-        return symbol if symbol in symbols.ALL else None
-    return replace(symbol, function=planned_ahead(line))
+    if line.symbol in symbols.CONVOLUTIONS:
+        return replace(line.symbol, function=function_for(line))
+    return line.symbol if line.symbol in symbols.POOLINGS else None

@@ -11,7 +11,7 @@ from thunder_like.transforms.rewrite import Producers, rewrite
 
 
 def without_relayouts(trace: Trace) -> Trace | None:
-    """The trace, if its one convolution does too little arithmetic to be worth moving its images."""
+    """The trace, if its one convolution does too little to be worth moving its images."""
     convolutions = [line for line in trace.lines if prefers_channels_last(line)]
     if len(convolutions) != 1 or convolutions[0].symbol is not aten.convolution.default:
         return None

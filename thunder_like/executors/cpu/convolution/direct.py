@@ -176,7 +176,7 @@ class _Builder:
     def __init__(
         self, tile: Tile, source_dtype: torch.dtype, dtype: torch.dtype, curve: str
     ) -> None:
-        self.k = k = Kernel()
+        self.k = k = Kernel(tile.target)
         self.tile = tile
         self.source = declare_tensor(k, source_dtype)
         self.packed, scratch = k.pointer("float"), k.pointer("float")

@@ -40,7 +40,7 @@ from thunder_like.executors.cpu.convolution.winograd import plan_winograd, suits
 from thunder_like.executors.cpu.convolution.winograd_gradient import plan_winograd_gradient
 from thunder_like.executors.cpu.native import Target, current_target
 from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
-from thunder_like.ir import BoundSymbol
+from thunder_like.ir import BoundSymbol, NumberProxy
 
 Planned = Callable[..., torch.Tensor]
 Run = Callable[..., None]  # fills in a result
@@ -56,9 +56,33 @@ def convolve(
 
     With `sizes` it is transposed: it gives the gradient of an input of that height and width.
     """
-    operands = (x.shape, x.stride()), (weight.shape, as_tensor(weight).stride()), x.dtype
-    planned = _plan_convolution(*operands, settings, sizes, curve, *_machine())
+    planned: Planned = _planned_for(x.dtype, x, weight, settings, sizes, curve)
     return planned(x, weight, **epilogue)
+
+
+def _planned_for(dtype: torch.dtype, x: Any, weight: Any, *options: Any) -> Any:
+    operands = (x.shape, x.stride()), (weight.shape, as_tensor(weight).stride())
+    return _plan_convolution(*operands, dtype, *options, *_machine())
+
+
+@functools.cache
+def _with_recipe(dtype: torch.dtype) -> Planned:
+    function = functools.partial(convolve)
+    function.recipe = functools.partial(_recipe, dtype)  # type: ignore[attr-defined]
+    return function
+
+
+def _recipe(
+    dtype: torch.dtype,
+    x: Any,
+    weight: Any,
+    settings: Any,
+    *sizes: Pair,
+    curve: str = "",
+    **epilogue: Any,
+) -> Recipe | None:
+    planned = _planned_for(dtype, x, weight, settings, sizes, curve)
+    return planned.recipe(x, weight, **epilogue) if hasattr(planned, "recipe") else None
 
 
 def weight_gradient(
@@ -69,9 +93,11 @@ def weight_gradient(
     return _plan_weight_gradient(*operands, settings, *_machine())(gradient, x)
 
 
-def planned_ahead(line: BoundSymbol) -> Planned:
-    """For a line of one of the two functions above whose layouts are static."""
+def function_for(line: BoundSymbol) -> Planned:
+    """What runs a line of `convolve` or `weight_gradient`. Static layouts are planned only once."""
     first, second, settings, *rest = line.args
+    if any(isinstance(proxy, NumberProxy) for proxy in line.uses):
+        return _with_recipe(first.dtype) if line.symbol.function is convolve else weight_gradient
     operands, dtype = ((first.shape, first.strides), (second.shape, second.strides)), first.dtype
     if line.symbol.function is weight_gradient:
         return _plan_weight_gradient(*operands, tuple(rest), dtype, settings, *_machine())

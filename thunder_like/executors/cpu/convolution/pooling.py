@@ -129,7 +129,7 @@ def _covering(spans: list[Pair], size: int) -> list[Pair]:
 def _kernel(
     dtype: torch.dtype, is_max: bool, backward: bool, target: Target
 ) -> Callable[..., None]:
-    builder = _Builder(dtype)
+    builder = _Builder(dtype, target)
     if is_max:
         return builder.compile(builder.gather_maxima if backward else builder.find_maxima)
     return builder.compile(builder.gather_averages if backward else builder.average)
@@ -147,8 +147,8 @@ class _Pixel(NamedTuple):
 
 
 class _Builder:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.k = k = Kernel()
+    def __init__(self, dtype: torch.dtype, target: Target) -> None:
+        self.k = k = Kernel(target)
         self.source, self.result = declare_tensor(k, dtype), declare_tensor(k, dtype)
         self.positions, self.plan = k.pointer("i32"), declare(k, _Plan)
 

@@ -19,7 +19,6 @@ from thunder_like.executors.cpu.elements import IN_MEMORY
 from thunder_like.executors.cpu.native import Kernel, Value
 from thunder_like.executors.cpu.products.matrices import Matrix
 from thunder_like.executors.cpu.products.resources import scratch
-from thunder_like.executors.cpu.products.tiles import Sums, Tile
 
 Number: TypeAlias = Any  # an int in a plan, and a `Value` in a kernel
 Plan = TypeVar("Plan", bound=tuple[Any, ...])
@@ -92,14 +91,6 @@ def balanced(splits: int, pieces: int, threads: int) -> int:
     """At least so many splits of each piece of work that a few tasks divide among the threads."""
     is_few = pieces * splits < 8 * threads
     return int(rounded_up(splits, threads // math.gcd(pieces, threads))) if is_few else splits
-
-
-def accumulate(tile: Tile, place: Value, stride: Value | int, sums: Sums, adds: Value) -> None:
-    """Store a tile, or add it to what is there. Summing in such blocks also rounds less."""
-    with place.function.when(adds) as otherwise:
-        tile.add_to(place, stride, sums)
-        otherwise()
-        tile.store(place, stride, sums)
 
 
 def fail_unless_finite(k: Kernel, probe: Value) -> None:

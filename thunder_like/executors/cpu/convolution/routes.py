@@ -10,6 +10,7 @@ from thunder_like.executors.cpu.native import current_target
 from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import has_matrix_unit
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace
+from thunder_like.ir.numbers import hint
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import channels_last_strides
 from thunder_like.ops import aten, structure
@@ -140,9 +141,22 @@ def _is_image(x: TensorProxy) -> bool:
     return bool(x.numel > 0 and x.shape[2] * x.shape[3] < 2**31)
 
 
+def is_worth_moving(line: BoundSymbol) -> bool:
+    """Torch averages planes one number at a time, which costs more than two changes of layout."""
+    if line.symbol not in (aten.avg_pool2d.default, aten.avg_pool2d_backward.default):
+        return False
+    x = line.args[0]
+    if x.ndim != 4 or x.device.type != "cpu" or x.dtype not in FLOATS:
+        return False
+    has_work = x.numel > 0 and x.shape[2] * x.shape[3] < 2**31
+    return bool(has_work and hint(x.shape[1]) >= current_target().lanes(4))
+
+
 def _pool(line: BoundSymbol, producers: Producers, used: set[TensorProxy]) -> Any:
     given, source, result = named_arguments(line), line.args[0], line.outputs[0]
-    if source.dtype not in FLOATS or not all(map(_is_image, (source, *line.outputs))):
+    if is_worth_moving(line):
+        source = structure.with_layout(source, channels_last_strides(source.shape))
+    elif source.dtype not in FLOATS or not all(map(_is_image, (source, *line.outputs))):
         return None
     windows, sizes = None, result.shape[2:]
     if "kernel_size" in given:

@@ -69,7 +69,7 @@ def _moving_kernel(
     lanes: int, dtype: torch.dtype, packs: bool, target: Target
 ) -> Callable[..., None]:
     """Packs a weight, or else adds up copies of a packed one and unpacks their sum."""
-    k = Kernel()
+    k = Kernel(target)
     weight, vectors = declare_tensor(k, dtype), k.pointer("float")
     lane_offsets, step_offsets, tasks, count, steps = declare(k, _Moving)
     probe = k.variable(k.constant(0, "float", lanes))
@@ -213,7 +213,7 @@ class _Walker:
 def _kernel(
     pattern: Pattern, dtype: torch.dtype, curve: str, target: Target
 ) -> Callable[..., None]:
-    k = Kernel()
+    k = Kernel(target)
     source, weights, _ = declare_tensor(k, dtype), k.pointer("float"), k.pointer("float")
     writer, walker = Writer(k, dtype, curve), _Walker(k, pattern, source)
     walk, lanes = walker.walk, pattern.lanes
@@ -240,7 +240,7 @@ def _kernel(
 
 @functools.cache
 def _gradient_kernel(pattern: Pattern, dtype: torch.dtype, target: Target) -> Callable[..., None]:
-    k = Kernel()
+    k = Kernel(target)
     source, copies, tensor = declare_tensor(k, dtype), k.pointer("float"), declare_tensor(k, dtype)
     walker = _Walker(k, pattern, source)
     walk, lanes = walker.walk, pattern.lanes

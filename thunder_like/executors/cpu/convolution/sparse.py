@@ -78,7 +78,7 @@ def _kernel(tile: Tile, dtype: torch.dtype, curve: str) -> Callable[..., None]:
 
 class _Builder:
     def __init__(self, tile: Tile, dtype: torch.dtype, curve: str) -> None:
-        self.k = k = Kernel()
+        self.k = k = Kernel(tile.target)
         self.tile, self.source = tile, declare_tensor(k, dtype)
         self.packed, scratch = k.pointer("float"), k.pointer("float")
         self.writer = Writer(k, dtype, curve)

@@ -19,7 +19,6 @@ from thunder_like.executors.cpu.convolution import sparsity
 from thunder_like.executors.cpu.convolution.geometry import Sweep
 from thunder_like.executors.cpu.convolution.records import (
     Number,
-    accumulate,
     declare,
     declare_tensor,
     even_part,
@@ -84,7 +83,7 @@ def _kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
 
 class _Builder:
     def __init__(self, tile: Tile, dtype: torch.dtype) -> None:
-        self.k = k = Kernel()
+        self.k = k = Kernel(tile.target)
         self.tile, self.gradient, self.x = tile, declare_tensor(k, dtype), declare_tensor(k, dtype)
         self.sums = k.pointer("float")
         self.pixels, self.plan = declare(k, Pixels), declare(k, _Plan)
@@ -169,12 +168,12 @@ class _Builder:
             low, high = (k.cast("zext", half, "i64") for half in halves)
             factors = self.factors + ((row & -LINE_WORDS) * DEPTH + (row & LINE_WORDS - 1))
             totals = sparsity.multiply(tile, low | high << 32, factors, LINE_WORDS, self.panel)
-            accumulate(tile, self.sums + (origin + row) * tile.columns, 0, [totals], adds)
+            tile.accumulate(self.sums + (origin + row) * tile.columns, 0, [totals], adds)
 
 
 @functools.cache
 def _finishing_kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
-    k = Kernel()
+    k = Kernel(tile.target)
     sums, result, plan = k.pointer("float"), declare_tensor(k, dtype), declare(k, _Plan)
     units, split_words = plan.rows // CHANNEL_UNIT, plan.panels * plan.rows * tile.columns
     with k.loop(k.first, k.last) as task, k.loop(0, tile.columns, _SQUARE) as column:

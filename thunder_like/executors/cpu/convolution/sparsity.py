@@ -85,7 +85,7 @@ def plan_sampling(layout: Layout, target: Target) -> Callable[[torch.Tensor], No
 
 @functools.cache
 def _sampling_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
-    k = Kernel()
+    k = Kernel(target)
     offsets, source = k.integer(), declare_tensor(k, dtype)
     counts = k.variable(k.constant(0, "i32", _SAMPLE_LANES))
     with k.loop(0, _SAMPLES) as sample:

@@ -60,4 +60,4 @@ def average_pool(
 
 WITH_EPILOGUE = frozenset({convolution, transposed_convolution})
 CONVOLUTIONS = WITH_EPILOGUE | {weight_gradient}
-ALL = CONVOLUTIONS | {max_pool, max_pool_backward, average_pool}
+POOLINGS = frozenset({max_pool, max_pool_backward, average_pool})

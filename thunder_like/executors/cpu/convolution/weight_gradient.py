@@ -17,7 +17,6 @@ import torch
 from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep, flattened
 from thunder_like.executors.cpu.convolution.records import (
     Number,
-    accumulate,
     declare,
     declare_tensor,
     even_part,
@@ -196,7 +195,7 @@ def _write_row(
 
 @functools.cache
 def _adding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
-    k = Kernel()
+    k = Kernel(target)
     sums, result, places = k.pointer("float"), declare_tensor(k, dtype), declare(k, _Places)
     with k.loop(k.first, k.last) as row:
         total = sums + row * places.columns
@@ -213,7 +212,7 @@ def _adding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
 
 @functools.cache
 def _padding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
-    k = Kernel()
+    k = Kernel(target)
     source, padded, staging = (
         declare_tensor(k, dtype),
         declare_tensor(k, dtype),
@@ -246,7 +245,7 @@ class _Operand(NamedTuple):
 
 class _Builder:
     def __init__(self, tile: Tile, piece: int, dtype: torch.dtype, result: torch.dtype) -> None:
-        self.k = k = Kernel()
+        self.k = k = Kernel(tile.target)
         self.tile, self.piece = tile, piece
         self.gradient, self.x = declare_tensor(k, dtype), declare_tensor(k, dtype)
         self.result, self.parts = declare_tensor(k, result), k.pointer("float")
@@ -355,7 +354,7 @@ class _Builder:
                     sums = narrow.multiply(
                         narrow.zeros(k), pointers, _ROW_PANEL, right, tile.columns, steps
                     )
-                    accumulate(narrow, place, self.sums_stride, sums, adds)
+                    narrow.accumulate(place, self.sums_stride, sums, adds)
 
     def _prefetch(self, operand: _Operand, pixel: Value) -> None:
         """The next window's pixels arrive while this one's are multiplied."""

@@ -117,7 +117,7 @@ def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:
 
 @functools.cache
 def _kernel(tile: Tile, dtype: torch.dtype, must_be_finite: bool) -> Callable[..., None]:
-    k = Kernel()
+    k = Kernel(tile.target)
     weight, panels, plan = declare_tensor(k, dtype), k.pointer("float"), declare(k, _Plan)
     lanes = min(tile.lanes, _STREAMS)
     depth, probe = plan.taps * plan.summed, k.variable(k.constant(0, "i32", lanes))

@@ -17,7 +17,6 @@ from thunder_like.executors.cpu.convolution.epilogue import Epilogue, Writer
 from thunder_like.executors.cpu.convolution.geometry import Sweep
 from thunder_like.executors.cpu.convolution.records import (
     Number,
-    accumulate,
     declare,
     declare_tensor,
     even_part,
@@ -212,7 +211,7 @@ def plan_winograd(sweep: Sweep, curve: str, target: Target, threads: int) -> Win
 
 @functools.cache
 def _taps_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
-    k = Kernel()
+    k = Kernel(target)
     weight, planes, taps = declare_tensor(k, dtype), k.pointer("float"), declare(k, Taps)
     with k.loop(k.first, k.last) as number:
         taps.fill(k, weight, number, planes + number * taps.chunk_words)
@@ -226,7 +225,7 @@ def _kernel(tile: Tile, dtype: torch.dtype, shares_inputs: bool, curve: str) -> 
 
 class _Builder:
     def __init__(self, tile: Tile, dtype: torch.dtype, shares_inputs: bool, curve: str) -> None:
-        self.k = k = Kernel()
+        self.k = k = Kernel(tile.target)
         self.tile, self.shares_inputs = tile, shares_inputs
         self.source = declare_tensor(k, torch.float32 if shares_inputs else dtype)
         self.weight = declare_tensor(k, dtype if shares_inputs else torch.float32)
@@ -284,7 +283,7 @@ class _Builder:
                     tile.zeros(k), pointers, 1, columns, tile.columns, depth, fetch
                 )
                 place = self.sums + plane * self.sums_plane + row * tile.columns
-                accumulate(tile, place, tile.columns, sums, chunk > 0)
+                tile.accumulate(place, tile.columns, sums, chunk > 0)
 
     def _prefetch_shared(self, rows: Value, columns: Value, turn: Value, step: Value) -> None:
         """The shared operand comes from far: fetch two tiles ahead, or the next plane."""

@@ -15,7 +15,6 @@ import torch
 
 from thunder_like.executors.cpu.convolution.geometry import Sweep
 from thunder_like.executors.cpu.convolution.records import (
-    accumulate,
     declare,
     even_part,
     fail_unless_finite,
@@ -95,7 +94,7 @@ def _sums_plane(tile: Tile) -> int:
 
 @functools.cache
 def _kernel(tile: Tile) -> Callable[..., None]:
-    k = Kernel()
+    k = Kernel(tile.target)
     gradients, inputs, result, scratch = (k.pointer("float") for _ in range(4))
     done, count, thread_words = k.integer(), k.integer(), k.integer()
     rows, columns, taps = declare(k, Planes), declare(k, Planes), declare(k, Taps)
@@ -125,7 +124,7 @@ def _kernel(tile: Tile) -> Callable[..., None]:
                     tile.zeros(k), pointers, _TASK_ROWS, vectors, tile.columns, depth, fetch
                 )
                 place = sums + plane * _sums_plane(tile) + row * tile.columns
-                accumulate(tile, place, tile.columns, tiled, block > 0)
+                tile.accumulate(place, tile.columns, tiled, block > 0)
         with k.loop(0, height) as row:
             own, channel = sums + row * tile.columns, chunk * _TASK_ROWS + row
             _write_row(tile, taps, result, own, channel, panel, done > 0)

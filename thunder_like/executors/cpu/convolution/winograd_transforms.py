@@ -204,7 +204,7 @@ class Planes(NamedTuple):
 @functools.cache
 def planes_kernel(dtype: torch.dtype, size: int, target: Target) -> Callable[..., None]:
     """Transforms one patch in each task, counting from a first one."""
-    k = Kernel()
+    k = Kernel(target)
     source, result, first = declare_tensor(k, dtype), k.pointer("float"), k.integer()
     patches, planes = declare(k, Patches), declare(k, Planes)
     with k.loop(k.first, k.last) as patch:
