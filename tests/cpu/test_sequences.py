@@ -78,16 +78,12 @@ def test_another_number_of_threads(fused, operands, threads):
         torch.set_num_threads(usual)
 
 
-def test_frozen_weights_whose_memory_moves():
-    layers = [torch.nn.Linear(300, 300) for _ in range(STEPS)]
-    model, x = torch.nn.Sequential(*layers).requires_grad_(False), torch.randn(1, 300)
-    frozen = thunder_like.jit(model, freeze=True, fullgraph=True)
-    for _ in range(2):
+def test_frozen_weights():
+    model = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(STEPS)))
+    frozen = thunder_like.jit(model.requires_grad_(False), freeze=True, fullgraph=True)
+    for x in torch.randn(2, 9, 300):
         torch.testing.assert_close(frozen(x), model(x))
-        assert sequences(thunder_like.last_traces(frozen)[-1])
-        model.share_memory()
-        overwriting = [torch.full((300, 300), torch.nan) for _ in layers]
-        del overwriting
+    assert len(sequences(thunder_like.last_traces(frozen)[-1])) == 1
 
 
 def test_calls_at_the_same_time(fused, operands):

@@ -169,7 +169,6 @@ def _compile(body: Trace, numbers: dict[str, int]) -> Callable[..., Any] | None:
     if not all(map(gathering.add, body.lines)):
         return None
     addresses = gathering.addresses
-    # Their addresses are read on every call, since `share_memory` moves a tensor's data.
     constants = {n.output: n.symbol.function() for n in body.lines if n.has(Tag.CONSTANT)}
     made: list[Any] = [addresses[x].base for x in body.output]
     positions = {x: position for position, x in enumerate([*inputs, *made, *constants], 1)}
