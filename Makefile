@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling uses one core, so two processes share the work. Their idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-slow test-nvfuser test-interpreters lint
 
@@ -7,10 +9,10 @@ demo: .venv/.demo
 	$(BIN)/python -m benchmarks.demo
 
 test: .venv/.test
-	$(BIN)/python -m pytest -q -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: .venv/.test
-	$(BIN)/python -m pytest -q -m slow
+	$(PYTEST) -m slow
 
 test-nvfuser:
 	bash .ci/nvfuser
