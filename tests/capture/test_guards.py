@@ -329,6 +329,31 @@ def test_a_cached_function_reads_what_was_just_written(jit):
 
 
 @with_breaks
+def test_methods_that_native_code_would_call(jit):
+    class Ranked(Holder):
+        def __lt__(self, other):
+            return self.rank < other.rank
+
+        def __gt__(self, other):
+            return self.rank > getattr(other, "rank", other)
+
+    class Kind(enum.Enum):
+        ONLY = 1
+
+        def __str__(self):
+            return f"rank {first.rank}"
+
+    first, second = Ranked(rank=1), Ranked(rank=2)
+    reads = (
+        lambda: sorted([first, second])[0] is first,
+        lambda: (first < second, 2 < first, (first, 0) < (second, 0)),  # noqa: SIM300
+        lambda: (str(Kind.ONLY), f"{Kind.ONLY}"),
+    )
+    for read in reads:
+        yield from calls(jit(read), *setting(first, "rank", 3, 0, 4, 1), args=())
+
+
+@with_breaks
 def test_sets_of_tuples(jit):
     first, second, pairs = Holder(), Holder(), set()
     f = jit(lambda: (first, 0) in pairs)

@@ -8,7 +8,7 @@ import pytest
 import thunder_like
 from tests.capture import test_guards, test_guards_effects
 from tests.capture.scenarios import compare
-from tests.interpreter.corpus import PROGRAMS, snapshot
+from tests.interpreter.corpus import PROGRAMS, attempt, snapshot
 from thunder_like.capture import BreakKind, segment
 
 
@@ -75,3 +75,12 @@ def test_a_break_at_every_instruction(name, force_breaks):
         if len(thunder_like.last_prologue_traces(jitted)) == 1:
             break
     assert step > 50
+
+
+def test_a_built_in_function_is_called_wrongly(monkeypatch):
+    monkeypatch.setattr(segment, "is_strict", lambda: False)
+
+    def f(n):
+        return attempt(len, [n], [n]), attempt(lambda: {}.get(n, default=1)), n + 1
+
+    check(f, thunder_like.jit(f), [3, 3])

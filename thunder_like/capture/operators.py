@@ -232,12 +232,10 @@ def _mathematics(tracer: Tracer, function: Any, *args: Any) -> Any:
 
 
 @handles(pow)
-def _power(tracer: Tracer, *args: Any) -> Any:
-    return (
-        _arithmetic(tracer, operator.pow, *args)
-        if len(args) == 2
-        else call_pure(tracer, pow, args, {})
-    )
+def _power(tracer: Tracer, base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return _arithmetic(tracer, operator.pow, base, exp)
+    return call_pure(tracer, pow, (base, exp, mod), {})
 
 
 @handles(divmod)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import collections
 import enum
+import functools
 import re
 import types
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,7 @@ _FUNCTIONS = (
     bisect.bisect_left, bisect.bisect_right,
 )  # fmt: skip
 _CHANGING = re.compile("append|extend|insert|pop|remove|clear|sort|reverse|add$|discard|update|__i")
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _LONGEST_EXPRESSION = 400  # Python cannot parse very deep ones
 _NUMPY_IMPURE = re.compile(r"^_|save|load|file|text|txt|buffer|dump|empty|print|seterr|ctypes|show")
 _NUMPY_MODULES = ("numpy", "numpy.linalg", "numpy.fft", "numpy._core._multiarray_umath")
@@ -111,7 +113,8 @@ def plain(tracer: Tracer, value: Any, comparing: bool = False) -> Any:
     known = tracer.outside.find(value)
     if known is None and issubclass(kind, numpy_types("ndarray", "finfo", "iinfo")):
         return tracer.arrays.use(value)
-    if comparing and tracer.classes.lookup(type_of(value), "__eq__") is object.__eq__:
+    lookup = functools.partial(tracer.classes.lookup, type_of(value))
+    if comparing and all(lookup(name) is vars(object)[name] for name in _COMPARISONS):
         return tracer.mappings.key(value)
     raise NotPlain(f"a {type_of(value).__name__} is given to native code")
 

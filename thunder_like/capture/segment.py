@@ -31,6 +31,7 @@ from thunder_like.interpreter import Frame, Operation, decode
 from thunder_like.ir import Location, Names, Tag, TensorProxy, Trace, Unsupported, building
 from thunder_like.ir.printing import Listing
 from thunder_like.ir.proxies import tensors_in
+from thunder_like.ir.verify import is_strict
 
 MOST_OPERATORS = 50_000
 MOST_STEPS_WITHOUT_OPERATORS = 300_000
@@ -150,6 +151,10 @@ def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | No
                 if recorder.writes != writes or any(line.has(effects) for line in lines[count:]):
                     raise Earlier(tracer.steps, str(error), failed) from None
                 stop = str(error), BreakKind.FAILURE if failed else BreakKind.STEP
+            except TypeError as error:  # most likely a call that does not fit its handler
+                if is_strict():
+                    raise
+                raise Earlier(tracer.steps, f"the tracer failed: {error}", failed=True) from None
         if stop is not None:
             frame.position = position + 1
             location = tracer.location()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from thunder_like.capture import polyfills
 from thunder_like.capture.handlers import handles, handles_each, natively
 from thunder_like.capture.pure import Unbuildable, call_pure, plain
-from thunder_like.capture.values import is_instance, type_of
+from thunder_like.capture.values import DESCRIPTOR_TYPES, is_instance, type_of
 from thunder_like.interpreter import NULL, Generator, semantics
 from thunder_like.ir import Unsupported
 
@@ -25,6 +25,10 @@ def _callable(tracer: Tracer, value: Any) -> bool:
 
 
 def _visible_type(value: Any) -> type:
+    """Built-in methods and iterators have stand-ins too."""
+    if type(value) is types.MethodType and type(value.__func__) in DESCRIPTOR_TYPES:
+        is_slot = type(value.__func__) is types.WrapperDescriptorType
+        return types.MethodWrapperType if is_slot else types.BuiltinMethodType
     if type(value) is not Generator:
         return type_of(value)
     is_polyfill = value.frame is not None and value.frame.globals is vars(polyfills)

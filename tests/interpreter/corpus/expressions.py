@@ -11,7 +11,19 @@ def arithmetic(n):
     x = n * 1.5
     integers = n + 2, n - 7, n * n, n // 2, -n // 2, n % 3, -n % 3, n**3, n**-1, 2**n, -n, +n
     floats = x / 4, x // 2, x % 2, x**0.5, abs(-x), round(x), round(x / 7, 2), divmod(x, 2)
-    return integers, floats, n << 2, n >> 1, n & 6, n | 8, n ^ 5, ~n, n + 2j, True + n, pow(n, 3, 5)
+    return (
+        integers,
+        floats,
+        n << 2,
+        n >> 1,
+        n & 6,
+        n | 8,
+        n ^ 5,
+        ~n,
+        n + 2j,
+        True + n,
+        pow(n, exp=3, mod=5),
+    )
 
 
 @program
@@ -228,7 +240,12 @@ def changes_while_iterating(n):
         for key in table:
             table[key * 2] = 0
 
-    return items, backwards, attempt(grow), table
+    def grow_set():
+        members = {1, 2}
+        for member in members:
+            members.add(-member)
+
+    return items, backwards, attempt(grow), table, attempt(grow_set)
 
 
 @program
@@ -282,7 +299,7 @@ def list_methods(n):
     items.reverse()
     copied = items.copy()
     items.clear()
-    return found, items, copied, copied * 2, 2 * (n,), copied + [n], copied.append
+    return found, items, copied, copied * 2, 2 * (n,), copied + [n], copied.append, type(copied.pop)
 
 
 @program
