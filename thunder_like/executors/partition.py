@@ -179,7 +179,9 @@ def _with_floating_lines(
     steps: list[BoundSymbol | list[BoundSymbol]],
     floating: dict[TensorProxy, BoundSymbol],
 ) -> list[BoundSymbol | Region]:
-    def bring(tensors: Iterable[TensorProxy], present: dict[BoundSymbol, None]) -> list[BoundSymbol]:
+    def bring(
+        tensors: Iterable[TensorProxy], present: dict[BoundSymbol, None]
+    ) -> list[BoundSymbol]:
         brought: list[BoundSymbol] = []
         for x in tensors:
             chain = []

@@ -63,7 +63,7 @@ def choose_saved(
 def _stored_anyway(
     joint: Trace, forward: Sequence[BoundSymbol], fused: Collection[BoundSymbol]
 ) -> set[TensorProxy]:
-    """The values that the forward puts in memory, because a library call reads or separates them."""
+    """What the forward puts in memory, because a library call reads or separates it."""
     stored = set(tensors_in(joint.inputs))
     calls_before: dict[TensorProxy, int] = {}
     for line in forward:
