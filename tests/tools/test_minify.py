@@ -149,6 +149,28 @@ def test_a_failure_of_the_passes_is_not_an_executors(path, run_here, monkeypatch
     assert (fault.executor, operators(fault), fault.is_confirmed) == ("torch", ["tanh"], True)
 
 
+def test_a_relu_that_rounds_the_other_way_is_no_fault(path):
+    def f(x, y):
+        return (x.exp() - y).relu()
+
+    x, y = torch.randn(64, requires_grad=True), torch.randn(64)
+    y[0] = x.detach().exp()[0] * (1 + 3e-7)
+    chain = [Replacing(aten.exp.default, lambda x: x.exp() * (1 + 6e-7))]
+    ours, eager = (torch.autograd.grad(g(x, y)[0], x)[0] for g in (jit(f, executors=chain), f))
+    assert ours[0] > 0 and eager[0] == 0
+    assert minify(f, x, y, executors=chain, path=path) is None
+
+
+def test_autocast_is_judged_by_its_own_precision(path):
+    model = network()
+
+    def f(x):
+        with torch.autocast("cpu"):
+            return model(x).float()
+
+    assert minify(f, torch.randn(4, 8), path=path) is None
+
+
 def test_the_tolerance_can_be_chosen(path):
     chain = [Replacing(aten.tanh.default, skewed_tanh)]
     assert minify(torch.tanh, torch.randn(4), executors=chain, path=path, tolerance=0.05) is None

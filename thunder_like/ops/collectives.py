@@ -16,8 +16,11 @@ from thunder_like.ir.proxies import map_leaves
 from thunder_like.ops.recording import TracedTensor
 from thunder_like.ops.registry import expansion, symbol_for
 
-_TRACED = """all_gather_into_tensor all_gather_into_tensor_coalesced all_reduce all_reduce_coalesced
-    all_to_all_single broadcast reduce_scatter_tensor reduce_scatter_tensor_coalesced""".split()
+_TRACED = (
+    "all_gather_into_tensor", "all_gather_into_tensor_coalesced", "all_reduce",
+    "all_reduce_coalesced", "all_to_all_single", "broadcast", "reduce_scatter_tensor",
+    "reduce_scatter_tensor_coalesced",
+)  # fmt: skip
 
 _symbols: set[Symbol] = set()
 

@@ -32,7 +32,9 @@ BREAKS = {
 RECOMPILATIONS = {
     r"no longer holds": "Each side of the condition is compiled once. Pad inputs to keep to one.",
     r"dtype|device|type of": "Give it the same type on every call.",
-    r"grad mode|requires_grad|training|autocast|inference": "Expected once for each mode; both versions are kept.",
+    r"grad mode|requires_grad|training|autocast|inference": (
+        "Expected once for each mode; both versions are kept."
+    ),
     r"shape|size": (
         "Changing sizes become symbolic, except 0 and 1, unless `dynamic=False`. "
         "`mark_dynamic` or `dynamic=True` saves this compilation."

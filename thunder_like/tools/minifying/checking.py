@@ -1,17 +1,18 @@
 """Compares a jitted program with eager. The search and the scripts that it writes both use this."""
 
 import contextlib
+import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from thunder_like.ir.proxies import map_leaves
 from thunder_like.jitting import jit
 from thunder_like.ops.structure import copy_span
 
-_TOLERANCES = {torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_SINGLE_TOLERANCE = 1e-4
 _EAGER_ERRORS = 10  # how much further from float64 than eager a result may be
 
 Program = Callable[..., Sequence[torch.Tensor]]
@@ -43,7 +44,7 @@ def filled(values: torch.Tensor, strides: Sequence[int], device: Any = "cpu") ->
 
 
 def check(
-    program: Program, inputs: Sequence[torch.Tensor], tolerance: float | None = None, **options: Any
+    program: Program, inputs: Sequence[torch.Tensor], tolerance: float, **options: Any
 ) -> None:
     """Raise unless two calls of `jit(program, **options)` agree with eager, gradients included."""
     try:
@@ -51,15 +52,14 @@ def check(
     except Exception as error:
         raise EagerError(f"the program raises in eager too: {error}") from error
     jitted = jit(program, **options)
-    exact: Results | None = None
+    rounding = _Rounding(program, inputs)
     for _ in range(2):
         with _faults_raising():
             results = _run(jitted, inputs)
         for name, wanted in expected.items():
-            if difference := _difference(results[name], wanted, tolerance):
-                exact = _in_float64(program, inputs) if exact is None else exact
-                if not _is_rounding(results[name], wanted, exact.get(name)):
-                    raise WrongResult(f"{name} {difference}")
+            difference = _difference(results[name], wanted, tolerance)
+            if difference and not rounding.explains(name, results[name], wanted):
+                raise WrongResult(f"{name} {difference}")
 
 
 @contextlib.contextmanager
@@ -99,25 +99,76 @@ def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return values.requires_grad_(original.requires_grad)
 
 
-def _in_float64(program: Program, inputs: Sequence[torch.Tensor]) -> Results:
-    wide = [
-        _like(x, filled(x.detach().double(), x.stride(), x.device)) if x.is_floating_point() else x
-        for x in inputs
-    ]
-    try:
-        return _run(program, wide)
-    except RuntimeError:  # the program names a dtype of its own
-        return {}
+class _Widening(torch.overrides.TorchFunctionMode):
+    """Makes a program that names its dtypes, as one captured under autocast does, use float64."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = map_leaves(
+            lambda x: torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x,
+            (args, kwargs or {}),
+        )
+        return function(*args, **kwargs)
 
 
-def _difference(actual: Any, expected: Any, tolerance: float | None) -> str | None:
+class _Rounding:
+    """Tells whether a difference is no more than eager itself shows."""
+
+    def __init__(self, program: Program, inputs: Sequence[torch.Tensor]) -> None:
+        self._program, self._inputs = program, inputs
+
+    def explains(self, name: str, actual: Any, expected: Any) -> bool:
+        exact = self._exact.get(name)
+        if exact is None or _kind(actual) != _kind(expected) or not exact.is_floating_point():
+            return False
+
+        def error(x: Any) -> float:
+            return float((x.double() - exact).norm())
+
+        if error(actual) <= _EAGER_ERRORS * error(expected) < math.inf:
+            return True
+        others = [results[name] for results in self._nudged if results.get(name) is not None]
+        return any(error(actual) <= 2 * error(other) < math.inf for other in others)
+
+    @functools.cached_property
+    def _exact(self) -> Results:
+        return self._run_changed(self._in_float64, torch.Tensor.double)
+
+    @functools.cached_property
+    def _nudged(self) -> list[Results]:
+        """The gradient of a ReLU or a maximum jumps when its operand rounds the other way.
+
+        These runs move the inputs by a few millionths, but keep round values and ties as they are.
+        """
+        return [
+            self._run_changed(self._program, lambda x, by=by: x + (x - x.bfloat16()) * by)
+            for by in (2**-8, -(2**-8))
+        ]
+
+    def _in_float64(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        with _Widening():
+            return self._program(*inputs)
+
+    def _run_changed(self, program: Program, change: Callable[..., torch.Tensor]) -> Results:
+        inputs = [
+            _like(x, filled(change(x.detach()), x.stride(), x.device))
+            if x.is_floating_point()
+            else x
+            for x in self._inputs
+        ]
+        try:
+            return _run(program, inputs)
+        except RuntimeError:  # such as an operator that has no kernel for float64
+            return {}
+
+
+def _difference(actual: Any, expected: Any, tolerance: float) -> str | None:
     if _kind(actual) != _kind(expected):
         return f"is {_kind(actual)}, and in eager {_kind(expected)}"
     if actual is None or not actual.numel():
         return None
     if expected.is_floating_point() or expected.is_complex():
-        if tolerance is None:
-            tolerance = _TOLERANCES.get(expected.real.dtype, _SINGLE_TOLERANCE)
         # Sums cancel, so a small element is judged by the size of a typical one.
         typical = float(expected.abs().double().nan_to_num(0, 0).mean())
         wrong = ~torch.isclose(actual, expected, tolerance, tolerance * typical, equal_nan=True)
@@ -134,10 +185,3 @@ def _difference(actual: Any, expected: Any, tolerance: float | None) -> str | No
 
 def _kind(x: torch.Tensor | None) -> str:
     return "None" if x is None else f"{x.dtype}{list(x.shape)}"
-
-
-def _is_rounding(actual: Any, expected: Any, exact: Any) -> bool:
-    if exact is None or _kind(actual) != _kind(expected) or not exact.is_floating_point():
-        return False
-    ours, eagers = ((x.double() - exact).norm() for x in (actual, expected))
-    return bool(eagers.isfinite() and ours <= _EAGER_ERRORS * eagers)

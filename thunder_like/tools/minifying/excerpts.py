@@ -22,6 +22,7 @@ from thunder_like.transforms.grad import with_gradients
 from thunder_like.transforms.rewrite import free_proxies
 
 _MOST_LITERAL_ELEMENTS = 256
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _SPELLINGS = {
     prims.relayout: Symbol("with_strides", with_strides),
     prims.write: Symbol("torch.Tensor.copy_", torch.Tensor.copy_),
@@ -29,9 +30,10 @@ _SPELLINGS = {
 
 
 def can_be_written(line: BoundSymbol) -> bool:
-    """The results of other lines become inputs. Random ones could not be compared with eager's."""
+    """The results of other lines become inputs. Arbitrary values could not be compared."""
     is_aten = getattr(line.symbol.operator, "namespace", None) == "aten"
-    return (is_aten and not line.has(Tag.RANDOM)) or line.symbol in _SPELLINGS
+    is_arbitrary = line.has(Tag.RANDOM) or "empty" in line.symbol.name
+    return (is_aten and not is_arbitrary) or line.symbol in _SPELLINGS
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,12 @@ class Excerpt:
             written, made, self.detached
         )
 
+    @property
+    def tolerance(self) -> float:
+        """That of the coarsest dtype in it."""
+        dtypes = {x.dtype for line in self.lines for x in (*line.inputs, *line.outputs)}
+        return max((_TOLERANCES.get(dtype.to_real(), 0.0) for dtype in dtypes), default=0.0)
+
     def inputs(self) -> list[torch.Tensor]:
         tensors = []
         for seed, x in enumerate(self.proxies):
@@ -103,13 +111,15 @@ class Excerpt:
             torch.save(stored, path.with_suffix(".pt"))
             location = "pathlib.Path(__file__).with_suffix('.pt')"
             constants.append(f"stored = torch.load({location}, weights_only=True)")
-        definitions, arguments = options_source(options)
+        needed, definitions, arguments = options_source(options)
         program = str(self.trace).rstrip()
         body = "\n".join([program, *constants, *inputs])
         imports = [f"import {name}" for name in ("math", "pathlib") if f"{name}." in body]
         imports += ["import torch"]
         imports += ["from thunder_like.ir.printing import with_strides"] * ("with_strides(" in body)
-        imports += ["from thunder_like.tools.minifying import check, filled, scattered"]
+        helpers = [name for name in ("filled", "scattered") if f"{name}(" in body]
+        imports += [f"from thunder_like.tools.minifying import {', '.join(['check', *helpers])}"]
+        imports += [statement for statement in needed if statement not in imports]
         blocks = [
             "\n".join([*(f"# {line}" for line in heading.splitlines()), *imports]),
             *definitions,

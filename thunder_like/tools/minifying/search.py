@@ -107,7 +107,7 @@ class _Search:
         names = " and ".join(executor.name for executor in self.chain) or "torch"
         problem = f"{self.symptom.kind}: {self.symptom.message}"
         heading = f"With {names}, on torch {torch.__version__}:\n{problem}"
-        self.excerpt.write(path, heading, {"executors": self.chain, **self._settings})
+        self.excerpt.write(path, heading, self._options(self.excerpt, self.chain))
         again = _run_script(path)
         is_confirmed = again is not None and again.kind == self.symptom.kind
         return Fault(names, problem, self.excerpt.trace, path, is_confirmed)
@@ -128,8 +128,11 @@ class _Search:
         log.info("minify: the fault shows in %d lines", len(excerpt.lines))
         return True
 
+    def _options(self, excerpt: Excerpt, chain: list[Executor]) -> dict[str, Any]:
+        return {"tolerance": excerpt.tolerance, "executors": chain, **self._settings}
+
     def _attempt(self, excerpt: Excerpt, chain: list[Executor]) -> _Symptom | None:
-        options = {"executors": chain, **self._settings}
+        options = self._options(excerpt, chain)
         if not excerpt.lines:
             return None
         if self._isolated:

@@ -4,6 +4,7 @@ import ast
 import inspect
 import linecache
 import pickle
+import symtable
 import sys
 import textwrap
 import types
@@ -18,11 +19,12 @@ from thunder_like.ir import Symbol
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
-def options_source(options: dict[str, Any]) -> tuple[list[str], str]:
-    """Return the statements that must come first, and the options as keyword arguments."""
+def options_source(options: dict[str, Any]) -> tuple[list[str], list[str], str]:
+    """Return the imports and definitions that they need, and the options as keyword arguments."""
     writer = _Writer()
     arguments = ", ".join(f"{name}={writer.value(value)}" for name, value in options.items())
-    return list(writer.blocks), arguments
+    imports = [x for x in writer.blocks if x.startswith(("import ", "from "))]
+    return imports, [x for x in writer.blocks if x not in imports], arguments
 
 
 class _Writer:
@@ -97,7 +99,7 @@ class _Writer:
             scope |= inspect.getclosurevars(function).nonlocals
         if (id(thing), name) not in self._seen:
             self._seen.add((id(thing), name))
-            for word in dict.fromkeys(x.id for x in ast.walk(node) if isinstance(x, ast.Name)):
+            for word in dict.fromkeys(_globals_in(symtable.symtable(text, "<executor>", "exec"))):
                 if word in scope and word != name:
                     self._bind(word, scope[word])
             if not isinstance(node, ast.Lambda):
@@ -126,6 +128,12 @@ class _Writer:
 
 def _members(thing: Any) -> list[Any]:
     return list(vars(thing).values()) if isinstance(thing, type) else [thing]
+
+
+def _globals_in(table: symtable.SymbolTable) -> Iterator[str]:
+    yield from (x.get_name() for x in table.get_symbols() if x.is_global() and x.is_referenced())
+    for child in table.get_children():
+        yield from _globals_in(child)
 
 
 def _module_with(word: str, value: Any) -> str | None:
