@@ -1,6 +1,7 @@
 """The passes that take a captured trace to a program that can run."""
 
 import contextlib
+import gc
 import os
 import threading
 import time
@@ -43,8 +44,15 @@ class _CompilerLock:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
+        """Compiling makes many small objects that live on, and collecting them is wasted time."""
         with self._lock:
-            yield
+            was_collecting = gc.isenabled()
+            gc.disable()
+            try:
+                yield
+            finally:
+                if was_collecting:
+                    gc.enable()
 
 
 compiler_lock = _CompilerLock()
