@@ -99,7 +99,8 @@ def test_a_region_that_does_not_compile_is_a_fallback(monkeypatch):
 
     monkeypatch.setenv("THUNDER_LIKE_STRICT", "0")
     jitted = jit(f, executors=[Unable("unable")])
-    jitted(torch.ones(4))
+    with pytest.warns(UserWarning, match="next executor"):
+        jitted(torch.ones(4))
     report = explain(jitted)
     (fallback,) = report.fallbacks
     assert "unable could not compile" in fallback.reason

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from thunder_like import Executor, Symbol, jit, minify
-from thunder_like.ops import aten
+from thunder_like.extend import OperatorExecutor, aten
 from thunder_like.tools.minifying import search
 
 
@@ -92,6 +92,18 @@ def test_a_fault_of_the_backward(path, run_here):
     chain = [Replacing(aten.tanh_backward.default, lambda cotangent, y: cotangent * (1 - y))]
     fault = minify(network(), torch.randn(4, 8), executors=chain, path=path)
     assert operators(fault) == ["tanh"] and fault.is_confirmed
+    assert "the gradient of input 0" in fault.problem
+
+
+def test_the_claims_of_an_operator_executor_are_in_the_script(path, run_here):
+    mine = OperatorExecutor("mine")
+
+    @mine.claim(torch.ops.aten.tanh.default, gradient=lambda grad, x: grad * (1 - x.tanh()))
+    def tanh(x):
+        return 2 * torch.sigmoid(2 * x) - 1
+
+    fault = minify(network(), torch.randn(4, 8), executors=[mine], path=path)
+    assert (fault.executor, operators(fault), fault.is_confirmed) == ("mine", ["tanh"], True)
     assert "the gradient of input 0" in fault.problem
 
 

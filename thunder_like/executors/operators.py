@@ -44,6 +44,8 @@ class OperatorExecutor(Executor):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._claims: list[_Claim] = []
+        # What each `claim` was given, from which `minify` writes the same calls.
+        self.declared: list[tuple[Any, Any, dict[str, Any]]] = []
 
     def claim(
         self,
@@ -66,6 +68,8 @@ class OperatorExecutor(Executor):
 
         def register(kernel: Kernel) -> Kernel:
             self._claims.append(_Claim(self.name, target, kernel, checker, gradient, example))
+            options = {"checker": checker, "gradient": gradient, "example": example}
+            self.declared.append((target, kernel, options))
             return kernel
 
         return register
@@ -103,6 +107,7 @@ class _Claim:
         self._backward = gradient and _symbol(owner, gradient, _gradients)
         self._operator: Symbol | None = None
         self._pattern: Pattern | None = None
+        self._spell_out: Callable[..., Any]
         if isinstance(target, torch_internals.OpOverloadPacket):
             names = ", ".join(f"{target}.{overload}" for overload in target.overloads())
             raise TypeError(f"choose one overload of the operator: {names}")

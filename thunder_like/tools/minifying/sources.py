@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from thunder_like.executors.base import Executor
+from thunder_like.executors.operators import OperatorExecutor
 from thunder_like.executors.selection import name_if_built_in
 from thunder_like.ir import Symbol
 
@@ -68,8 +69,17 @@ class _Writer:
 
     def _executor(self, executor: Executor) -> str:
         name = f"{executor.name}_executor"
-        kind, state = self._definition(type(executor)), self.value(vars(executor))
-        self.blocks[f"{name} = object.__new__({kind})\nvars({name}).update({state})"] = None
+        kind = self._definition(type(executor))
+        if type(executor) is OperatorExecutor:
+            lines = [f"{name} = {kind}({executor.name!r})"]
+            for target, kernel, options in executor.declared:
+                given = [f", {k}={self.value(x)}" for k, x in options.items() if x is not None]
+                claim = f"{name}.claim({self.value(target)}{''.join(given)})"
+                lines.append(f"{claim}({self.value(kernel)})")
+        else:
+            state = self.value(vars(executor))
+            lines = [f"{name} = object.__new__({kind})", f"vars({name}).update({state})"]
+        self.blocks["\n".join(lines)] = None
         return name
 
     def _symbol(self, symbol: Symbol) -> str:
@@ -153,7 +163,10 @@ def _find(name: str, code: types.CodeType) -> tuple[ast.AST | None, str]:
     node = found[-1]
     if isinstance(node, ast.Lambda):
         return node, f"({ast.unparse(node)})"
-    return node, textwrap.dedent("\n".join(text.splitlines()[_start(node) - 1 : node.end_lineno]))
+    body = textwrap.dedent("\n".join(text.splitlines()[node.lineno - 1 : node.end_lineno]))
+    # Claims are written after the definitions, once the executor exists.
+    decorators = [f"@{ast.unparse(x)}\n" for x in node.decorator_list]
+    return node, "".join(x for x in decorators if ".claim(" not in x) + body
 
 
 def _around(text: str, name: str, line: int) -> Iterator[Any]:
