@@ -18,6 +18,9 @@ FUNCTIONS = {
     "has another formula under grad mode": lambda x: (F.silu(x) * F.mish(x)).sum(),
     "normalises": lambda x: F.layer_norm(x, (4,)).softmax(0)[1, 2],
     "normalises a batch": lambda x: (F.batch_norm(x, None, None, training=True) ** 3).sum(),
+    "has a formula that writes": lambda x: (
+        x.max(1).values.pow(3).sum() + x.sort().values[0, 0] ** 3
+    ),
     "multiplies": lambda x: (x @ x.T).sin().mean(),
     "stops a gradient": lambda x: (x * x.detach() * unwatched_sin(x) * x).sum(),
     "writes": lambda x: (x * 2).sigmoid_().add(x)[1:].mul_(x[0]).sum(),

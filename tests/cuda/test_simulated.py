@@ -12,8 +12,9 @@ from torch import nn
 import thunder_like
 from tests.cuda.comparing import check_on_simulation, final_traces, operators
 from tests.cuda.simulation import GPU, Simulated, aten, gradients, on_gpu
-from thunder_like import cache_misses, explain, jit, last_traces
+from thunder_like import cache_misses, jit, last_traces
 from thunder_like.executors.selection import default_chain
+from thunder_like.ir import Unsupported
 from thunder_like.ops.recording import record
 
 pytestmark = pytest.mark.usefixtures("simulated_gpu")
@@ -225,6 +226,15 @@ def test_attention_operators(name, dynamic, training):
         longer = operands(6, 9, 9)
         torch.testing.assert_close(jitted(*map(on_gpu, longer)).host, f(*longer))
         assert cache_misses(jitted) == 1
+
+
+def test_cudnns_recurrent_layers_are_not_recorded():
+    def f(x, weight, state):
+        settings = 1, 2, 0, 1, False, 0.0, False, False, [], None
+        return aten._cudnn_rnn(x, [weight, weight], 2, None, state, None, *settings)
+
+    with pytest.raises(Unsupported, match="recurrent"):
+        record(f, *(on_gpu(torch.ones(shape)) for shape in [(3, 1, 2), (2, 2), (1, 1, 2)]))
 
 
 def test_the_default_chain_leaves_the_host_to_torch():

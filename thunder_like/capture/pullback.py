@@ -117,13 +117,14 @@ def _owned(gradient: TensorProxy | None, source: TensorProxy) -> Any:
 
 def _is_twice_differentiable(line: BoundSymbol) -> bool:
     is_aten = getattr(line.symbol.operator, "namespace", None) == "aten"
-    return is_aten or line.symbol in (prims.relayout, structure.filled) or not line.inputs
+    return is_aten or line.symbol in (prims.relayout, structure.keep_history) or not line.inputs
 
 
 def _tracked(line: BoundSymbol) -> BoundSymbol:
     """The line as autograd would see it in a backward under `create_graph=True`."""
-    if line.symbol is aten.detach.default:  # a saved result gets its history back when it is used
-        line = replace(line, symbol=aten.alias.default)
+    # A saved result gets its history back when it is used, and every write is watched.
+    if line.symbol in (aten.detach.default, structure.keep_history):
+        line = replace(line, symbol=aten.alias.default, args=line.args[:1])
     with tracking(False):
         statistics = tensors_in(line.args[_STATISTICS.get(line.symbol, slice(0))])
         line = line.substitute({x: aten.detach.default(x) for x in statistics})

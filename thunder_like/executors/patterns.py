@@ -61,7 +61,7 @@ class Pattern:
             added = replace(line.substitute(values))
             builder().add(added)
             added.tracked = line.tracked
-        return trace.output  # type: ignore[no-any-return]
+        return trace.output
 
     def _recorded(self, operands: Sequence[TensorProxy]) -> Trace:
         with torch_internals.compiler_context(), torch.enable_grad():

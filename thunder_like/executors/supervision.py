@@ -52,7 +52,7 @@ class Supervised:
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
         if self._replacement is not None:
-            return self._replacement(*inputs)  # type: ignore[no-any-return]
+            return self._replacement(*inputs)
         try:
             return self._conformed(self._original(*inputs), inputs)
         except torch.OutOfMemoryError:
@@ -67,7 +67,7 @@ class Supervised:
             raise failure
         self._replacement = replacement
         self._complain(failure)
-        return results  # type: ignore[no-any-return]
+        return results
 
     def _conformed(self, results: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
         layouts = self._layouts(*inputs[self._tensor_count :])
