@@ -66,7 +66,7 @@ def test_changing_state_with_breaks_at_random_instructions(name, force_breaks):
     compare(SCENARIOS[name])
 
 
-@pytest.mark.parametrize("name", ["closures", "shared_and_cyclic_results"])
+@pytest.mark.parametrize("name", ["closures", "a_failed_comprehension_restores_its_variable"])
 def test_a_break_at_every_instruction(name, force_breaks):
     for step in itertools.count():
         force_breaks(itertools.chain([step], itertools.repeat(10**9)))
@@ -74,7 +74,7 @@ def test_a_break_at_every_instruction(name, force_breaks):
         check(PROGRAMS[name], jitted, [3, 3])
         if len(thunder_like.last_prologue_traces(jitted)) == 1:
             break
-    assert step > 50
+    assert step > 30
 
 
 def test_a_built_in_function_is_called_wrongly(monkeypatch):
