@@ -97,7 +97,7 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
     parser.add_argument("--samples", type=int, dest="count", help="at most so many of each")
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name))
-    parser.add_argument("--executors", nargs="+")
+    parser.add_argument("--executors", type=lambda names: names.split(","), help="as in cpu,torch")
     parser.add_argument("--dynamic", action="store_true", help="make sizes and numbers symbolic")
     parser.add_argument("--in-place", action="store_true", help="check the in-place variants")
     options = vars(parser.parse_args())

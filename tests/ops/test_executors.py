@@ -64,6 +64,7 @@ def test_cpu_executor(operator, examples):
     check()
 
 
+@pytest.mark.slow
 def test_torch_compile_executor(examples):
     """Inductor takes seconds over each region, so a few operators share one."""
     aten = torch.ops.aten
