@@ -85,7 +85,7 @@ def plan_product(threads: Threads, target: Target, dtype: torch.dtype, *layouts:
     """The layouts are of the addends, `left` and `right`, as for `addmm`, `baddbmm` or `addmv`."""
     *_, left, right = layouts
     shape = left.shape[:-1] + right.shape[max(len(left.shape) - 1, 1) :]
-    result = Layout(shape, contiguous_strides(shape))  # type: ignore[arg-type]
+    result = Layout(shape, contiguous_strides(shape))
     problem = _problem(threads, result, *layouts)
     if not _suits_our_kernels(problem, dtype, target):
         return _plan_library(result, dtype, len(layouts) - 2)
