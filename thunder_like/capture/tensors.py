@@ -210,14 +210,30 @@ class _OverlapCheck:
         return any(not self._written.isdisjoint(pair) for pair in overlaps(tensors))
 
 
+_STATISTICS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
 class _WeightCheck:
     def __init__(self, weights: list[torch.Tensor]) -> None:
         self._references = list(map(weakref.ref, weights))
-        self._state = self._state_of(weights)
+        # Batch norm updates its running statistics without moving their version counters.
+        self._statistics = [
+            position
+            for position, x in enumerate(weights)
+            if type(x) is torch.Tensor and x.ndim == 1 and x.dtype in _STATISTICS and x.is_cpu
+        ]
+        self._state, self._bytes = self._state_of(weights), self._bytes_of(weights)
 
     def __call__(self, *weights: torch.Tensor) -> bool:
         same = all(x is reference() for x, reference in zip(weights, self._references, strict=True))
-        return not same or self._state_of(weights) != self._state
+        if not same or self._state_of(weights) != self._state:
+            return True
+        return bool(self._statistics) and not self._bytes.equal(self._bytes_of(weights))
+
+    def _bytes_of(self, weights: Sequence[torch.Tensor]) -> torch.Tensor:
+        vectors = [weights[position] for position in self._statistics] or [torch.empty(0)]
+        with torch_internals.without_autocast():
+            return torch.cat(vectors).view(torch.uint8)
 
     @staticmethod
     def _state_of(weights: Sequence[torch.Tensor]) -> Any:

@@ -1,5 +1,7 @@
 """Makes a compiled backward a node of torch's autograd graph."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, Symbol, Tag, Trace
 from thunder_like.ir.printing import with_strides
+from thunder_like.ir.proxies import tensors_in
 from thunder_like.runtime.pipeline import Compilation, checked, compiler_lock
 from thunder_like.runtime.profiling import with_named_regions
 from thunder_like.runtime.replay import Held, Replay
@@ -15,6 +18,7 @@ from thunder_like.transforms.grad import Node
 from thunder_like.transforms.split import without_cotangents
 
 _conform = Symbol("with_strides", with_strides, tags=Tag.EXACT_LAYOUT)
+_address = torch.Tensor.data_ptr
 
 
 class Backward:
@@ -22,7 +26,7 @@ class Backward:
 
     def __init__(self, trace: Trace, node: Node, replay: Replay, compilation: Compilation) -> None:
         self.trace, self.replay = trace, replay
-        self._node, self._compilation = node, compilation
+        self.node, self._compilation = node, compilation
         self._variants: dict[tuple[int, ...], list[Trace]] = {}
         self._latest: tuple[int, ...] = ()
 
@@ -38,7 +42,7 @@ class Backward:
             with compiler_lock.held(), torch_internals.compiler_context():
                 stages = [self.trace]
                 if absent:
-                    stages.append(checked(without_cotangents(self.trace, self._node, absent)))
+                    stages.append(checked(without_cotangents(self.trace, self.node, absent)))
                 stages.append(self._compilation.claim(_accepting_any_layout(stages[-1])))
                 self._variants.setdefault(absent, stages)
         return self._variants[absent]
@@ -47,6 +51,21 @@ class Backward:
         self._latest = absent
         trace = (self._variants.get(absent) or self.stages(absent))[-1]
         return with_named_regions(trace) if torch_internals.is_profiling() else trace.function
+
+    def as_traced(self, saved: list[torch.Tensor], numbers: Sequence[Any]) -> list[torch.Tensor]:
+        """A hook, or an assignment to `.data`, may have put other memory in a saved tensor."""
+        names = [number.name for number in self.trace.groups["numbers"]]
+        layouts = eval(self._layouts, {"math": math, **dict(zip(names, numbers, strict=True))})
+        proxies = tensors_in(self.trace.groups["saved"])
+        for x, like, (shape, _) in zip(saved, proxies, layouts, strict=True):
+            if (x.shape, x.dtype, x.device) != (shape, like.dtype, like.device):
+                raise RuntimeError("a saved tensor's shape, dtype or device has changed")
+        return [with_strides(x, strides) for x, (_, strides) in zip(saved, layouts, strict=True)]
+
+    @functools.cached_property
+    def _layouts(self) -> Any:
+        layouts = [(x.shape, x.strides) for x in tensors_in(self.trace.groups["saved"])]
+        return compile(repr(layouts), "<layouts of saved tensors>", "eval")
 
 
 def _accepting_any_layout(backward: Trace) -> Trace:
@@ -73,14 +92,13 @@ class Compiled(torch.autograd.Function):
     ) -> Any:
         backward, (saved, numbers), outputs, context.held = call
         context.materialize_grads, context.to_save = False, saved
-        # A hook may hand a saved tensor back with other strides.
-        strides = [x.stride() for x in saved] if torch_internals.has_saved_tensor_hooks() else None
-        context.call = backward, bool(saved), numbers, strides
+        addresses = None if torch_internals.has_saved_tensor_hooks() else [*map(_address, saved)]
+        context.call = backward, bool(saved), numbers, addresses
         return outputs
 
     @staticmethod
     def backward(context: Any, *given: Any) -> Any:
-        backward, has_saved, numbers, strides = context.call
+        backward, has_saved, numbers, addresses = context.call
         saved = list(context.saved_tensors) if has_saved else []
         absent: tuple[int, ...] = ()
         is_plain = not torch.is_grad_enabled()
@@ -89,13 +107,13 @@ class Compiled(torch.autograd.Function):
                 absent += (position,)
             elif not torch_internals.has_plain_memory(x):
                 is_plain = False
-        if not is_plain:
+        if not is_plain or (absent and not backward.node.can_drop_cotangents):
             return None, *backward.replay.gradients(context.held, given)
         if has_saved and not torch_internals.is_graph_retained():
             context.maybe_clear_saved_tensors()
             context.held = None
-        if strides is not None:
-            saved = list(map(with_strides, saved, strides))
+        if addresses != [*map(_address, saved)]:
+            saved = backward.as_traced(saved, numbers)
         function = backward.function(absent)
         if not torch_internals.is_any_autocast_enabled():
             return None, *function(saved, list(numbers), list(given))

@@ -1,4 +1,4 @@
-"""The backward for `create_graph=True`, and for cotangents that kernels cannot read.
+"""The backward for `create_graph=True`, and for cotangents that the compiled one cannot take.
 
 Saved intermediates have no history, so the node's forward is run again under eager autograd, from
 the same inputs and random state, and autograd differentiates that.

@@ -95,7 +95,8 @@ class _Walk:
             source = line.inputs[0]
             is_idle = line.symbol in _RESHAPES or line.symbol in _COPIES
             is_idle |= line.symbol is structure.keep_history and not self.has_gradients
-            is_idle |= converts and line.symbol is aten._to_copy.default
+            if converts and line.symbol is aten._to_copy.default:  # a narrower dtype would show
+                is_idle = {source.dtype, x.dtype} <= {torch.float32, self.line.outputs[0].dtype}
             if not (is_idle and _has_same_matrices(source, x) and source.dtype in _PRECISIONS):
                 break
             x = source

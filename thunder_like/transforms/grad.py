@@ -7,6 +7,7 @@ are cut into nodes: one ends wherever a returned tensor also feeds later work, a
 work is kept apart. The forward still runs as one program.
 """
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -14,9 +15,11 @@ from thunder_like.ir import BoundSymbol, Shape, TensorProxy, Trace, builder, bui
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import contiguous_strides, is_dense
 from thunder_like.ops import aten
+from thunder_like.ops.custom_gradient import with_backward
 from thunder_like.ops.derivatives import gradients_of
 from thunder_like.transforms.pullback import reached_from
-from thunder_like.transforms.rewrite import live_lines
+from thunder_like.transforms.rewrite import descendants, live_lines
+from thunder_like.transforms.simplify import reads_values
 
 
 @dataclass(eq=False)
@@ -28,6 +31,19 @@ class Node:
     outputs: list[TensorProxy]
     cotangents: list[TensorProxy]  # inputs of the joint trace, one for each output
     reaches: list[set[int]]  # for each input, the outputs that its gradient comes from
+
+    @functools.cached_property
+    def can_drop_cotangents(self) -> bool:
+        """Whether all that is computed from absent cotangents is absent, and nothing else is."""
+        custom = [line for line in self.lines if line.symbol is with_backward]
+        return all(_follows_one_cotangent(line) for line in custom)
+
+
+def _follows_one_cotangent(custom: BoundSymbol) -> bool:
+    """A user's backward need not be linear. It gets zeros for some cotangents, or is not run."""
+    backward = custom.args[-1].trace
+    following = descendants(filter(reads_values, backward.lines), backward.inputs[:1])
+    return len(custom.outputs) == 1 and following.issuperset(tensors_in(backward.output))
 
 
 def dense_strides(x: TensorProxy) -> Shape:

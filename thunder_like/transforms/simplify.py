@@ -166,6 +166,10 @@ _FILLS: dict[Symbol, Callable[..., Any]] = {
 }
 
 
+def reads_values(line: BoundSymbol) -> bool:
+    return line.symbol not in _FILLS
+
+
 @_rule(*_FILLS)
 def _fill_without_operand(line: BoundSymbol, producers: Producers) -> Any:
     return structure.filled_like(line.output, _FILLS[line.symbol](*line.args))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace, building
 from thunder_like.ir.proxies import proxies_in, tensors_in
 from thunder_like.ir.symbols import substitute
-from thunder_like.ops import structure
+from thunder_like.ops import attention, structure
 from thunder_like.transforms.edges import own_memory
 from thunder_like.transforms.grad import Node, dense_strides
 from thunder_like.transforms.rewrite import cone, descendants, free_proxies, live_lines
@@ -22,7 +22,10 @@ def forward_lines(joint: Trace, nodes: Sequence[Node]) -> list[BoundSymbol]:
 def read_by_backward(joint: Trace, nodes: Sequence[Node]) -> set[TensorProxy]:
     """The memory that the backward reads if it recomputes nothing, which is what eager saves."""
     forward = set(forward_lines(joint, nodes))
-    return {joint.storage(x) for line in joint.lines if line not in forward for x in line.inputs}
+    later = [line for line in joint.lines if line not in forward]
+    # Attention that was spelt out saves its weights in eager, not its mask and its result.
+    later = [line for line in later if line.symbol is not attention.general_backward]
+    return {joint.storage(x) for line in later for x in line.inputs}
 
 
 def are_separable(joint: Trace, nodes: Sequence[Node]) -> bool:
@@ -82,12 +85,14 @@ def _each_after_its_operand(
     lines: Sequence[BoundSymbol], copies: Sequence[BoundSymbol]
 ) -> list[BoundSymbol]:
     """A copy next to the line that makes or first reads its operand is fused with that line."""
-    waiting = {copy.inputs[0]: copy for copy in copies}
+    waiting: dict[TensorProxy, list[BoundSymbol]] = {}
+    for copy in copies:
+        waiting.setdefault(copy.inputs[0], []).append(copy)
     merged = []
     for line in lines:
         merged.append(line)
-        merged += [waiting.pop(x) for x in (*line.inputs, *line.outputs) if x in waiting]
-    return merged + list(waiting.values())
+        merged += [copy for x in (*line.inputs, *line.outputs) for copy in waiting.pop(x, ())]
+    return merged + [copy for rest in waiting.values() for copy in rest]
 
 
 def _backward(
@@ -108,7 +113,8 @@ def _backward(
         layouts = [dense_strides(x) for x in node.inputs]
         output = tuple(own_memory(trace, gradients, layouts, shared=given))
     lines = _each_after_its_operand(lines, built.lines)
-    free = free_proxies(lines, (output, [x.variables for x in node.cotangents]))
+    arriving = [*node.cotangents, *tensors_in(free_proxies(lines, output))]
+    free = free_proxies(lines, (output, [x.variables for x in arriving]))
     groups: dict[str, list[Proxy]] = {
         "saved": [x for x in free if type(x) is TensorProxy and x not in given],
         "numbers": [x for x in free if type(x) is not TensorProxy],
@@ -126,7 +132,9 @@ def _recomputed_late(
 ) -> list[BoundSymbol]:
     """Move each line that needs no cotangent to just before its first use, to keep memory low."""
     position = {line: index for index, line in enumerate(lines)}
-    waiting = {x: n for n in lines if later.isdisjoint(n.inputs) for x in n.outputs if x not in saved}
+    waiting = {
+        x: n for n in lines if later.isdisjoint(n.inputs) for x in n.outputs if x not in saved
+    }
     ordered: dict[BoundSymbol, None] = {}
     for line in [*(n for n in lines if not later.isdisjoint(n.inputs)), *lines]:
         found, stack = set(), [line]
