@@ -316,6 +316,17 @@ check = torch._check
 HIDING_WRAPPER = torch._compile._disable_dynamo(len).__code__
 
 
+def without_dynamo_tagging(function: Any) -> Any:
+    """Once it has run, Dynamo wraps `Module.__init__` and `__setstate__` to date new modules.
+
+    Return the method that such a wrapper calls, and None for any other Python function.
+    """
+    is_wrapper = function.__globals__.get("__name__") == "torch._dynamo.mutation_guard"
+    if is_wrapper and function.__code__.co_freevars in (("init",), ("setstate",)):
+        return function.__closure__[0].cell_contents
+    return None
+
+
 def is_boxed_number(placeholder: Any) -> bool:
     """Whether an input of Dynamo's graph is a tensor that it made to hold a Python number."""
     return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))

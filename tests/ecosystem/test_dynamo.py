@@ -86,6 +86,14 @@ def test_a_custom_backward_is_kept():
     assert "cpu" in explain(backend.graphs[0]).shares
 
 
+def test_jit_still_makes_modules_once_dynamo_has_patched_them():
+    torch.compile(lambda x: x + 1, backend="thunder_like")(torch.ones(2))
+    model, x = nn.Sequential(nn.Tanh(), nn.Sigmoid()), torch.randn(3)
+    jitted = thunder_like.jit(lambda x: model[:1](x), fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(jitted(x), x.tanh())
+
+
 def test_a_mode_is_refused():
     compiled = torch.compile(lambda x: x + 1, backend="thunder_like", mode="max-autotune")
     with pytest.raises(Exception, match="thunder_like has no mode 'max-autotune'"):

@@ -143,13 +143,15 @@ def test_values_and_strides_that_matter_are_kept(path, run_here, size):
     assert fault.is_confirmed and path.with_suffix(".pt").exists() == (size == 400)
 
 
-def test_a_wrong_write_is_seen(path, run_here):
-    def step(weight, gradient):
-        weight.sub_(gradient.tanh())
-
-    chain = [Replacing(aten.tanh.default, skewed_tanh)]
-    fault = minify(step, torch.randn(5), torch.randn(5), executors=chain, path=path)
-    assert operators(fault) == ["tanh"] and fault.is_confirmed
+def test_an_optimizer_step_is_made_once_and_searched(path, run_here):
+    weight = nn.Parameter(torch.randn(5))
+    weight.grad = torch.randn(5)
+    optimizer = torch.optim.Adam([weight])
+    optimizer.step()
+    chain = [Replacing(aten.sqrt.default, torch.abs)]
+    fault = minify(optimizer.step, executors=chain, path=path)
+    assert operators(fault) == ["sqrt"] and fault.is_confirmed
+    assert optimizer.state[weight]["step"] == 2
 
 
 def test_a_failure_of_the_passes_is_not_an_executors(path, run_here, monkeypatch):

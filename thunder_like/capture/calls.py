@@ -62,6 +62,9 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
     if kind is types.FunctionType and function.__code__ is torch_internals.HIDING_WRAPPER:
         _pin(tracer, function)
         return tracer.call(get_attribute(tracer, function, "__wrapped__"), args, kwargs)
+    if kind is types.FunctionType and (inner := torch_internals.without_dynamo_tagging(function)):
+        _pin(tracer, function)
+        return tracer.call(tracer.outside.trust(inner).value, args, kwargs)
     if is_torch_operation(function):
         _pin(tracer, function)
         try:

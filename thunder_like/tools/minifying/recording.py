@@ -8,7 +8,8 @@ import torch
 
 from thunder_like.executors.base import Context, Executor
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
-from thunder_like.ir.proxies import tensors_in
+from thunder_like.ir.numbers import hint
+from thunder_like.ir.proxies import map_leaves, tensors_in
 from thunder_like.jitting import compiler_of, jit
 from thunder_like.ops import prims
 from thunder_like.ops.structure import copy_span
@@ -73,7 +74,17 @@ def _made_up(x: Any) -> torch.Tensor:
     return filled(values if x.dtype.is_floating_point else values.zero_(), x.strides, x.device)
 
 
+def _with_fixed_numbers(trace: Trace) -> Trace:
+    """Even without symbolic sizes a trace may take numbers, such as an optimizer's step count."""
+    lines = [
+        replace(line, args=map_leaves(hint, line.args), kwargs=map_leaves(hint, line.kwargs))
+        for line in trace.lines
+    ]
+    return trace.derive(trace.stage, lines, inputs=tensors_in(trace.inputs))
+
+
 def _evaluated(trace: Trace, given: dict[TensorProxy, torch.Tensor]) -> Recording:
+    trace = _with_fixed_numbers(trace)
     lines = [
         replace(line, symbol=prims.relayout, args=(line.args[1], line.output.strides))
         if line.symbol is prims.write
