@@ -47,7 +47,7 @@ class Tag(enum.Flag):
     MAY_RAISE = enum.auto()  # can fail for some tensor values, as an index out of range does
     EFFECT = enum.auto()  # must run, in order, even if its results are unused
     EXACT_LAYOUT = enum.auto()  # `function` is sure to return the strides that `infer` gives
-    CONSTANT = enum.auto()  # gives the same tensor on every call, which must not be written or escape
+    CONSTANT = enum.auto()  # gives one tensor on every call, which must not be written or escape
 
 
 @dataclass(eq=False)
