@@ -263,6 +263,7 @@ MODULE_CALL = torch.nn.Module.__call__
 MODULE_CALL_PARTS = {
     name: getattr(torch.nn.Module, name) for name in ("_call_impl", "_compiled_call_impl")
 }
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 

@@ -1,8 +1,10 @@
-"""A short way through `Module.__call__`, for the usual case that there are no hooks."""
+"""Short ways through `Module.__call__` and `Module.__getattr__`, which leave fewer guards."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from thunder_like import torch_internals
 from thunder_like.capture import ambient, polyfills
@@ -40,3 +42,23 @@ def _call_module(tracer: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> A
     if type(forward) is Frame:
         return tracer.call(polyfills.call_forward, (module, args, kwargs), {})
     return tracer.call(forward, args, kwargs)
+
+
+@handles(torch.nn.Module.__getattr__)
+def _get_member(tracer: Tracer, module: Any, name: Any) -> Any:
+    """Torch keeps a name in only one of a module's tables, so the others need no guard."""
+    namespace = tracer.outside.dict_of(module)
+    known = tracer.outside.find(namespace)
+    if known is None or type(name) is not str:
+        return DECLINED
+    tables = {key: namespace.get(key) for key in torch_internals.MODULE_TABLES}
+    for key, table in tables.items():
+        is_changed = tracer.mappings.has_written(namespace, key) or tracer.mappings.has_written(
+            table
+        )
+        if type(table) is not dict or is_changed:
+            return DECLINED
+        if name in table and not any(map(tracer.mappings.has_written, tables.values())):
+            source = known.reaching(f"{known.name}[{key!r}][{name!r}]", f".{name}")
+            return tracer.outside.load(table[name], source)
+    return DECLINED
