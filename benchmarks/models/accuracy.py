@@ -46,9 +46,7 @@ def measure(job: Job) -> dict[str, Any]:
     module, tolerance = model.module, job.settings.tolerance.get(job.precision, 0.0)
     *warm_ups, batch_size = steps.batch_sizes(job, model)
     eager = steps.Step(job, copy.deepcopy(module))
-    exact = steps.Step(
-        dataclasses.replace(job, precision="float32"), copy.deepcopy(module).double()
-    )
+    exact, dtype = _reference(job, model)
     compiled = backends.compile_module(job, module, model.draw(warm_ups[0]))
     step = steps.Step(job, module, compiled)
     for size in warm_ups:
@@ -60,7 +58,7 @@ def measure(job: Job) -> dict[str, Any]:
         for other in (eager, exact):
             for buffer, current in zip(other.module.buffers(), module.buffers(), strict=True):
                 buffer.copy_(current)
-        want = _results(exact, steps.cast(inputs, torch.float64))
+        want = _results(exact, steps.cast(inputs, dtype))
         baseline = _results(eager, inputs)
         verdicts.append(_worst_of_ranks(job, judge(_results(step, inputs), baseline, want)))
 
@@ -73,7 +71,21 @@ def measure(job: Job) -> dict[str, Any]:
     elif status == "pass" and not segments and job.backend != "eager":
         status = "not_compiled"
     counts = {"batch_size": batch_size, "segments": segments, "draws": len(verdicts)}
+    fields["reference"] = str(dtype).removeprefix("torch.")
     return {"status": status, "tolerance": tolerance, **counts, **fields}
+
+
+def _reference(job: Job, model: Model) -> tuple[steps.Step, torch.dtype]:
+    """In float64, unless the model calls an operator that has no kernel for it."""
+    module, dtype = copy.deepcopy(model.module).double(), torch.float64
+    args, kwargs = steps.cast(model.draw(model.batch_size), dtype)
+    try:
+        with torch.no_grad():
+            module(*args, **kwargs)
+    except RuntimeError as error:
+        print(f"The reference is float32, since in float64: {error}")
+        module, dtype = module.float(), torch.float32
+    return steps.Step(dataclasses.replace(job, precision="float32"), module), dtype
 
 
 def write_reproducer(job: Job, path: Path, isolated: bool) -> dict[str, Any]:

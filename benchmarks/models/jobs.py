@@ -52,6 +52,7 @@ class Row:
     status: str
     batch_size: int | None = None
     segments: int | None = None
+    reference: str = ""
     error: float | None = None
     eager_error: float | None = None
     tolerance_needed: float | None = None

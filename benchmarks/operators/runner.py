@@ -155,8 +155,8 @@ def ranking(rows: Sequence[Row]) -> str:
             totals[row.operator]["lost_us"] += row.lost_us
             for column in columns[1:]:
                 totals[row.operator][column] += row.count * (getattr(row, column) or float("nan"))
-    table = [("operator", "calls", "lost ms", "eager ms", "thunder_like ms", "torch.compile ms")]
+    table = [["operator", "calls", "lost ms", "eager ms", "thunder_like ms", "torch.compile ms"]]
     for operator, total in sorted(totals.items(), key=lambda item: -item[1]["lost_us"]):
         times = [f"{total[column] / 1e3:.2f}".replace("nan", "-") for column in columns]
-        table.append((operator, f"{total['calls']:.0f}", *times))
+        table.append([operator, f"{total['calls']:.0f}", *times])
     return aligned(table)

@@ -47,9 +47,16 @@ def test_accuracy(run, tmp_path, capsys, flags):
     assert [row["mode"] for row in rows] == ["inference", "training"]
     for row in rows:
         assert (row["status"], row["segments"], row["batch_size"]) == ("pass", "1", "6")
+        assert row["reference"] == "float64"
         assert (float(row["error"]) > 1e-3) == ("--precision" in flags)
     assert "[2/2] torchbench/plain training thunder_like: pass" in capsys.readouterr().out
     assert len(ElementTree.parse(tmp_path / "accuracy.svg").findall("{*}rect")) == 2
+
+
+def test_a_model_that_cannot_run_in_float64_is_compared_with_float32(run, tmp_path):
+    text = "torchbench: {defaults: {arguments: {only_float32: true}, tolerance: {float32: 1e-4}}}"
+    (row,) = run("--accuracy", *PLAIN, *settings(tmp_path, text))
+    assert (row["reference"], row["eager_error"]) == ("float32", "0")
 
 
 def test_a_wrong_executor_fails_unless_it_gets_the_tolerance_that_it_needs(run, tmp_path):
