@@ -55,6 +55,44 @@ def test_unused_result_beside_a_backward_that_is_not_linear(function):
     assert_like_eager(scenario, fullgraph=True)
 
 
+class PartlyConstant(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(context, gradient):
+        (x,) = context.saved_tensors
+        with torch.no_grad():
+            factor = 3 * x
+        return gradient * factor * x
+
+
+def test_no_grad_in_a_backward_holds_for_the_second_derivative():
+    def scenario(jit):
+        (x,), function = leaves(1, 3), jit(lambda x: PartlyConstant.apply(x.sin()).sum())
+        for _ in range(2):
+            torch.autograd.grad(function(x), x, create_graph=True)[0].sum().backward()
+        return x.grad
+
+    assert compiled_lines(assert_like_eager(scenario))
+
+
+@pytest.mark.parametrize(
+    "table", [torch.ones_like, lambda x: x[:1].expand(3), lambda x: x[:1], lambda x: x[:1] > 0]
+)
+def test_bad_index_into_equal_elements_raises(table):
+    def scenario(jit):
+        function, x = jit(lambda x, index: table(x)[index] * 2), torch.randn(3)
+        result = function(x, torch.tensor([0, -1]))
+        with pytest.raises(IndexError):
+            function(x, torch.tensor([0, 3]))
+        return result
+
+    assert_like_eager(scenario, fullgraph=True)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_data_is_replaced_between_the_forward_and_the_backward(dynamic):
     def scenario(jit):

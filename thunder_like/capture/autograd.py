@@ -260,6 +260,8 @@ def _is_code(value: Any) -> bool:
 
 def _forbid_late_reads(tracer: Tracer, function: Any, args: Sequence[Any], result: Any) -> None:
     """Guards run before the forward, and so cannot tell what the backward will find."""
+    if function is torch_internals.set_grad_enabled or function is torch.is_grad_enabled:
+        raise Unsupported("its backward uses the grad mode, which `create_graph=True` changes")
     for value in args:
         if is_tensor(value) or type(value) is tuple or not (known := tracer.outside.find(value)):
             continue

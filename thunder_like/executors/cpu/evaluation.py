@@ -164,7 +164,11 @@ def _flip(scope: Evaluator, line: Any, at: Position, x: TensorProxy, dims: Any) 
 @_rule(prims.gather)
 def _gather(scope: Evaluator, line: Any, at: Position, x: Any, dim: int, index: Any) -> Node:
     checked = expressions.node("checked", torch.int64, (scope.read(index, at),), x.shape[dim])
-    return scope.read(x, _replaced(at, dim, expressions.make_index({checked: 1})))
+    value = scope.read(x, _replaced(at, dim, expressions.make_index({checked: 1})))
+    if checked in expressions.walk([value]):
+        return value
+    # Every index gives this value, but a bad one must still raise.
+    return expressions.apply("where", expressions.apply("eq", checked, checked), value, value)
 
 
 @_rule(prims.reshape)
