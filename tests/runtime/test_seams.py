@@ -93,6 +93,19 @@ def test_bad_index_into_equal_elements_raises(table):
     assert_like_eager(scenario, fullgraph=True)
 
 
+def test_one_hot_checks_its_classes():
+    def scenario(jit):
+        function = jit(lambda labels, count: F.one_hot(labels, num_classes=count))
+        for bad in (-1, 3):
+            with pytest.raises(RuntimeError):
+                function(torch.tensor([0, bad]), 3)
+        shapes = [(2,), (4,), (2, 3), (), (0,)]
+        found = [function(torch.randint(3, s), 3 + n) for n, s in enumerate(shapes)]
+        return found, function(torch.tensor([[0, 1], [2, 1]]).t(), 3).stride()
+
+    assert_like_eager(scenario, fullgraph=True)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_data_is_replaced_between_the_forward_and_the_backward(dynamic):
     def scenario(jit):

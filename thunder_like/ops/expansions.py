@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from thunder_like.ops.convolution import looks_channels_last
 from thunder_like.ops.recording import unwrap
-from thunder_like.ops.registry import aten, expansion
+from thunder_like.ops.registry import SUBSTITUTES, aten, expansion
 from thunder_like.ops.terms import FLOATS
 
 
@@ -48,6 +48,17 @@ def _channel_shuffle(x: torch.Tensor, groups: int) -> Any:
         return NotImplemented
     split = groups, x.shape[1] // groups, *x.shape[2:]
     return _regrouped(x, split, (1, 0, *range(2, x.ndim)), x.shape[1:])
+
+
+def _one_hot(input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
+    """Torch skips its check of the classes for tensors without data. Looking them up checks."""
+    if input.dtype == torch.int64 and num_classes > 0:
+        classes = torch.arange(num_classes, device=input.device)
+        input = classes.index_select(0, input.reshape(-1)).view(input.shape)
+    return F.one_hot(input, num_classes)
+
+
+SUBSTITUTES[F.one_hot] = _one_hot
 
 
 @expansion(aten.glu.default)

@@ -130,7 +130,7 @@ def expansion(*symbols: Symbol) -> Callable[[Rule], Rule]:
     return register
 
 
-# Torch functions that would turn symbolic sizes into constants, and what is called instead.
+# Torch functions that would fix symbolic sizes or skip a check, and what is called instead.
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 
 
