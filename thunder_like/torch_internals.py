@@ -22,6 +22,8 @@ set_conjugate_bit = torch._C._set_conj
 no_torch_function = torch._C._disabled_torch_function_impl
 without_current_modes = _python_dispatch._disable_current_modes
 python_dispatcher = torch._C._EnablePythonDispatcher
+# In older releases, only the Python version of `matmul` takes symbolic sizes.
+NEEDS_PYTHON_COMPOSITES = torch.torch_version.TorchVersion(torch.__version__) < (2, 14)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

@@ -169,6 +169,15 @@ def test_extreme_constants(value):
         validate(fusion, inputs, region(*inputs))
 
 
+def test_the_variance_over_an_expanded_axis():
+    def case(x, y, n, f):
+        return prims.var_mean(prims.broadcast(x, (n, 3, 6)), [1, 2])
+
+    region, fusion = build(case, torch.float32, True)
+    inputs = draw_inputs(torch.float32, 4, True)
+    validate(fusion, inputs, region(*inputs))
+
+
 def _layouts():
     for order in itertools.permutations(range(3)):
         dense = torch.empty_permuted((4, 6, 8), order)

@@ -85,11 +85,14 @@ class Translator:
         self.definition, self.operations = definition, definition.ops
         self.inputs: list[Proxy] = []  # the tensors and number expressions to launch it with
         self.values: dict[Proxy, Any] = {}
+        self.expanded: set[TensorProxy] = set()  # those that may repeat along an axis
 
     def add_input(self, x: TensorProxy) -> None:
         value = self.definition.define_tensor(**layout_of(x)._asdict(), dtype=_data_type(x.dtype))
         self.inputs.append(x)
         self.values[x] = value
+        if any(same(stride, 0) for stride in x.strides):
+            self.expanded.add(x)
         for dim, size in enumerate(x.shape):
             if isinstance(size, NumberProxy) and size not in self.values:
                 self.values[size] = value.size(dim)
@@ -102,6 +105,9 @@ class Translator:
 
     def translate(self, line: BoundSymbol) -> None:
         result = _RULES[line.symbol](self, line, *line.args, **line.kwargs)
+        combine = all if line.symbol in _ELEMENTWISE else any
+        if line.symbol is prims.broadcast or combine(x in self.expanded for x in line.inputs):
+            self.expanded.update(line.outputs)
         results = result if isinstance(result, tuple) else (result,)
         for x, value in zip(line.outputs, results, strict=True):
             self.values[x] = self.converted(value, x.dtype)
@@ -244,4 +250,7 @@ def _reduce(scope: Translator, line: BoundSymbol, x: TensorProxy, dims: Sequence
 @_rule(prims.var_mean)
 def _var_mean(scope: Translator, line: BoundSymbol, x: TensorProxy, dims: Sequence[int]) -> Any:
     wide = scope.converted(scope.values[x], wide_dtype(x.dtype))
+    if x in scope.expanded:  # nvFuser would sum an expanded axis once, and divide by its size
+        ones = _full(scope, line, x.shape, 1, x.dtype, x.device)
+        wide = scope.operations.mul(wide, ones)
     return tuple(scope.operations.var_mean(wide, list(dims), correction=0))

@@ -120,6 +120,14 @@ class Recorder(torch_internals.DispatchMode):
             if writes != [wrapper.alias.root.writes for wrapper in wrappers]:
                 raise
         del builder().lines[count:]
+        if torch_internals.NEEDS_PYTHON_COMPOSITES:
+            try:
+                with self, torch_internals.python_dispatcher():
+                    return function(*args, **kwargs)
+            except Exception:
+                if writes != [wrapper.alias.root.writes for wrapper in wrappers]:
+                    raise
+            del builder().lines[count:]
         for wrapper in symbolic:
             like = _placed(wrapper)
             like.set_layout(*map_leaves(specialize, (like.shape, like.strides, like.offset)))
@@ -261,6 +269,13 @@ class Recorder(torch_internals.DispatchMode):
         """Autograd detaches all that it saves, so the line is left until the result is read."""
         (source,) = args
         return wrap(unwrap(source), Alias(None, source.alias, (aten.detach.default, ()), False))
+
+    def _plain_sizes(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Older releases ask this when C++ needs the sizes of a wrapper that was ever symbolic."""
+        shape = _placed(args[0]).shape
+        if not all(isinstance(size, int) for size in shape):
+            raise RuntimeError("an operator cannot take symbolic sizes")
+        return shape
 
     def _reshape_alias(self, operator: Any, args: Any, kwargs: Any) -> Any:
         return self._call(_ops.view.default, *args[:2])
@@ -414,6 +429,7 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys(_SPLITS, Recorder._unsafe_split),
     _ops.lift_fresh.default: Recorder._lift,
     _ops.detach.default: Recorder._detach,
+    _ops.size.default: Recorder._plain_sizes,
     _ops._reshape_alias.default: Recorder._reshape_alias,
     _ops.resize_.default: Recorder._resize,
     _ops.resize_as_.default: Recorder._resize,
