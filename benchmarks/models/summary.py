@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import html
-import itertools
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 
+from benchmarks.charts import COLOURS, Bar, bar_chart
 from benchmarks.models.jobs import Row
 from benchmarks.models.settings import BACKENDS
 from benchmarks.tables import aligned
 
-_COLOURS = dict(zip(BACKENDS, ("#999999", "#0072b2", "#e69f00", "#009e73"), strict=True))
-_LABEL_WIDTH, _BAR_WIDTH, _VALUE_WIDTH, _PITCH = 400, 400, 110, 18
+_COLOURS = dict(zip(BACKENDS, COLOURS, strict=True))
 
 
 def describe(row: Row) -> str:
@@ -57,32 +55,19 @@ def chart(rows: Sequence[Row]) -> str:
     is_timed = any(row.speedup for row in rows)
     values = [row.speedup if is_timed else _tolerance_used(row) for row in rows]
     title = "Speed-up over eager" if is_timed else "Tolerance needed, over that allowed"
-    scale = _BAR_WIDTH / (max(1.0, *filter(None, values)) if is_timed else 2.0)
-    height = _PITCH * (len(rows) + 3)
-    shapes = [_text(_LABEL_WIDTH, _PITCH, title)]
-    for y, row, value in zip(itertools.count(2 * _PITCH, _PITCH), rows, values):
-        length = min(_BAR_WIDTH, (value or 0) * scale)
-        label = f"{row.suite}/{row.model}, {row.mode}, {row.backend}"
-        caption = row.status if value is None or row.status != "pass" else f"{value:.2f}"
-        shapes += [
-            _text(_LABEL_WIDTH - 6, y + 12, label, "end"),
-            f'<rect x="{_LABEL_WIDTH}" y="{y}" width="{length:.1f}" height="{_PITCH - 3}" '
-            f'fill="{_COLOURS[row.backend]}"/>',
-            _text(_LABEL_WIDTH + length + 4, y + 12, caption),
-        ]
-    one = f"M{_LABEL_WIDTH + scale:.1f} {1.5 * _PITCH}V{height - _PITCH}"
-    shapes.append(f'<path d="{one}" stroke="black" stroke-dasharray="3"/>')
-    size = f'width="{_LABEL_WIDTH + _BAR_WIDTH + _VALUE_WIDTH}" height="{height}"'
-    style = "font: 12px sans-serif; background: white"
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} style="{style}">'
-    return "\n".join([opening, *shapes, "</svg>\n"])
+    bars = [
+        Bar(
+            f"{row.suite}/{row.model}, {row.mode}, {row.backend}",
+            value or 0,
+            row.status if value is None or row.status != "pass" else f"{value:.2f}",
+            _COLOURS[row.backend],
+        )
+        for row, value in zip(rows, values, strict=True)
+    ]
+    return bar_chart(title, bars, max([1.0, *filter(None, values)]) if is_timed else 2.0)
 
 
 def _tolerance_used(row: Row) -> float | None:
     if row.tolerance_needed is None or not row.tolerance:
         return None
     return row.tolerance_needed / row.tolerance
-
-
-def _text(x: float, y: float, content: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.1f}" y="{y}" text-anchor="{anchor}">{html.escape(content)}</text>'
