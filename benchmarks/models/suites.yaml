@@ -31,7 +31,7 @@ torchvision:  # one of each family of classifiers
     vit_b_32:
       small: {arguments: {image_size: 64}}
     maxvit_t:
-      small: {arguments: {input_size: [64, 64], partition_size: 2}}
+      small: {batch_size: 1, size: 224}  # its windows fit no smaller image
     resnet50:
     resnext50_32x4d:
 
