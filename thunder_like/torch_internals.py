@@ -23,7 +23,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 without_current_modes = _python_dispatch._disable_current_modes
 python_dispatcher = torch._C._EnablePythonDispatcher
 # In older releases, only the Python version of `matmul` takes symbolic sizes.
-NEEDS_PYTHON_COMPOSITES = torch.torch_version.TorchVersion(torch.__version__) < (2, 14)
+NEEDS_PYTHON_COMPOSITES = torch.__version__ < "2.14"  # it compares as a version
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

@@ -1,4 +1,4 @@
-"""Autograd: each function takes `jit`, and returns what must equal eager's."""
+"""Autograd: each case takes `jit`, and returns what is compared."""
 
 import torch
 import torch.nn.functional as F

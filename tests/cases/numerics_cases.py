@@ -1,4 +1,4 @@
-"""Numbers, layouts, copies and errors: each function takes `jit`, and returns what must equal eager's."""
+"""Numbers, layouts, copies and errors: each case takes `jit`, and returns what is compared."""
 
 import copy
 import gc

@@ -1,4 +1,4 @@
-"""State, effects and control flow: each function takes `jit`, and returns what must equal eager's."""
+"""State, effects and control flow: each case takes `jit`, and returns what is compared."""
 
 import collections
 import contextlib
