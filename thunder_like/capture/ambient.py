@@ -98,8 +98,9 @@ class Modes:
         """Return the previous value."""
         before = natively(_SETTINGS[setter], *args[:-1])
         natively(setter, *args)
-        if setter is torch.set_autocast_dtype:
-            torch.clear_autocast_cache()  # it would hand out casts to the previous dtype
+        # It would hand out casts to the previous dtype, or in torch 2.10 casts with no history.
+        if setter in (torch.set_autocast_dtype, torch_internals.set_grad_enabled):
+            torch.clear_autocast_cache()
         self._originals.setdefault((setter, *args[:-1]), before)
         return before
 
