@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling uses one core, so two processes share the work. Their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-nvfuser test-interpreters lint
+.PHONY: demo test test-slow test-long test-nvfuser test-interpreters lint
 
 demo: .venv/.demo
 	$(BIN)/python -m benchmarks.demo
@@ -12,7 +12,10 @@ test: .venv/.test
 	$(PYTEST) -m "not slow"
 
 test-slow: .venv/.test
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not long"
+
+test-long: .venv/.test
+	$(PYTEST) -m long
 
 test-nvfuser:
 	bash .ci/nvfuser

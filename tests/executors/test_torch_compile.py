@@ -95,6 +95,7 @@ _TRAINING = {
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", _TRAINING)
 def test_inductor_trains_to_eagers_results(name):
     make, loss_of, tolerance = _TRAINING[name]

@@ -8,7 +8,7 @@ from tests.models.comparing import assert_one_accurate_trace
 timm = pytest.importorskip("timm")
 torchvision = pytest.importorskip("torchvision")
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 TORCHVISION = {
     "alexnet": 64, "convnext_tiny": 32, "densenet121": 32, "efficientnet_b0": 32, "googlenet": 32,
