@@ -39,6 +39,7 @@ def test_trains_and_evaluates_as_one_trace(autocast):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_varying_batch():
     eager = resnet50().double()
     jitted, sizes = thunder_like.jit(copy.deepcopy(eager), fullgraph=True), random.Random(0)

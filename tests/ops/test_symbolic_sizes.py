@@ -12,6 +12,7 @@ from torch import nn
 
 import thunder_like
 from tests.ops.comparing import assert_like_eager, eager_error
+from thunder_like.torch_internals import NEEDS_PYTHON_COMPOSITES
 
 
 def floats(*shape):
@@ -158,6 +159,7 @@ def test_what_torch_cannot_do_with_symbolic_sizes_is_still_one_trace():
         assert_like_eager(compiled, cell, [floats(batch, 4)])
 
 
+@pytest.mark.skipif(NEEDS_PYTHON_COMPOSITES, reason="this torch's symbolic matmul imports sympy")
 def test_common_models_import_neither_sympy_nor_dynamo():
     script = """
 import sys, torch, thunder_like
