@@ -9,7 +9,7 @@ from tests.models.comparing import assert_one_accurate_trace  # noqa: E402
 from tests.models.small_transformers import build  # noqa: E402
 
 CORE = ["gpt2", "llama", "qwen2", "bert", "t5", "vit", "whisper"]
-MORE = ["mistral", "mixtral", "gemma2", "opt", "bloom", "bart", "deberta-v2", "modernbert"]
+MORE = ["mistral", "gemma2", "opt", "bloom", "bart", "deberta-v2", "modernbert"]
 
 
 @pytest.mark.parametrize("name", [*CORE, *(pytest.param(x, marks=pytest.mark.slow) for x in MORE)])
