@@ -27,8 +27,9 @@ def train_step(
 
 
 def excerpt(trace: thunder_like.Trace, count: int = 14) -> str:
-    """The first operations, without the long list of inputs before them."""
-    first, lines = min(trace.listing.origins) - 2, str(trace).splitlines()
+    """The first operations that come from the model, without the long list of inputs."""
+    first = min(number for number, line in trace.listing.origins.items() if line.location) - 2
+    lines = str(trace).splitlines()
     shown = [
         line if len(line) < 120 else line[:116] + " ..." for line in lines[first : first + count]
     ]
