@@ -14,6 +14,7 @@ import torch
 import thunder_like
 from benchmarks.operators.database import Call, TensorSpec, has_bound
 from thunder_like import torch_internals
+from thunder_like.ir.strides import last_offset
 
 aten = torch.ops.aten
 
@@ -57,7 +58,7 @@ def _strides(spec: TensorSpec) -> tuple[int, ...]:
 
 
 def _memory(spec: TensorSpec, is_positive: bool) -> torch.Tensor:
-    reach = sum((size - 1) * step for size, step in zip(spec.shape, _strides(spec), strict=True))
+    reach = last_offset(spec.shape, _strides(spec))
     length = 1 + reach if math.prod(spec.shape) else 0
     if has_bound(spec.dtype) or spec.dtype is torch.bool:
         return torch.randint(spec.bound or 2, (length,), dtype=spec.dtype)

@@ -18,12 +18,13 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.capture import polyfills
-from thunder_like.capture.guards import Guards, Source, Stability, tuple_text
+from thunder_like.capture.guards import Guards, Source, Stability
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, natively
 from thunder_like.capture.pure import NotPlain, Unbuildable, plain
 from thunder_like.capture.values import instance_dict, is_constant, is_tensor, type_of
 from thunder_like.interpreter import NULL, Raised
 from thunder_like.ir import Unsupported
+from thunder_like.ir.printing import tuple_text
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer

@@ -23,12 +23,12 @@ from thunder_like.capture.torch_calls import call_torch
 from thunder_like.capture.values import is_instance, is_singleton, is_tensor
 from thunder_like.interpreter import NULL, semantics
 from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace, Unsupported
+from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ops.custom_gradient import CustomBackward, with_backward
+from thunder_like.ops.layouts import dense_strides
 from thunder_like.ops.recording import computed, resolve, wrap
 from thunder_like.ops.recording.aliasing import tracking
-from thunder_like.transforms.grad import dense_strides
-from thunder_like.transforms.rewrite import live_lines
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer

@@ -18,7 +18,7 @@ from thunder_like.interpreter import NULL
 from thunder_like.interpreter.semantics import class_attribute
 from thunder_like.ir import Location, Names
 from thunder_like.ir.numbers import source as number_source
-from thunder_like.ir.printing import Listing
+from thunder_like.ir.printing import Listing, tuple_text
 
 _HELPERS = {
     "torch": torch,
@@ -207,7 +207,3 @@ def brief(value: Any) -> str:
 
 def _saying(text: str) -> Callable[[dict[str, Any]], str]:
     return lambda names: text
-
-
-def tuple_text(items: Sequence[str]) -> str:
-    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from thunder_like.capture.classes import Classes
-from thunder_like.capture.guards import Source, tuple_text
+from thunder_like.capture.guards import Source
 from thunder_like.capture.outside import Known, Outside
 from thunder_like.capture.sequences import Sequences, load_length, load_members
 from thunder_like.capture.values import SymbolicSize, Varying, is_constant, is_singleton
 from thunder_like.interpreter import NULL, Raised
 from thunder_like.ir import NumberProxy, Unsupported
 from thunder_like.ir.numbers import specialize
+from thunder_like.ir.printing import tuple_text
 
 # Their contents are a module's attributes, as far as paths are concerned.
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")

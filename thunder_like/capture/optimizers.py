@@ -13,8 +13,8 @@ from thunder_like.capture.guards import Source
 from thunder_like.capture.handlers import DECLINED, handles, substitute
 from thunder_like.capture.values import is_tensor
 from thunder_like.ir import BoundSymbol, NumberProxy, Tag, Trace
+from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ops.recording import unwrap
-from thunder_like.transforms.rewrite import free_proxies
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer

@@ -15,9 +15,9 @@ from thunder_like.capture.torch_calls import call_torch
 from thunder_like.ir import BoundSymbol, TensorProxy, Unsupported
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ops import aten, prims, structure
+from thunder_like.ops.layouts import dense_strides
 from thunder_like.ops.recording import computed, wrap
 from thunder_like.ops.recording.aliasing import tracking
-from thunder_like.transforms.grad import dense_strides
 from thunder_like.transforms.pullback import pull_back, reached_from
 
 if TYPE_CHECKING:
@@ -116,8 +116,8 @@ def _owned(gradient: TensorProxy | None, source: TensorProxy) -> Any:
 
 
 def _is_twice_differentiable(line: BoundSymbol) -> bool:
-    is_aten = getattr(line.symbol.operator, "namespace", None) == "aten"
-    return is_aten or line.symbol in (prims.relayout, structure.keep_history) or not line.inputs
+    is_copy = line.symbol in (prims.relayout, structure.keep_history)
+    return line.symbol.is_aten or is_copy or not line.inputs
 
 
 def _tracked(line: BoundSymbol) -> BoundSymbol:

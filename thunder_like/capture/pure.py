@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_like.capture import sequences
-from thunder_like.capture.guards import Source, tuple_text
+from thunder_like.capture.guards import Source
 from thunder_like.capture.handlers import natively
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
@@ -29,6 +29,7 @@ from thunder_like.capture.values import (
 from thunder_like.interpreter import NULL
 from thunder_like.ir import NumberProxy, Unsupported
 from thunder_like.ir.numbers import current, hint, specialize
+from thunder_like.ir.printing import tuple_text
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer

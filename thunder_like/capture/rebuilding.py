@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from thunder_like.capture import mappings, sequences
 from thunder_like.capture.calls import OWN_NAMESPACES
-from thunder_like.capture.guards import Source, tuple_text
+from thunder_like.capture.guards import Source
 from thunder_like.capture.outside import Known
 from thunder_like.capture.pure import Unbuildable
 from thunder_like.capture.values import (
@@ -28,7 +28,7 @@ from thunder_like.capture.values import (
 )
 from thunder_like.interpreter import NULL, UNBOUND, Deferred, Frame, Generator, semantics
 from thunder_like.ir import NumberProxy
-from thunder_like.ir.printing import Listing
+from thunder_like.ir.printing import Listing, tuple_text
 from thunder_like.ops.recording import TracedTensor
 
 if TYPE_CHECKING:

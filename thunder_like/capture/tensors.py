@@ -15,6 +15,8 @@ from thunder_like.capture.guards import Source, Stability
 from thunder_like.capture.outside import Known, Outside
 from thunder_like.ir import NumberProxy, Size, TensorProxy, Unsupported
 from thunder_like.ir.numbers import hint
+from thunder_like.ir.strides import last_offset
+from thunder_like.ops.dtypes import FLOATS
 from thunder_like.ops.recording import Recorder, TracedTensor
 
 
@@ -174,9 +176,7 @@ def _is_parameter(known: Known) -> bool:
 
 
 def _span(tensor: torch.Tensor) -> tuple[Any, int, int]:
-    reach = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    reach = last_offset(tensor.shape, tensor.stride())
     start = tensor.data_ptr()
     return tensor.get_device(), start, start + (reach + 1) * tensor.itemsize
 
@@ -210,9 +210,6 @@ class _OverlapCheck:
         return any(not self._written.isdisjoint(pair) for pair in overlaps(tensors))
 
 
-_STATISTICS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-
-
 class _WeightCheck:
     def __init__(self, weights: list[torch.Tensor]) -> None:
         self._references = list(map(weakref.ref, weights))
@@ -220,7 +217,7 @@ class _WeightCheck:
         self._statistics = [
             position
             for position, x in enumerate(weights)
-            if type(x) is torch.Tensor and x.ndim == 1 and x.dtype in _STATISTICS and x.is_cpu
+            if type(x) is torch.Tensor and x.ndim == 1 and x.dtype in FLOATS and x.is_cpu
         ]
         self._state, self._bytes = self._state_of(weights), self._bytes_of(weights)
 

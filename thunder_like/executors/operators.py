@@ -17,9 +17,9 @@ from thunder_like.executors.patterns import Pattern
 from thunder_like.executors.supervision import unshared
 from thunder_like.ir import BoundSymbol, Names, Symbol, Tag, TensorProxy, Trace, builder, building
 from thunder_like.ir.proxies import leaves, map_leaves
+from thunder_like.ops.layouts import dense_strides
 from thunder_like.ops.recording import foreign
 from thunder_like.ops.registry import symbol_for
-from thunder_like.transforms.grad import dense_strides
 from thunder_like.transforms.pullback import pull_back
 from thunder_like.transforms.rewrite import Producers, rewrite
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace
+from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.proxies import tensors_in
-from thunder_like.transforms.rewrite import free_proxies
 
 # What runs ahead of a region stays in memory until the region runs.
 _MOST_HOISTED_BYTES = 64 * 2**20
@@ -96,14 +96,14 @@ class _Scan:
         needs = self.dependencies[line]
         behind = any(need in self.waiting for need in needs)
         if line in self.fusible and (behind or (line.has(Tag.WRITES) and self.region_may_raise)):
-            self.close(self.position[line])
+            self.close(may_postpone=True)
         for need in needs:
             for member in self.postponed.get(need, ()):
                 del self.postponed[member]
                 self.region[member] = None
         if line in self.fusible:
             if line.has(Tag.WRITES) and self.is_aliased(line):
-                self.close(None)
+                self.close()
             self.region[line] = None
             self.region_may_raise |= line.has(Tag.MAY_RAISE)
         elif behind or any(need in self.region for need in needs):
@@ -125,15 +125,15 @@ class _Scan:
 
     def hoist(self, line: BoundSymbol) -> None:
         if len(self.hoisted) >= _FEWEST_HOISTED_LINES and sum(self.hoisted) > _MOST_HOISTED_BYTES:
-            self.close(None)
+            self.close()
         self.done.append(line)
         size = 0 if line.has(Tag.VIEW) else sum(x.bytes_hint for x in line.outputs)
         if self.region and size > _MOST_HOISTED_BYTES / 1000:
             self.hoisted.append(size)
 
-    def close(self, now: int | None) -> None:
+    def close(self, may_postpone: bool = False) -> None:
         """Work that only a later fusible line wants is left to join that line's region."""
-        for part in self.connected_parts() if now is not None else ():
+        for part in self.connected_parts() if may_postpone else ():
             if self.is_better_later(part):
                 for line in part:
                     del self.region[line]
@@ -170,7 +170,7 @@ class _Scan:
 
     def finish(self) -> list[BoundSymbol | list[BoundSymbol]]:
         self.region.update(dict.fromkeys(self.postponed))
-        self.close(None)
+        self.close()
         return self.done
 
 

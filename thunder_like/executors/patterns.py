@@ -8,9 +8,10 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace, builder
+from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.proxies import structure_key
 from thunder_like.ops.recording import proxy_like, record
-from thunder_like.transforms.rewrite import Producers, live_lines
+from thunder_like.transforms.rewrite import Producers
 
 
 class Pattern:
@@ -65,7 +66,7 @@ class Pattern:
 
     def _recorded(self, operands: Sequence[TensorProxy]) -> Trace:
         with torch_internals.compiler_context(), torch.enable_grad():
-            trace = record(self._function, *(x.viewed(x.shape, x.strides) for x in operands))
+            trace = record(self._function, *(x.aliased() for x in operands))
         return trace.derive("", live_lines(trace.lines, trace.output))
 
 

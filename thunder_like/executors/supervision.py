@@ -8,6 +8,7 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.ir import NumberProxy, Tag, Trace
 from thunder_like.ir.printing import with_strides
+from thunder_like.ir.trace import evaluator
 from thunder_like.ir.verify import is_strict
 
 
@@ -48,7 +49,7 @@ class Supervised:
         self._tensor_count = sum(not isinstance(x, NumberProxy) for x in region.inputs)
         layouts = tuple((x.shape, x.strides, x.dtype, x.device) for x in region.output)
         numbers = region.inputs[self._tensor_count :]
-        self._layouts = Trace("layouts", numbers, [], layouts, region.names).function
+        self._layouts = evaluator(numbers, layouts)
 
     def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
         if self._replacement is not None:

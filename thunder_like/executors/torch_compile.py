@@ -41,7 +41,7 @@ class TorchCompileExecutor(Executor):
             return False
         if any(isinstance(proxy, FloatProxy) for proxy in line.uses):
             return False  # Dynamo would compile again for each value
-        return _is_aten(line) or prims_of(line) is not None
+        return line.symbol.is_aten or prims_of(line) is not None
 
     def compile(self, region: Trace) -> Callable[..., Any] | None:
         if all(line.has(Tag.VIEW) or line.symbol in _LIBRARY_CALLS for line in region.lines):
@@ -55,17 +55,13 @@ class TorchCompileExecutor(Executor):
         return torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)
 
 
-def _is_aten(line: BoundSymbol) -> bool:
-    return getattr(line.symbol.operator, "namespace", None) == "aten"
-
-
 def _add_in_torch_terms(line: BoundSymbol, region: Trace, lines: list[BoundSymbol]) -> None:
     """Add lines whose functions Dynamo can trace, which our quicker bindings are not.
 
     Dynamo takes layouts from meta kernels, which are not always eager's, so a line whose layout is
     in doubt has it checked. Otherwise a view further on could be refused.
     """
-    if _is_aten(line):
+    if line.symbol.is_aten:
         symbol = Symbol(f"torch.ops.{line.symbol.operator}", line.symbol.operator)
         lines.append(replace(line, symbol=symbol, check_layout=not line.has(Tag.VIEW)))
         return

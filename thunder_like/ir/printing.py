@@ -6,7 +6,7 @@ import functools
 import keyword
 import math
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -136,7 +136,7 @@ class _Printer:
         if isinstance(value, list):
             return f"[{', '.join(map(self.value, value))}]"
         if isinstance(value, tuple):
-            return _tuple_text([self.value(item) for item in value])
+            return tuple_text([self.value(item) for item in value])
         if isinstance(value, slice):
             return f"slice{self.value((value.start, value.stop, value.step))}"
         if value is None or value is ... or type(value) in (bool, int, float, complex, str):
@@ -164,7 +164,7 @@ class _Printer:
 
     def _target(self, output: Any) -> str:
         if isinstance(output, list | tuple):
-            return _tuple_text([self._target(item) for item in output])
+            return tuple_text([self._target(item) for item in output])
         return output.name if isinstance(output, TensorProxy | NumberProxy) else "_"
 
     def _symbol(self, symbol: Symbol) -> str:
@@ -190,5 +190,5 @@ class _Overloaded(functools.partial[Any]):
     """A function that can be given attributes."""
 
 
-def _tuple_text(items: list[str]) -> str:
+def tuple_text(items: Sequence[str]) -> str:
     return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"

@@ -63,6 +63,10 @@ class TensorProxy:
     ) -> TensorProxy:
         return TensorProxy(shape, self.dtype, self.device, strides, self.offset + shift)
 
+    def aliased(self) -> TensorProxy:
+        """Another name for the same elements."""
+        return self.viewed(self.shape, self.strides)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

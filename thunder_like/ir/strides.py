@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from thunder_like.ir.numbers import Size, hint, maximum, same
 
@@ -31,6 +31,11 @@ def channels_last_strides(shape: Sequence[Size]) -> Shape:
 def dimension_order(strides: Sequence[Size]) -> tuple[int, ...]:
     """Dimensions from outermost to innermost, judged by hints."""
     return tuple(sorted(range(len(strides)), key=lambda dim: -hint(strides[dim])))
+
+
+def last_offset(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
+    """How far the last element of a tensor that is not empty lies from its first."""
+    return sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
 
 
 def same_layout(shape: Sequence[Size], left: Sequence[Size], right: Sequence[Size]) -> bool:

@@ -28,8 +28,12 @@ class Location(NamedTuple):
     def __str__(self) -> str:
         code = linecache.getline(self.file, self.line).strip()
         text = f"{os.path.basename(self.file)}:{self.line}" + (f": {code}" if code else "")
-        # This ends up in a comment of generated code, which it must not be able to leave.
-        return "".join(character if character.isprintable() else " " for character in text)
+        return printable(text)
+
+
+def printable(text: str) -> str:
+    """Users' text must not be able to leave a comment of generated code, or steer a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 class Unsupported(Exception):
@@ -72,6 +76,15 @@ class Symbol:
         builder().add(BoundSymbol(self, args, kwargs, output))
         return output
 
+    @property
+    def is_aten(self) -> bool:
+        return getattr(self.operator, "namespace", None) == "aten"
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is another library's operator, which is not trusted to be pure."""
+        return hasattr(self.operator, "namespace") and not self.is_aten
+
     def __repr__(self) -> str:
         return self.name
 
@@ -93,6 +106,12 @@ class BoundSymbol:
 
     def has(self, tags: Tag) -> bool:
         return bool(self.symbol.tags._value_ & tags._value_)
+
+    @property
+    def is_plain_view(self) -> bool:
+        """Unlike `as_strided`, it shows the same elements whatever its operand's strides are."""
+        is_single = type(self.output) is TensorProxy
+        return self.has(Tag.VIEW) and self.symbol.decompose is not None and is_single
 
     @cached_property
     def inputs(self) -> list[TensorProxy]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -74,3 +74,8 @@ class Trace:
 
     def _repr_html_(self) -> str:
         return self.listing._repr_html_()
+
+
+def evaluator(numbers: Sequence[Proxy], value: Any) -> Callable[..., Any]:
+    """A function from the variables `numbers` to a nested value, such as some tensors' layouts."""
+    return Trace("evaluate", list(numbers), [], value, Names()).function

@@ -1,4 +1,4 @@
-"""Shape rules for convolutions, and what pooling shares with them."""
+"""Shape rules for convolutions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,21 +9,9 @@ from thunder_like import torch_internals
 from thunder_like.ir import Shape, Size, TensorProxy
 from thunder_like.ir.numbers import hint
 from thunder_like.ir.strides import channels_last_strides, contiguous_strides
+from thunder_like.ops.dtypes import FLOATS
+from thunder_like.ops.layouts import looks_channels_last
 from thunder_like.ops.registry import aten, shape_rule
-
-FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-
-
-def looks_channels_last(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
-    """Whether eager takes a tensor for channels-last, which it decides from the strides' order."""
-    if len(shape) not in (4, 5) or strides[1] == 0:
-        return False
-    reach = strides[1]
-    for dim in (1, *reversed(range(2, len(shape))), 0):
-        if shape[dim] == 0 or strides[dim] < reach or (dim == 0 and reach == strides[1]):
-            return False
-        reach = strides[dim] * shape[dim]
-    return True
 
 
 def per_dimension(values: Size | Sequence[Size], count: int) -> Shape:

@@ -10,6 +10,7 @@ from thunder_like.ir.numbers import current
 from thunder_like.ir.printing import with_strides
 from thunder_like.ir.proxies import map_leaves, tensors_in
 from thunder_like.ir.symbols import substitute
+from thunder_like.ir.trace import evaluator
 from thunder_like.ops import structure
 
 
@@ -31,11 +32,8 @@ class _WithBackward(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *cotangents: torch.Tensor) -> Any:
         trace, count = context.trace, len(cotangents) + len(context.saved_tensors)
-        names = [number.name for number in trace.inputs[count:]]
-        layouts = eval(  # the strides may be expressions of the numbers
-            repr([x.strides for x in trace.inputs[:count]]),
-            dict(zip(names, context.numbers, strict=True)),
-        )
+        strides = [x.strides for x in trace.inputs[:count]]
+        layouts = evaluator(trace.inputs[count:], strides)(*context.numbers)
         tensors = map(with_strides, (*cotangents, *context.saved_tensors), layouts)
         return None, *trace(*tensors, *context.numbers)
 
@@ -45,7 +43,7 @@ def _run(values: Any, inputs: Any, saved: Any, numbers: Any, backward: CustomBac
 
 
 def _infer(values: Any, *rest: Any) -> tuple[TensorProxy, ...]:
-    return tuple(x.viewed(x.shape, x.strides) for x in values)
+    return tuple(x.aliased() for x in values)
 
 
 def _gradient(

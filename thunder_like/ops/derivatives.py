@@ -28,7 +28,7 @@ def gradients_of(
     found: Any = NotImplemented
     if line.symbol.gradient is not None:
         found = _from_rule(line, cotangents, needs)
-    if found is NotImplemented and getattr(line.symbol.operator, "namespace", "") == "aten":
+    if found is NotImplemented and line.symbol.is_aten:
         found = _from_remembered_formula(line, cotangents, needs)
     if found is NotImplemented:
         found = _from_autograd(line, cotangents, needs)
@@ -74,7 +74,7 @@ def _from_remembered_formula(
     originals, lines, found = remembered[key]
     values = dict(zip(originals, places, strict=True))
     for original in lines:
-        values.update({x: x.viewed(x.shape, x.strides) for x in original.outputs})
+        values.update({x: x.aliased() for x in original.outputs})
         args, kwargs, output = substitute((original.args, original.kwargs, original.output), values)
         active.add(BoundSymbol(original.symbol, args, kwargs, output))
     return substitute(found, values)

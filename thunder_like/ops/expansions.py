@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from thunder_like.ops.convolution import looks_channels_last
+from thunder_like.ops.dtypes import FLOATS
+from thunder_like.ops.layouts import looks_channels_last
 from thunder_like.ops.recording import unwrap
 from thunder_like.ops.registry import SUBSTITUTES, aten, expansion
-from thunder_like.ops.terms import FLOATS
 
 
 def _regrouped(x: torch.Tensor, groups: Any, order: tuple[int, ...], shape: Any) -> Any:

@@ -10,16 +10,14 @@ import torch
 from thunder_like.ir import NumberProxy, Shape, Size, Symbol, Tag, TensorProxy, Unsupported
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.proxies import leaves, map_leaves
-from thunder_like.ir.strides import (
-    broadcast_shapes,
-    channels_last_strides,
-    contiguous_strides,
-)
+from thunder_like.ir.strides import broadcast_shapes, channels_last_strides, contiguous_strides
 from thunder_like.ops import prims, structure
-from thunder_like.ops.inference import CPU, preserved_strides, promoted_dtype
+from thunder_like.ops.dtypes import is_ordinary, promoted_dtype
+from thunder_like.ops.inference import CPU
+from thunder_like.ops.layouts import preserved_strides
 from thunder_like.ops.registry import SUBSTITUTES, aten, decomposition, gradient, shape_rule
 from thunder_like.ops.symbolic import from_torch
-from thunder_like.ops.terms import Term, as_term, call, formula, is_ordinary
+from thunder_like.ops.terms import Term, as_term, call, formula
 
 _FRESH = Tag.CHEAP | Tag.EXACT_LAYOUT
 _CHANNELS_LAST_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}

@@ -9,10 +9,11 @@ import torch
 from thunder_like.ir import Shape, Size, Tag, TensorProxy, Unsupported
 from thunder_like.ir.numbers import same
 from thunder_like.ir.strides import broadcast_shapes, broadcast_strides
+from thunder_like.ops.dtypes import INDICES
 from thunder_like.ops.factories import new_like
-from thunder_like.ops.inference import pointwise_strides
+from thunder_like.ops.layouts import pointwise_strides
 from thunder_like.ops.registry import aten, shape_rule
-from thunder_like.ops.terms import INDICES, Term, formula
+from thunder_like.ops.terms import Term, formula
 from thunder_like.ops.views import replaced, wrap_dim
 
 _MASKS = (torch.bool, torch.uint8)

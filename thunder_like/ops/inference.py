@@ -7,23 +7,20 @@ from typing import Any
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.ir import NumberProxy, Shape, TensorProxy, Unsupported
-from thunder_like.ir.numbers import SealedError, hint, same, specialize
+from thunder_like.ir import NumberProxy, TensorProxy, Unsupported
+from thunder_like.ir.numbers import SealedError, hint, specialize
 from thunder_like.ir.proxies import leaves, map_leaves, proxies_in, structure_key, tensors_in
 from thunder_like.ir.strides import (
     broadcast_shapes,
-    broadcast_strides,
-    channels_last_strides,
-    contiguous_strides,
     dimension_order,
     is_dense,
-    iteration_order,
     strides_in_order,
 )
+from thunder_like.ops.dtypes import promoted_dtype
+from thunder_like.ops.layouts import pointwise_strides, preserved_strides
 from thunder_like.ops.symbolic import from_torch, to_torch
 
 CPU = torch.device("cpu")
-_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 # Operators with sizes among their results. In a trace those are None.
 RETURNING_SIZES: set[Any] = set()
 _MOST_REMEMBERED = 20_000
@@ -47,46 +44,6 @@ def common_device(tensors: Sequence[TensorProxy]) -> torch.device:
     if len(devices) > 1:
         raise RuntimeError(f"expected all tensors to be on the same device, not {devices}")
     return devices.pop() if devices else CPU
-
-
-def promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
-    """Tensors with dimensions outrank those without, which outrank numbers, kind for kind."""
-    ranked: dict[int, torch.dtype] = {}
-    for operand in operands:
-        if hasattr(operand, "dtype"):
-            rank, dtype = int(operand.ndim == 0), operand.dtype
-        else:
-            numbers = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
-            rank, dtype = 2, numbers[type(hint(operand))]
-        ranked[rank] = torch.promote_types(ranked.get(rank, dtype), dtype)
-    dtypes = [ranked[rank] for rank in sorted(ranked)]
-    return max(dtypes, key=lambda dtype: (dtype.is_floating_point, dtype != torch.bool))
-
-
-def preserved_strides(x: TensorProxy) -> Shape:
-    """Dense strides with the dimensions in the order that they have in `x`."""
-    if is_dense(x.shape, x.strides):
-        return x.strides
-    return strides_in_order(x.shape, iteration_order(x.shape, [x.strides]))
-
-
-def pointwise_strides(
-    shape: Shape, operands: Sequence[TensorProxy], numbers: bool = False
-) -> Shape:
-    """The strides that eager's pointwise kernels give. `numbers` says if one is an operand too."""
-    dense = contiguous_strides(shape)
-    if len(shape) < 2 or all(same(x.strides, dense) and same(x.shape, shape) for x in operands):
-        return dense
-    if not numbers and all(same(x.shape, shape) for x in operands):
-        formats = [dense, channels_last_strides(shape)] if len(shape) == 4 else [dense]
-        for strides in formats:
-            if all(x.has_layout(strides) for x in operands):
-                return strides
-        first = operands[0].strides
-        if is_dense(shape, first) and all(same(x.strides, first) for x in operands):
-            return first
-    aligned = [broadcast_strides(x.shape, x.strides, shape) for x in operands]
-    return strides_in_order(shape, iteration_order(shape, aligned))
 
 
 def probe_dtypes(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -126,9 +83,14 @@ def _as_promoted(operator: Any, tensors: list[TensorProxy], dtype: Any) -> list[
     return [x if x.dtype in kept else x.fresh(strides=preserved_strides(x)) for x in tensors]
 
 
+def is_data_dependent(operator: Any) -> bool:
+    tags = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+    return not tags.isdisjoint(operator.tags)
+
+
 def infer_with_meta_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Ask torch. Symbolic sizes that its kernel cannot handle become constants."""
-    if _DATA_DEPENDENT.intersection(operator.tags) and not _is_told_its_shape(operator, kwargs):
+    if is_data_dependent(operator) and not _is_told_its_shape(operator, kwargs):
         raise Unsupported(f"the result of {operator} depends on the values in a tensor")
     arguments = (args, kwargs)
     if any(isinstance(proxy, NumberProxy) for proxy in proxies_in(arguments)):
@@ -161,7 +123,7 @@ def _remembered_static(operator: Any, arguments: Any) -> Any:
     key = structure_key(arguments, lambda tensor: (tensor.signature, tensor.offset))
     modes = torch.get_default_dtype(), torch.is_grad_enabled()
     result = _remember((operator, key, modes), functools.partial(_static, operator, arguments))
-    return map_leaves(lambda x: x.viewed(x.shape, x.strides) if x is not None else x, result)
+    return map_leaves(lambda x: x.aliased() if x is not None else x, result)
 
 
 def _is_told_its_shape(operator: Any, kwargs: dict[str, Any]) -> bool:

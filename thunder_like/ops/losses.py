@@ -7,11 +7,13 @@ import torch
 
 from thunder_like.ir import Size, Symbol, Tag, TensorProxy
 from thunder_like.ops.activations import log_sigmoid
+from thunder_like.ops.dtypes import FLOATS
 from thunder_like.ops.factories import new_like
-from thunder_like.ops.inference import pointwise_strides, probe_dtypes
+from thunder_like.ops.inference import probe_dtypes
+from thunder_like.ops.layouts import pointwise_strides
 from thunder_like.ops.pointwise import clamp
 from thunder_like.ops.registry import aten, bind, shape_rule
-from thunder_like.ops.terms import FLOATS, Term, as_term, elementwise, formula, positions
+from thunder_like.ops.terms import Term, as_term, elementwise, formula, positions
 from thunder_like.ops.views import replaced
 
 _NONE, _MEAN, _SUM = range(3)

@@ -9,16 +9,11 @@ import torch
 from thunder_like.ir import Shape, Size, TensorProxy
 from thunder_like.ir.strides import channels_last_strides, contiguous_strides
 from thunder_like.ops import prims
-from thunder_like.ops.convolution import looks_channels_last
+from thunder_like.ops.dtypes import FLOATS, HALVES, wide_dtype
+from thunder_like.ops.layouts import suggested_strides
 from thunder_like.ops.reductions import count_of
 from thunder_like.ops.registry import aten, gradient, shape_rule
-from thunder_like.ops.terms import FLOATS, HALVES, Term, formula, reduced_shape, wide_dtype
-
-
-def suggested_strides(x: TensorProxy, shape: Shape | None = None) -> Shape:
-    """The layout of a result that follows its operand into channels-last."""
-    last = looks_channels_last(x.shape, x.strides)
-    return (channels_last_strides if last else contiguous_strides)(shape or x.shape)
+from thunder_like.ops.terms import Term, formula, reduced_shape
 
 
 def _statistics_dtype(x: TensorProxy, shape: Sequence[Size], *parameters: Any) -> torch.dtype:

@@ -10,21 +10,10 @@ import torch
 from thunder_like.ir import NumberProxy, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import same
 from thunder_like.ops import prims
-from thunder_like.ops.inference import infer_pointwise, promoted_dtype
-from thunder_like.ops.registry import aten, gradient, shape_rule
-from thunder_like.ops.terms import (
-    INDICES,
-    Term,
-    as_term,
-    call,
-    elementwise,
-    formula,
-    rounded,
-)
-
-
-def overloads(name: str, *names: str) -> list[Symbol]:
-    return [getattr(getattr(aten, name), overload) for overload in names or ("default",)]
+from thunder_like.ops.dtypes import INDICES, promoted_dtype
+from thunder_like.ops.inference import infer_pointwise
+from thunder_like.ops.registry import aten, gradient, overloads, shape_rule
+from thunder_like.ops.terms import Term, as_term, call, elementwise, formula, rounded
 
 
 def pointwise_rule(*symbols: Symbol, tags: Tag = Tag.NONE, **options: Any) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from thunder_like.ir import Shape, Size, TensorProxy
-from thunder_like.ir.strides import channels_last_strides
-from thunder_like.ops.convolution import FLOATS, looks_channels_last, per_dimension
+from thunder_like.ops.convolution import per_dimension
+from thunder_like.ops.dtypes import FLOATS
+from thunder_like.ops.layouts import suggested_strides
 from thunder_like.ops.registry import aten, shape_rule
 
 Sizes = Sequence[Size]
@@ -20,8 +21,7 @@ def _is_ordinary(x: TensorProxy) -> bool:
 def _resized(x: TensorProxy, sizes: Sizes, dtype: torch.dtype | None = None) -> TensorProxy:
     """A tensor with another height and width, in the memory format that eager sees in `x`."""
     shape = (*x.shape[:-2], *sizes)
-    last = looks_channels_last(x.shape, x.strides)
-    return x.fresh(shape, dtype, channels_last_strides(shape) if last else None)
+    return x.fresh(shape, dtype, suggested_strides(x, shape))
 
 
 def _pooled_sizes(

@@ -215,4 +215,4 @@ def relayout(x: TensorProxy, strides: Shape) -> TensorProxy:
 @_prim(torch.Tensor.copy_, Tag.WRITES | Tag.EXACT_LAYOUT)
 def write(destination: TensorProxy, value: TensorProxy) -> TensorProxy:
     """Overwrite a tensor with one of the same shape and dtype, and advance its version counter."""
-    return destination.viewed(destination.shape, destination.strides)
+    return destination.aliased()

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from thunder_like.ir import Shape, Symbol, Tag, TensorProxy
-from thunder_like.ir.numbers import hint
+from thunder_like.ir.strides import dimension_order
 from thunder_like.ops import prims, structure
+from thunder_like.ops.dtypes import FLOATS, is_ordinary
 from thunder_like.ops.factories import new_like, new_tensor
 from thunder_like.ops.inference import CPU
 from thunder_like.ops.recording import unwrap, wrap
 from thunder_like.ops.registry import aten, expansion, gradient, shape_rule
-from thunder_like.ops.terms import FLOATS, Term, as_term, call, formula, is_ordinary
+from thunder_like.ops.terms import Term, as_term, call, formula
 
 _LIMIT = 2**31  # of int32
 UNIFORM_BITS = 24
@@ -54,7 +55,7 @@ mask = Symbol("prims.random_mask", _run_mask, _infer_mask, tags=Tag.CHEAP | Tag.
 @formula(mask)
 def _mask(seed: Term, shape: Shape, strides: Shape, chance: Any) -> Any:
     counter = as_term(0, seed)
-    for dim in sorted(range(len(shape)), key=lambda dim: -hint(strides[dim])):
+    for dim in dimension_order(strides):
         steps = call(prims.iota, shape[dim], seed.device).to(torch.int32) * strides[dim]
         counter = counter + steps.along(dim, len(shape))
     keys = (seed.slice(0, position, 1, 1).shaped(()) for position in range(2))

@@ -11,10 +11,11 @@ from thunder_like.ir import Size, Symbol, TensorProxy
 from thunder_like.ir.numbers import hint, maximum
 from thunder_like.ir.proxies import map_leaves
 from thunder_like.ops import prims, structure
-from thunder_like.ops.inference import preserved_strides, probe_dtypes
-from thunder_like.ops.pointwise import overloads
-from thunder_like.ops.registry import aten, bind, gradient, shape_rule
-from thunder_like.ops.terms import FLOATS, Term, formula, positions, reduced_shape, wide_dtype
+from thunder_like.ops.dtypes import FLOATS, wide_dtype
+from thunder_like.ops.inference import probe_dtypes
+from thunder_like.ops.layouts import preserved_strides
+from thunder_like.ops.registry import aten, bind, gradient, overloads, shape_rule
+from thunder_like.ops.terms import Term, formula, positions, reduced_shape
 from thunder_like.ops.views import replaced, wrap_dim
 
 

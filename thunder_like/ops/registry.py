@@ -146,3 +146,7 @@ def bind(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[str
             parameter.name,
             args[position] if given else kwargs.get(parameter.name, parameter.default_value),
         )
+
+
+def overloads(name: str, *names: str) -> list[Symbol]:
+    return [getattr(getattr(aten, name), overload) for overload in names or ("default",)]

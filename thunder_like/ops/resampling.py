@@ -9,10 +9,11 @@ import torch
 
 from thunder_like.ir import Size, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import apply, hint, same
-from thunder_like.ops.norms import suggested_strides
+from thunder_like.ops.dtypes import FLOATS
+from thunder_like.ops.layouts import suggested_strides
 from thunder_like.ops.registry import SUBSTITUTES, aten, shape_rule
 from thunder_like.ops.symbolic import from_torch, to_torch
-from thunder_like.ops.terms import FLOATS, Term, formula
+from thunder_like.ops.terms import Term, formula
 
 # For each mode of `interpolate` and number of spatial dimensions: the operator's name.
 _INTERPOLATIONS = {

@@ -11,12 +11,12 @@ from thunder_like.ir import Shape, Size, Tag, TensorProxy
 from thunder_like.ir.numbers import same
 from thunder_like.ir.strides import channels_last_strides, view_strides
 from thunder_like.ops import prims
-from thunder_like.ops.convolution import looks_channels_last
+from thunder_like.ops.dtypes import is_ordinary
 from thunder_like.ops.factories import check_fill, new_like, new_tensor
-from thunder_like.ops.norms import suggested_strides
+from thunder_like.ops.layouts import looks_channels_last, suggested_strides
 from thunder_like.ops.reductions import reduced_dims
 from thunder_like.ops.registry import aten, decomposition, shape_rule
-from thunder_like.ops.terms import Term, call, formula, is_ordinary, positions
+from thunder_like.ops.terms import Term, call, formula, positions
 from thunder_like.ops.views import replaced, slice_extent, wrap_dim, wrap_index
 
 

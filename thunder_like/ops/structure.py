@@ -7,14 +7,10 @@ import torch
 
 from thunder_like.ir import Shape, Size, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import same
-from thunder_like.ir.strides import contiguous_strides, is_dense, view_strides
+from thunder_like.ir.strides import contiguous_strides, is_dense, last_offset, view_strides
 from thunder_like.ops import prims
 from thunder_like.ops.registry import aten
 from thunder_like.ops.views import VIEW
-
-
-def _same_place(x: TensorProxy, *others: Any) -> TensorProxy:
-    return x.viewed(x.shape, x.strides)
 
 
 class _KeepHistory(torch.autograd.Function):
@@ -31,7 +27,7 @@ class _KeepHistory(torch.autograd.Function):
 keep_history = Symbol(
     "prims.keep_history",
     _KeepHistory.apply,
-    _same_place,
+    lambda value, old: value.aliased(),
     gradient=lambda needs, cotangent, output, value, old: (None, cotangent),
     tags=Tag.EXACT_LAYOUT,
 )
@@ -40,7 +36,7 @@ keep_history = Symbol(
 keep = Symbol("prims.keep", lambda *tensors: None, lambda *tensors: None, tags=Tag.EFFECT)
 
 # `x.data`: writing through it does not advance the version counter of `x`.
-data = Symbol("prims.data", lambda x: x.data, _same_place, tags=VIEW)
+data = Symbol("prims.data", lambda x: x.data, TensorProxy.aliased, tags=VIEW)
 
 prims.relayout.gradient = lambda needs, cotangent, *rest: (cotangent,)
 
@@ -81,7 +77,7 @@ def with_layout(x: TensorProxy, strides: Shape) -> TensorProxy:
 
 
 def copy_span(x: torch.Tensor) -> torch.Tensor:
-    last = sum(stride * (size - 1) for size, stride in zip(x.shape, x.stride(), strict=True))
+    last = last_offset(x.shape, x.stride())
     span = x.as_strided((last + 1 if x.numel() else 0,), (1,))
     return span.clone().as_strided(x.shape, x.stride())
 

@@ -12,13 +12,8 @@ from thunder_like.ir import NumberProxy, Shape, Symbol, TensorProxy
 from thunder_like.ir.numbers import same
 from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
 from thunder_like.ops import prims
-from thunder_like.ops.inference import promoted_dtype
+from thunder_like.ops.dtypes import HALVES, is_ordinary, promoted_dtype, wide_dtype
 from thunder_like.ops.registry import Rule, decomposition
-
-HALVES = (torch.bfloat16, torch.float16)
-FLOATS = (torch.float32, torch.float64, *HALVES)
-INDICES = (torch.int64, torch.int32)
-ORDINARY = frozenset([*FLOATS, *INDICES, torch.int16, torch.int8, torch.uint8, torch.bool])
 
 
 def call(prim: Symbol, *args: Any) -> Any:
@@ -96,10 +91,6 @@ def reduced_shape(shape: Shape, dims: Sequence[int], keepdim: bool) -> Shape:
     return tuple(1 if d in dims else n for d, n in enumerate(shape) if keepdim or d not in dims)
 
 
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALVES else dtype
-
-
 def as_term(value: Any, like: Term) -> Any:
     """A number is converted as an operand of `like` would be: integers wrap around."""
     if type(value) is Term:
@@ -122,12 +113,6 @@ def rounded(value: Any, dtype: torch.dtype, device: torch.device) -> Any:
     if isinstance(value, NumberProxy):
         return call(prims.full, (), value, torch.float32, device).to(dtype).wide()
     return torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
-
-
-def is_ordinary(leaf: Any) -> bool:
-    """Whether prims cover an argument, which they do not if it is complex or quantised."""
-    dtype = leaf.dtype if type(leaf) is TensorProxy else leaf
-    return dtype in ORDINARY if isinstance(dtype, torch.dtype) else not isinstance(leaf, complex)
 
 
 def formula(*symbols: Symbol) -> Callable[[Rule], Rule]:

@@ -38,7 +38,7 @@ def _as_reshape(*symbols: Symbol) -> None:
 @shape_rule(aten.alias.default, aten._conj.default, tags=VIEW)
 @shape_rule(aten.detach.default, tags=VIEW, run=torch.Tensor.detach)
 def _alias(x: TensorProxy) -> TensorProxy:
-    return x.viewed(x.shape, x.strides)
+    return x.aliased()
 
 
 # Torch gives `_unsafe_view` only temporaries, so its result counts as a new tensor.
@@ -319,3 +319,8 @@ same_elements = Symbol(
     lambda needs, cotangent, *rest: (cotangent,),
     VIEW,
 )
+
+
+def is_same_part(left: Any, right: Any) -> bool:
+    """Whether two views have the same arguments. `==` on symbolic ones would leave a guard."""
+    return repr(left) == repr(right)

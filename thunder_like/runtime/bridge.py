@@ -1,7 +1,6 @@
 """Makes a compiled backward a node of torch's autograd graph."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,9 @@ from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, Symbol, Tag, Trace
 from thunder_like.ir.printing import with_strides
 from thunder_like.ir.proxies import tensors_in
-from thunder_like.runtime.pipeline import Compilation, checked, compiler_lock
+from thunder_like.ir.trace import evaluator
+from thunder_like.runtime.lock import compiler_lock
+from thunder_like.runtime.pipeline import Compilation, checked
 from thunder_like.runtime.profiling import with_named_regions
 from thunder_like.runtime.replay import Held, Replay
 from thunder_like.transforms.grad import Node
@@ -54,8 +55,7 @@ class Backward:
 
     def as_traced(self, saved: list[torch.Tensor], numbers: Sequence[Any]) -> list[torch.Tensor]:
         """A hook, or an assignment to `.data`, may have put other memory in a saved tensor."""
-        names = [number.name for number in self.trace.groups["numbers"]]
-        layouts = eval(self._layouts, {"math": math, **dict(zip(names, numbers, strict=True))})
+        layouts = self._layouts(*numbers)
         proxies = tensors_in(self.trace.groups["saved"])
         for x, like, (shape, _) in zip(saved, proxies, layouts, strict=True):
             if (x.shape, x.dtype, x.device) != (shape, like.dtype, like.device):
@@ -63,9 +63,9 @@ class Backward:
         return [with_strides(x, strides) for x, (_, strides) in zip(saved, layouts, strict=True)]
 
     @functools.cached_property
-    def _layouts(self) -> Any:
+    def _layouts(self) -> Callable[..., Any]:
         layouts = [(x.shape, x.strides) for x in tensors_in(self.trace.groups["saved"])]
-        return compile(repr(layouts), "<layouts of saved tensors>", "eval")
+        return evaluator(self.trace.groups["numbers"], layouts)
 
 
 def _accepting_any_layout(backward: Trace) -> Trace:

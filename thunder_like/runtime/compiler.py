@@ -22,8 +22,8 @@ from thunder_like.capture import (
 from thunder_like.interpreter import IS_SUPPORTED, Frame, Interpreter
 from thunder_like.ir import Tag
 from thunder_like.ir.verify import is_strict
+from thunder_like.runtime.lock import compiler_lock
 from thunder_like.runtime.logs import log
-from thunder_like.runtime.pipeline import compiler_lock
 from thunder_like.runtime.segments import GraphBreakError, Options, Place, Segment
 
 MOST_COMPILATIONS = 16  # for one place

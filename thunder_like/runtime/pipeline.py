@@ -1,9 +1,6 @@
 """The passes that take a captured trace to a program that can run."""
 
 import contextlib
-import gc
-import os
-import threading
 import time
 import warnings
 from collections import Counter
@@ -17,45 +14,19 @@ from thunder_like.executors.base import Context, Executor
 from thunder_like.executors.chain import claim, is_fused
 from thunder_like.executors.selection import default_chain
 from thunder_like.ir import Location, NumberProxy, TensorProxy, Trace, building
+from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.verify import is_strict, verify, verify_pair
 from thunder_like.ops import prims
+from thunder_like.runtime.lock import compiler_lock
 from thunder_like.runtime.logs import log
 from thunder_like.transforms.edges import Edge, flatten, own_memory, peel
 from thunder_like.transforms.grad import Node, differentiate
-from thunder_like.transforms.rewrite import live_lines
 from thunder_like.transforms.simplify import settle_numbers, simplify
 from thunder_like.transforms.split import are_separable, read_by_backward, split
 from thunder_like.transforms.writes import add_writes, fill_in_place
 
 Transform = Callable[[Trace], Trace]
-
-
-class _CompilerLock:
-    """One compilation runs at a time: they share caches, and Python would take turns anyway."""
-
-    def __init__(self) -> None:
-        self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
-
-    def _reset(self) -> None:
-        self._lock = threading.RLock()
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Compiling makes many small objects that live on, and collecting them is wasted time."""
-        with self._lock:
-            was_collecting = gc.isenabled()
-            gc.disable()
-            try:
-                yield
-            finally:
-                if was_collecting:
-                    gc.enable()
-
-
-compiler_lock = _CompilerLock()
 
 
 @dataclass
@@ -104,7 +75,9 @@ class Compilation:
 
 
 @dataclass
-class Compiled:
+class Traces:
+    """What the passes make of a captured trace."""
+
     forward: Trace  # as it runs; without `nodes` it returns just the owners of `edge`
     edge: Edge
     differentiated: Trace  # the core that `nodes` describe
@@ -118,7 +91,7 @@ def checked(trace: Trace) -> Trace:
     return trace
 
 
-def run_passes(captured: Trace, compilation: Compilation) -> Compiled:
+def run_passes(captured: Trace, compilation: Compilation) -> Traces:
     """`captured` returns a tuple of tensors. Its numbers are sealed afterwards."""
     keep = compilation.keep
     context = Context(compilation.frozen)
@@ -148,7 +121,7 @@ def run_passes(captured: Trace, compilation: Compilation) -> Compiled:
     with compilation.timing("split"):
         forward, backwards = _split(joint, nodes, edge, safe, chain)
     forward = keep(compilation.claim(keep(forward)))
-    return Compiled(forward, edge, core, nodes, backwards)
+    return Traces(forward, edge, core, nodes, backwards)
 
 
 def _transformed(trace: Trace, transform: Transform) -> Trace:

@@ -8,11 +8,12 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, Proxy, Symbol, Tag, TensorProxy, Trace
+from thunder_like.ir.dataflow import free_proxies
 from thunder_like.runtime.bridge import Backward, attach
-from thunder_like.runtime.pipeline import Compilation, compiler_lock, run_passes
+from thunder_like.runtime.lock import compiler_lock
+from thunder_like.runtime.pipeline import Compilation, run_passes
 from thunder_like.runtime.profiling import with_named_regions
 from thunder_like.runtime.replay import Replay, generators_of
-from thunder_like.transforms.rewrite import free_proxies
 
 Pick = Callable[[Sequence[Any]], Sequence[Any]]
 

@@ -14,10 +14,10 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace, building
+from thunder_like.ir.dataflow import cone, free_proxies
 from thunder_like.ir.proxies import leaves
 from thunder_like.ops import aten
 from thunder_like.transforms.grad import Node
-from thunder_like.transforms.rewrite import cone, free_proxies
 
 RandomState = list[tuple[torch.Generator, torch.Tensor]]
 

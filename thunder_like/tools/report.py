@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from thunder_like.ir import Location
+from thunder_like.ir.symbols import printable
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Report:
         return json.dumps(self.to_dict(), indent=2)
 
     def __repr__(self) -> str:
-        blocks = ["\n".join(map(_printable, self._summary()))]
+        blocks = ["\n".join(map(printable, self._summary()))]
         for title, findings in self._findings():
             blocks.append("\n".join([title, *_finding_lines(findings)]))
         blocks += ["\n".join([table.title, *_aligned(table)]) for table in self._tables()]
@@ -183,7 +184,7 @@ def _finding_lines(findings: list[Finding]) -> Iterator[str]:
         places.setdefault((finding.reason, finding.way_out), {})[finding.location] = None
     for (reason, way_out), locations in places.items():
         yield from (f"  {location or '(no line)'}" for location in locations)
-        for text in (_printable(reason), f"Way out: {way_out}"):
+        for text in (printable(reason), f"Way out: {way_out}"):
             yield textwrap.fill(text, 100, initial_indent=" " * 4, subsequent_indent=" " * 6)
 
 
@@ -191,7 +192,7 @@ def _aligned(table: _Table) -> Iterator[str]:
     rows = [table.header, *table.rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield "  " + _printable("  ".join(map(str.ljust, row, widths))).rstrip()
+        yield "  " + printable("  ".join(map(str.ljust, row, widths))).rstrip()
 
 
 def _html_table(table: _Table) -> str:
@@ -201,11 +202,6 @@ def _html_table(table: _Table) -> str:
 
     body = "".join(row("td", cells) for cells in table.rows)
     return f"<b>{table.title}</b><table>{row('th', table.header)}{body}</table>"
-
-
-def _printable(text: str) -> str:
-    """Reasons quote the user's names and values, which must not steer a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _short(location: Location | None, otherwise: str) -> str:

@@ -18,6 +18,7 @@ from thunder_like.ir.numbers import same
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import contiguous_strides, same_layout
 from thunder_like.ops import aten, attention, prims, random, structure, views
+from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 # Takes the shapes of the queries and of the keys, as (batch, head, position, feature), a tensor
@@ -29,7 +30,6 @@ _RESHAPES = views.RESHAPES - {aten.detach.default} | {aten._unsafe_view.default}
 _COPIES = (aten.clone.default, aten.expand.default)
 _MULTIPLICATIONS = (aten.mul.Tensor, aten.mul.Scalar)
 _DIVISIONS = (aten.div.Tensor, aten.div.Scalar)
-_PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_MASKS = 4
 
 
@@ -97,7 +97,9 @@ class _Walk:
             is_idle |= line.symbol is structure.keep_history and not self.has_gradients
             if converts and line.symbol is aten._to_copy.default:  # a narrower dtype would show
                 is_idle = {source.dtype, x.dtype} <= {torch.float32, self.line.outputs[0].dtype}
-            if not (is_idle and _has_same_matrices(source, x) and source.dtype in _PRECISIONS):
+            if not (
+                is_idle and _has_same_matrices(source, x) and source.dtype in SUMMED_AS_FLOAT32
+            ):
                 break
             x = source
         return x
@@ -112,7 +114,7 @@ class _Walk:
         scores = (
             self._scores(operand) if views.wrap_dim(dim, operand.ndim) == operand.ndim - 1 else None
         )
-        if scores is None or softmax.output.dtype not in _PRECISIONS or operand.ndim < 2:
+        if scores is None or softmax.output.dtype not in SUMMED_AS_FLOAT32 or operand.ndim < 2:
             return None
         if scores.query.dtype != value.dtype or not same(scores.query.shape[2], value.shape[2]):
             return None
@@ -165,7 +167,7 @@ class _Walk:
     def _scores(self, x: TensorProxy, masks_left: int = _MOST_MASKS) -> _Scores | None:
         x, factor = self._unscaled(x, converts=True)
         line = self.producer(x)
-        if line is None or x.dtype not in _PRECISIONS:
+        if line is None or x.dtype not in SUMMED_AS_FLOAT32:
             return None
         if line.symbol is aten.bmm.default:
             return _Scores(line.args[0], line.args[1], factor)
@@ -186,7 +188,7 @@ class _Walk:
         """The ways to read a line as scores, a mask and its fill."""
         shape, args = line.outputs[0].shape, line.args
         if line.symbol is aten.add.Tensor and not line.kwargs and len(line.inputs) == 2:
-            is_real = all(x.dtype in _PRECISIONS for x in args)
+            is_real = all(x.dtype in SUMMED_AS_FLOAT32 for x in args)
             return [(x, _Mask(mask, shape), None) for x, mask in (args, args[::-1]) if is_real]
         if line.symbol is aten.masked_fill.Scalar and _is_plain(args[2]):
             return [(args[0], _Mask(args[1], shape), float(args[2]))]
@@ -202,7 +204,7 @@ class _Walk:
         line = self.producers.get(x)
         positions = {aten.scalar_tensor.default: 0, aten.full.default: 1, structure.filled: 2}
         value = line.args[positions[line.symbol]] if line and line.symbol in positions else None
-        return float(value) if _is_plain(value) and x.dtype in _PRECISIONS else None  # type: ignore[arg-type]
+        return float(value) if _is_plain(value) and x.dtype in SUMMED_AS_FLOAT32 else None  # type: ignore[arg-type]
 
     def _unscaled(self, x: TensorProxy, converts: bool = False) -> tuple[TensorProxy, float]:
         factor = 1.0
@@ -219,7 +221,11 @@ class _Walk:
     def _untransposed(self, x: TensorProxy) -> tuple[TensorProxy, float]:
         x, factor = self._unscaled(x)
         line = self.producer(x)
-        if line is None or _permutation(line) != (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):
+        if line is None or views.permutation_of(line) != [
+            *range(x.ndim - 2),
+            x.ndim - 1,
+            x.ndim - 2,
+        ]:
             return aten.transpose.int(x, -2, -1), factor
         x, earlier_factor = self._unscaled(line.args[0])
         return x, factor * earlier_factor
@@ -247,7 +253,7 @@ class _Walk:
     def without_copies(self) -> Any:
         """The result is already laid out as the copy that joins its heads wants it."""
         swap = self.producer(self.line.args[0])
-        if swap is None or _permutation(swap) != (0, 2, 1, 3):
+        if swap is None or views.permutation_of(swap) != [0, 2, 1, 3]:
             return None
         copy = self.producer(self.origin(swap.args[0]))
         if copy is None or copy.symbol is not prims.relayout:
@@ -264,15 +270,6 @@ def _is_plain(value: Any) -> bool:
 def _has_same_matrices(x: TensorProxy, other: TensorProxy) -> bool:
     is_alike = x.ndim >= 2 and x.device == other.device and same(x.numel, other.numel)
     return is_alike and same(x.shape[-2:], other.shape[-2:])
-
-
-def _permutation(line: BoundSymbol) -> tuple[int, ...] | None:
-    if line.symbol is aten.permute.default:
-        return tuple(views.wrap_dim(dim, line.output.ndim) for dim in line.args[1])
-    if line.symbol is not aten.transpose.int:
-        return None
-    first, second = (views.wrap_dim(dim, line.output.ndim) for dim in line.args[1:])
-    return tuple({first: second, second: first}.get(n, n) for n in range(line.output.ndim))
 
 
 def _with_four_dimensions(mask: _Mask, heads: tuple[Size, Size]) -> TensorProxy:

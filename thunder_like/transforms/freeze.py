@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from thunder_like.ir import BoundSymbol, NumberProxy, Tag, TensorProxy, Trace
+from thunder_like.ir.dataflow import cone
 from thunder_like.ir.proxies import map_leaves, tensors_in
 from thunder_like.ops import structure
-from thunder_like.transforms.rewrite import Producers, cone, rewrite
+from thunder_like.transforms.rewrite import Producers, rewrite
 
 # Broadcasting may make a result far larger than its operands, and quicker to compute than to read.
 _MOST_GROWTH, _SMALL_BYTES = 4, 1 << 20
@@ -53,12 +54,10 @@ def fold_constants(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
 
 
 def _can_fold(line: BoundSymbol, trace: Trace) -> bool:
-    """An operator from another library is not trusted to be pure."""
-    if line.has(Tag.RANDOM | Tag.EFFECT | Tag.WRITES):
+    if line.symbol.is_foreign or line.has(Tag.RANDOM | Tag.EFFECT | Tag.WRITES):
         return False
     if any(isinstance(proxy, NumberProxy) for proxy in (*line.uses, *line.defines)):
         return False
     read = sum(trace.storage(x).bytes_hint for x in line.inputs)
     made = 0 if line.has(Tag.VIEW | Tag.CONSTANT) else sum(x.bytes_hint for x in line.outputs)
-    is_ours = getattr(line.symbol.operator, "namespace", "aten") == "aten"
-    return is_ours and made <= max(_MOST_GROWTH * read, _SMALL_BYTES)
+    return made <= max(_MOST_GROWTH * read, _SMALL_BYTES)

@@ -11,14 +11,14 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from thunder_like.ir import BoundSymbol, Shape, TensorProxy, Trace, builder, building
+from thunder_like.ir import BoundSymbol, TensorProxy, Trace, builder, building
+from thunder_like.ir.dataflow import descendants, live_lines
 from thunder_like.ir.proxies import tensors_in
-from thunder_like.ir.strides import contiguous_strides, is_dense
 from thunder_like.ops import aten
 from thunder_like.ops.custom_gradient import with_backward
 from thunder_like.ops.derivatives import gradients_of
+from thunder_like.ops.layouts import dense_strides
 from thunder_like.transforms.pullback import reached_from
-from thunder_like.transforms.rewrite import descendants, live_lines
 from thunder_like.transforms.simplify import reads_values
 
 
@@ -44,11 +44,6 @@ def _follows_one_cotangent(custom: BoundSymbol) -> bool:
     backward = custom.args[-1].trace
     following = descendants(filter(reads_values, backward.lines), backward.inputs[:1])
     return len(custom.outputs) == 1 and following.issuperset(tensors_in(backward.output))
-
-
-def dense_strides(x: TensorProxy) -> Shape:
-    """The layout of a tensor's gradient."""
-    return x.strides if is_dense(x.shape, x.strides) else contiguous_strides(x.shape)
 
 
 def differentiate(

@@ -10,17 +10,18 @@ from dataclasses import replace
 from typing import Any
 
 from thunder_like.ir import BoundSymbol, Shape, Tag, TensorProxy, Trace, builder, building
+from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.strides import (
     channels_last_strides,
     dimension_order,
+    last_offset,
     strides_in_order,
     view_strides,
 )
 from thunder_like.ir.symbols import substitute
 from thunder_like.ops import aten, prims, structure, views
-from thunder_like.transforms.grad import dense_strides
-from thunder_like.transforms.rewrite import live_lines
+from thunder_like.ops.layouts import dense_strides
 
 Order = Sequence[int]  # of dimensions, outermost first
 
@@ -68,11 +69,6 @@ def _is_indifferent(line: BoundSymbol) -> bool:
     return is_known and not line.has(Tag.EXACT_LAYOUT | Tag.RANDOM | Tag.WRITES | Tag.EFFECT)
 
 
-def _is_plain_view(line: BoundSymbol) -> bool:
-    """Unlike `as_strided`, it shows the same elements whatever its operand's strides are."""
-    return line.has(Tag.VIEW) and line.symbol.decompose is not None and len(line.outputs) == 1
-
-
 def _wishes(trace: Trace, chosen: set[BoundSymbol]) -> dict[TensorProxy, Order]:
     wishes: dict[TensorProxy, Order] = {}
     for line in reversed(trace.lines):
@@ -82,7 +78,7 @@ def _wishes(trace: Trace, chosen: set[BoundSymbol]) -> dict[TensorProxy, Order]:
         result = next((x for x in line.outputs if x in wishes), None)
         if result is None:
             continue
-        if _is_plain_view(line):
+        if line.is_plain_view:
             if order := _order_of_base(line, wishes[result]):
                 wishes.setdefault(line.inputs[0], order)
         elif _is_indifferent(line) or line.symbol in _IMAGE_OPERATORS:
@@ -103,7 +99,7 @@ def _order_of_base(view: BoundSymbol, order: Order) -> Order | None:
 
 
 def _stored_elements(x: TensorProxy) -> int:
-    return 1 + sum((hint(n) - 1) * hint(step) for n, step in zip(x.shape, x.strides, strict=True))
+    return 1 + last_offset([*map(hint, x.shape)], [*map(hint, x.strides)])
 
 
 class _Mover:
@@ -135,7 +131,7 @@ class _Mover:
                 line = replace(line, symbol=prims.relayout, kwargs={})
                 line = replace(line, args=(line.args[0], layouts[line.output]))
             self._add(line.substitute(self.moved), layouts)
-        elif is_touched and _is_plain_view(line) and self._can_view(line):
+        elif is_touched and line.is_plain_view and self._can_view(line):
             moved = line.substitute(self.moved)
             self.moved[line.output] = line.symbol(*moved.args, **moved.kwargs)
         elif line.symbol in _PRODUCTS and all(1 in self._hints(x)[-2:] for x in line.inputs):

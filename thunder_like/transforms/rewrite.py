@@ -1,11 +1,12 @@
-"""The driver of passes that replace lines one at a time, and walks that many passes need."""
+"""The driver of passes that replace lines one at a time."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace, building
+from thunder_like.ir import BoundSymbol, TensorProxy, Trace, building
+from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.numbers import same
-from thunder_like.ir.proxies import leaves, proxies_in
+from thunder_like.ir.proxies import leaves
 from thunder_like.ir.symbols import substitute
 from thunder_like.ops import structure
 
@@ -43,43 +44,3 @@ def _standing_for(new: TensorProxy, old: TensorProxy, line: BoundSymbol) -> Tens
     if new.dtype != old.dtype or new.device != old.device or not same(new.shape, old.shape):
         raise ValueError(f"{new} cannot replace {old}, the result of {line.symbol}")
     return structure.with_layout(new, old.strides)
-
-
-def cone(
-    lines: Sequence[BoundSymbol],
-    wanted: Iterable[Proxy],
-    given: Container[Proxy] = (),
-    always: Tag = Tag.NONE,
-) -> list[BoundSymbol]:
-    """The lines, in order, that `wanted` and the lines tagged `always` need beyond `given`."""
-    needed = {proxy for proxy in wanted if proxy not in given}
-    found = []
-    for line in reversed(lines):
-        if not needed.isdisjoint(line.defines) or line.has(always):
-            found.append(line)
-            needed.update(proxy for proxy in line.uses if proxy not in given)
-    return found[::-1]
-
-
-def live_lines(lines: Sequence[BoundSymbol], output: Any) -> list[BoundSymbol]:
-    return cone(lines, proxies_in(output), always=Tag.EFFECT | Tag.WRITES)
-
-
-def descendants(lines: Iterable[BoundSymbol], roots: Iterable[TensorProxy]) -> set[TensorProxy]:
-    """`roots`, and every tensor that depends on one of them."""
-    found = set(roots)
-    for line in lines:
-        if not found.isdisjoint(line.inputs):
-            found.update(line.outputs)
-    return found
-
-
-def free_proxies(lines: Iterable[BoundSymbol], output: Any) -> list[Proxy]:
-    """What the lines and the output use and do not define: tensors, then numbers."""
-    defined: set[Proxy] = set()
-    free: dict[Proxy, None] = {}
-    for line in lines:
-        free.update((proxy, None) for proxy in line.uses if proxy not in defined)
-        defined.update(line.defines)
-    free.update((proxy, None) for proxy in proxies_in(output) if proxy not in defined)
-    return sorted(free, key=lambda proxy: type(proxy) is not TensorProxy)

@@ -65,7 +65,7 @@ class _Repeats:
     def earlier_result(self, line: BoundSymbol, producers: Producers) -> Any:
         if line.has(Tag.RANDOM | Tag.EFFECT | Tag.WRITES):
             return None
-        if line.has(Tag.VIEW) and line.symbol.decompose and type(line.output) is TensorProxy:
+        if line.is_plain_view:
             key = self._place_of(line)
         else:
             key = line.symbol, structure_key((line.args, line.kwargs), lambda tensor: tensor)
@@ -130,18 +130,13 @@ def _separate_views(line: BoundSymbol, producers: Producers) -> Any:
     return [view(line.args[0], *rest) for view, rest in views.PIECES[line.symbol](*line.args)]
 
 
-def _same_part(left: Any, right: Any) -> bool:
-    """`==` on symbolic indices would leave a guard."""
-    return repr(left) == repr(right)
-
-
 @_rule(*views.SCATTERS)
 def _read_what_was_written(line: BoundSymbol, producers: Producers) -> Any:
     earlier = producers.get(line.args[0])
     if earlier is None or earlier.symbol is not views.SCATTERS[line.symbol]:
         return None
     written = earlier.args[1]
-    found = _same_part(earlier.args[2:], line.args[1:]) and written.can_replace(line.output)
+    found = views.is_same_part(earlier.args[2:], line.args[1:]) and written.can_replace(line.output)
     return written if found else None
 
 
@@ -150,7 +145,7 @@ def _write_once(line: BoundSymbol, producers: Producers) -> Any:
     earlier = producers.get(line.args[0])
     if earlier is None or earlier.symbol is not line.symbol:
         return None
-    if not _same_part(earlier.args[2:], line.args[2:]):
+    if not views.is_same_part(earlier.args[2:], line.args[2:]):
         return None
     return line.symbol(earlier.args[0], *line.args[1:])
 

@@ -4,12 +4,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace, building
+from thunder_like.ir.dataflow import cone, descendants, free_proxies, live_lines
 from thunder_like.ir.proxies import proxies_in, tensors_in
 from thunder_like.ir.symbols import substitute
 from thunder_like.ops import attention, structure
+from thunder_like.ops.layouts import dense_strides
 from thunder_like.transforms.edges import own_memory
-from thunder_like.transforms.grad import Node, dense_strides
-from thunder_like.transforms.rewrite import cone, descendants, free_proxies, live_lines
+from thunder_like.transforms.grad import Node
 from thunder_like.transforms.saving import choose_saved
 
 

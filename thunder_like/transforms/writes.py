@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace, building
+from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.symbols import substitute
 from thunder_like.ops import aten, prims, structure, views
 from thunder_like.transforms.edges import Write
-from thunder_like.transforms.rewrite import live_lines
 
 _VIEW_OF = {scatter: view for view, scatter in views.SCATTERS.items()}
 # Copying less than this, or than so many parts, is quicker than leaving a fused kernel.
@@ -92,7 +92,7 @@ def _as_write(trace: Trace, line: BoundSymbol) -> BoundSymbol:
         part = trace.producers.get(inner.args[0]) if inner and inner.symbol in _VIEW_OF else None
         if part is None or part.symbol is not view or part.args[0] is not outer.args[0]:
             break
-        if repr(part.args[1:]) != repr(outer.args[2:]):
+        if not views.is_same_part(part.args[1:], outer.args[2:]):
             break
     return replace(line, symbol=_write_part, args=(base, outer.args[1], *path))
 

@@ -12,6 +12,7 @@ import torch
 from thunder_like.executors.cpu import mathematics
 from thunder_like.executors.cpu.native.emitter import BITS, Value
 from thunder_like.executors.cpu.native.target import host_target
+from thunder_like.ops.dtypes import HALVES
 
 IN_MEMORY = {
     torch.bool: "i8",
@@ -25,7 +26,6 @@ IN_MEMORY = {
     torch.float32: "float",
     torch.float64: "double",
 }
-HALVES = (torch.bfloat16, torch.float16)
 IN_REGISTERS = IN_MEMORY | {torch.bool: "i1"} | dict.fromkeys(HALVES, "float")
 _UNSIGNED = (torch.bool, torch.uint8)
 

@@ -28,6 +28,7 @@ from thunder_like.executors.cpu.native import Kernel, Value
 from thunder_like.executors.cpu.native.emitter import Variable
 from thunder_like.executors.cpu.stages import Store
 from thunder_like.ir import FloatProxy, Size
+from thunder_like.ops.dtypes import HALVES
 
 _LINE_BYTES = 64
 
@@ -245,7 +246,7 @@ class _Generator:
             given = self.given[value]
             source = torch.float64 if given.is_float else torch.int64
             return given if source == dtype else elements.convert(given, source, dtype)
-        if dtype in elements.HALVES:
+        if dtype in HALVES:
             value = torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype).item()
         elif not dtype.is_floating_point and dtype != torch.bool and not math.isfinite(value):
             value = 0

@@ -16,6 +16,7 @@ from thunder_like.executors.cpu.stages import Stage
 from thunder_like.executors.cpu.staging import Staging
 from thunder_like.ir import FloatProxy, TensorProxy, Trace
 from thunder_like.ir.numbers import hint, same
+from thunder_like.ir.printing import tuple_text
 
 _ALONE = 1 << 60  # a grain that no number of tasks reaches
 _OWN_NAME = re.compile(
@@ -130,5 +131,5 @@ class _Planner:
             name = value.name or self.temporaries.setdefault(value, f"t{len(self.temporaries)}")
             return name + self.suffix
         if isinstance(value, list | tuple):
-            return f"({', '.join(map(self.text, value))}{',' * (len(value) == 1)})"
+            return tuple_text([*map(self.text, value)])
         return f"float({value})" if isinstance(value, FloatProxy) else str(value)

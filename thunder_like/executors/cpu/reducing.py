@@ -26,7 +26,7 @@ from thunder_like.executors.cpu.stages import Stage, Store, temporary_over
 from thunder_like.ir import Size, Symbol
 from thunder_like.ir.numbers import hint
 from thunder_like.ops import prims
-from thunder_like.ops.terms import wide_dtype
+from thunder_like.ops.dtypes import wide_dtype
 
 _SMALL_REDUCTION = 1 << 14  # elements
 _SHORT = 32

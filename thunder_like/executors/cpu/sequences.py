@@ -32,8 +32,8 @@ from thunder_like.ir import (
     TensorProxy,
     Trace,
 )
+from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.proxies import map_leaves, tensors_in
-from thunder_like.transforms.rewrite import free_proxies
 
 _FEWEST_KERNELS, _FEWEST_LINES = 6, 16
 _LARGEST_RESULT_BYTES = 1 << 20
@@ -85,11 +85,10 @@ def _is_kernel(line: BoundSymbol) -> bool:
 
 def _is_address(line: BoundSymbol) -> bool:
     """Whether it is a view or a constant, which takes no work."""
-    is_plain_view = line.has(Tag.VIEW) and line.symbol.decompose is not None
     x = line.output
     if type(x) is not TensorProxy or x.device.type != "cpu" or x.dtype.is_complex:
         return False
-    return is_plain_view or (line.has(Tag.CONSTANT) and not line.args)
+    return line.is_plain_view or (line.has(Tag.CONSTANT) and not line.args)
 
 
 def _joined(

@@ -21,6 +21,7 @@ from thunder_like.executors.cpu.expressions import (
 from thunder_like.executors.cpu.reducing import reduction_stages
 from thunder_like.executors.cpu.stages import Stage, Store
 from thunder_like.ir import BoundSymbol, Size, Tag, TensorProxy, Trace
+from thunder_like.ir.dataflow import cone
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.strides import contiguous_strides, iteration_order, strides_in_order
 from thunder_like.ops import prims
@@ -77,7 +78,7 @@ class Staging:
         # An unused gather must still check its indices.
         read = {x for line in lines for x in line.inputs}
         checks = {n.output for n in lines if n.has(Tag.MAY_RAISE)} - read - required
-        lines = _live(lines, required | checks)
+        lines = cone(lines, required | checks)
         chosen = materialization.choose(lines, required | checks)
         for line in lines:
             if line.symbol in REDUCTIONS:
@@ -180,15 +181,6 @@ class Staging:
         value = number(math.nan if line.symbol is prims.var_mean else 0, line.outputs[0].dtype)
         for x, buffer in zip(line.outputs, results, strict=True):
             self._fill(buffer, [piece._replace(value=value) for piece in self._pieces(x)])
-
-
-def _live(lines: list[BoundSymbol], needed: set[TensorProxy]) -> list[BoundSymbol]:
-    needed, live = set(needed), []
-    for line in reversed(lines):
-        if not needed.isdisjoint(line.outputs):
-            needed.update(line.inputs)
-            live.append(line)
-    return live[::-1]
 
 
 def _box(shape: Sequence[Size]) -> tuple[list[Node], Position]:

@@ -6,9 +6,9 @@ from thunder_like.executors.nvfuser import library
 from thunder_like.executors.nvfuser.layouts import layout_of
 from thunder_like.executors.nvfuser.translation import Translator
 from thunder_like.ir import Trace
+from thunder_like.ir.dataflow import free_proxies, live_lines
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ops.lowering import lower_to_prims
-from thunder_like.transforms.rewrite import free_proxies, live_lines
 
 
 class Fusion:

@@ -24,7 +24,7 @@ from thunder_like.ir import (
 )
 from thunder_like.ir.numbers import bounds, same
 from thunder_like.ops import prims
-from thunder_like.ops.terms import wide_dtype
+from thunder_like.ops.dtypes import wide_dtype
 
 _HIGHEST_RANK = 8
 _DTYPES = {

@@ -8,14 +8,8 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.ir import Names, TensorProxy, Trace, building
 from thunder_like.ir.proxies import leaves, map_leaves
-from thunder_like.ops.recording.recorder import (
-    Recorder,
-    TracedTensor,
-    computed,
-    resolve,
-    unwrap,
-    wrap,
-)
+from thunder_like.ops.recording.recorder import Recorder
+from thunder_like.ops.recording.wrappers import TracedTensor, computed, resolve, unwrap, wrap
 from thunder_like.ops.symbolic import to_torch
 
 __all__ = [

@@ -17,7 +17,7 @@ import torch
 
 from thunder_like.ir import BoundSymbol, Size, Symbol, TensorProxy, Unsupported, builder
 from thunder_like.ir.numbers import bounds, same
-from thunder_like.ir.strides import dimension_order, is_dense
+from thunder_like.ir.strides import dimension_order, is_dense, last_offset
 from thunder_like.ops import prims, structure, views
 from thunder_like.ops.registry import aten
 
@@ -145,7 +145,7 @@ def has_distinct_elements(x: TensorProxy) -> bool:
 
 
 def last_element(x: TensorProxy) -> Size:
-    return x.offset + sum(s * (n - 1) for n, s in zip(x.shape, x.strides, strict=True))
+    return x.offset + last_offset(x.shape, x.strides)
 
 
 def is_same_place(left: TensorProxy, right: TensorProxy) -> bool:

@@ -18,8 +18,8 @@ def evaluate(tensors: Sequence[TensorProxy]) -> list[torch.Tensor] | None:
             break
         if wanted.isdisjoint(line.outputs):
             continue
-        foreign = getattr(line.symbol.operator, "namespace", "aten") != "aten"
-        if foreign or line.has(Tag.RANDOM) or any(x.device.type != "cpu" for x in line.outputs):
+        is_on_host = all(x.device.type == "cpu" for x in line.outputs)
+        if line.symbol.is_foreign or line.has(Tag.RANDOM) or not is_on_host:
             return None
         wanted.difference_update(line.outputs)
         wanted.update(line.inputs)

@@ -22,63 +22,27 @@ from thunder_like.ir.numbers import specialize
 from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
 from thunder_like.ir.strides import contiguous_strides, is_dense
 from thunder_like.ops import prims, structure, views
+from thunder_like.ops.inference import is_data_dependent
 from thunder_like.ops.recording import aliasing, constants, foreign
 from thunder_like.ops.recording.aliasing import Alias, tracking
 from thunder_like.ops.recording.functional import functional_form
 from thunder_like.ops.recording.ranges import guard_ranges
+from thunder_like.ops.recording.wrappers import (
+    TracedTensor,
+    computed,
+    placement,
+    resolve,
+    unwrap,
+    wrap,
+)
 from thunder_like.ops.registry import EXPANSIONS, SUBSTITUTES, aten, bind, symbol_for
 from thunder_like.ops.symbolic import SYMBOLIC_TYPES, from_torch, to_torch
 
 _ops = torch.ops.aten
-_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _SPLITS = {
     _ops.unsafe_split.Tensor: _ops.split.Tensor,
     _ops.unsafe_split_with_sizes.default: _ops.split_with_sizes.default,
 }
-
-
-class TracedTensor(torch.Tensor):
-    """What the program holds instead of a tensor while it is traced."""
-
-    alias: Alias
-    __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
-        raise Unsupported(f"{operator} was called on a traced tensor outside its trace")
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"<traced tensor {tuple(self.shape)}>"
-
-
-def wrap(like: TensorProxy, alias: Alias | None = None, requires_grad: bool = False) -> Any:
-    layout: Any = (like.shape, like.strides, like.offset)
-    shape, strides, offset = map_leaves(to_torch, layout) if like.variables else layout
-    wrapper = torch_internals.make_wrapper(
-        TracedTensor, shape, strides, storage_offset=offset, dtype=like.dtype, device=like.device,
-        requires_grad=requires_grad,
-    )  # fmt: skip
-    wrapper.alias = alias or Alias(like)
-    if like.dtype.is_complex and wrapper.alias.is_conjugated():
-        torch_internals.set_conjugate_bit(wrapper, True)
-    return wrapper
-
-
-def unwrap(leaf: Any) -> Any:
-    if type(leaf) is TracedTensor:
-        if leaf.alias.origin is not None and leaf.grad_fn is not None:
-            leaf.alias.origin.tracked = True
-        return leaf.alias.read()
-    if isinstance(leaf, torch.Tensor):
-        raise Unsupported("a library function used a tensor that it was not given")
-    return from_torch(leaf)
-
-
-def resolve(leaf: Any) -> Any:
-    """Like `unwrap`, but a lazy conjugation is carried out, so that only views ever see one."""
-    if type(leaf) is TracedTensor and leaf.is_conj():
-        return aten._conj_physical.default(aten._conj.default(leaf.alias.read()))
-    return unwrap(leaf)
 
 
 class Recorder(torch_internals.DispatchMode):
@@ -114,7 +78,7 @@ class Recorder(torch_internals.DispatchMode):
         except Unsupported:
             raise
         except Exception:
-            symbolic = [x for x in wrappers if _placed(x).variables]
+            symbolic = [x for x in wrappers if placement(x).variables]
             if not symbolic and not any(isinstance(leaf, SYMBOLIC_TYPES) for leaf in operands):
                 raise
             if writes != [wrapper.alias.root.writes for wrapper in wrappers]:
@@ -129,15 +93,12 @@ class Recorder(torch_internals.DispatchMode):
                     raise
             del builder().lines[count:]
         for wrapper in symbolic:
-            like = _placed(wrapper)
+            like = placement(wrapper)
             like.set_layout(*map_leaves(specialize, (like.shape, like.strides, like.offset)))
             torch_internals.replace_metadata(wrapper, wrap(like, wrapper.alias))
         args, kwargs = map_leaves(lambda leaf: specialize(from_torch(leaf)), (args, kwargs))
         with self:
             return function(*args, **kwargs)
-
-    def written_inputs(self) -> list[TensorProxy]:
-        return [proxy for alias, (proxy, *_) in self.inputs.items() if alias.writes]
 
     def finish(self, results: Sequence[TracedTensor]) -> list[TensorProxy]:
         """Write the inputs back. Return values for `results` that alias as eager's would."""
@@ -272,7 +233,7 @@ class Recorder(torch_internals.DispatchMode):
 
     def _plain_sizes(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Older releases ask this when C++ needs the sizes of a wrapper that was ever symbolic."""
-        shape = _placed(args[0]).shape
+        shape = placement(args[0]).shape
         if not all(isinstance(size, int) for size in shape):
             raise RuntimeError("an operator cannot take symbolic sizes")
         return shape
@@ -372,24 +333,6 @@ class Recorder(torch_internals.DispatchMode):
         target.alias.write(structure.converted(value, old.dtype), tracked, keep_history)
 
 
-def computed(proxy: TensorProxy) -> Any:
-    """A wrapper that requires a gradient but is not a leaf, and so may be written."""
-    with torch.inference_mode(False), torch.enable_grad():
-        return _Computed.apply(wrap(proxy, requires_grad=True), proxy)
-
-
-class _Computed(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, leaf: TracedTensor, proxy: TensorProxy) -> Any:
-        return wrap(proxy)
-
-
-def _placed(wrapper: TracedTensor) -> TensorProxy:
-    """A wrapper's own metadata, which says where in its root's memory it lies."""
-    layout = map_leaves(from_torch, (wrapper.shape, wrapper.stride(), wrapper.storage_offset()))
-    return TensorProxy(layout[0], wrapper.dtype, wrapper.device, *layout[1:])
-
-
 def _operands(value: Any) -> Any:
     return map_leaves(resolve, value)
 
@@ -416,8 +359,8 @@ def _check_overlap(target: TracedTensor, operands: list[TracedTensor], in_order:
     others = [x for x in operands if x.alias.root is target.alias.root]
     if others and others[0] is target:
         del others[0]
-    for other in map(_placed, others):
-        written = _placed(target)
+    for other in map(placement, others):
+        written = placement(target)
         harmless = in_order and aliasing.is_same_place(written, other)
         if not harmless and aliasing.may_overlap(written, other):
             raise Unsupported("an operator reads the memory that it writes")
@@ -458,4 +401,4 @@ def _general_handler(operator: Any) -> Handler:
         return Recorder._mutate
     if operator.is_view:
         return Recorder._view
-    return Recorder._inspect_values if _DATA_DEPENDENT & set(operator.tags) else Recorder._compute
+    return Recorder._inspect_values if is_data_dependent(operator) else Recorder._compute

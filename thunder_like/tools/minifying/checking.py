@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from thunder_like.ir.proxies import map_leaves
+from thunder_like.ir.strides import last_offset
 from thunder_like.jitting import jit
 from thunder_like.ops.structure import copy_span
 
@@ -36,7 +37,7 @@ def scattered(shape: Sequence[int], dtype: torch.dtype, seed: int) -> torch.Tens
 
 def filled(values: torch.Tensor, strides: Sequence[int], device: Any = "cpu") -> torch.Tensor:
     """The values in the given layout, which may leave gaps or repeat elements."""
-    span = 1 + sum(step * (size - 1) for size, step in zip(values.shape, strides, strict=True))
+    span = 1 + last_offset(values.shape, strides)
     span *= bool(values.numel())
     places = torch.arange(span).as_strided(values.shape, tuple(strides))
     memory = torch.zeros(span, dtype=values.dtype).index_put_((places,), values.cpu())

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
+from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.numbers import source
 from thunder_like.ir.printing import with_strides
 from thunder_like.ir.proxies import tensors_in
@@ -19,7 +20,6 @@ from thunder_like.tools.minifying.checking import filled, scattered
 from thunder_like.tools.minifying.recording import Recording
 from thunder_like.tools.minifying.sources import options_source
 from thunder_like.transforms.grad import with_gradients
-from thunder_like.transforms.rewrite import free_proxies
 
 _MOST_LITERAL_ELEMENTS = 256
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -31,9 +31,8 @@ _SPELLINGS = {
 
 def can_be_written(line: BoundSymbol) -> bool:
     """The results of other lines become inputs. Arbitrary values could not be compared."""
-    is_aten = getattr(line.symbol.operator, "namespace", None) == "aten"
     is_arbitrary = line.has(Tag.RANDOM) or "empty" in line.symbol.name
-    return (is_aten and not is_arbitrary) or line.symbol in _SPELLINGS
+    return (line.symbol.is_aten and not is_arbitrary) or line.symbol in _SPELLINGS
 
 
 @dataclass(frozen=True)

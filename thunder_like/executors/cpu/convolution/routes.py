@@ -7,7 +7,6 @@ import torch
 from thunder_like.executors.cpu.convolution import symbols
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
 from thunder_like.executors.cpu.native import current_target
-from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import has_matrix_unit
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace
 from thunder_like.ir.numbers import hint
@@ -15,6 +14,7 @@ from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import channels_last_strides
 from thunder_like.ops import aten, structure
 from thunder_like.ops.convolution import is_ordinary, per_dimension
+from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 from thunder_like.ops.registry import named_arguments
 from thunder_like.transforms.rewrite import Producers, rewrite
 
@@ -42,7 +42,12 @@ def _is_candidate(line: BoundSymbol) -> bool:
     x, weight, _, stride, _, _, transposed, output_padding, _ = _operands(line)
     if transposed and max(output_padding) >= min(stride):
         return False  # then the convolution that is its gradient may have a larger result
-    return x.device.type == "cpu" and x.dtype in FLOATS and x.ndim < 5 and is_ordinary(x, weight)
+    return (
+        x.device.type == "cpu"
+        and x.dtype in SUMMED_AS_FLOAT32
+        and x.ndim < 5
+        and is_ordinary(x, weight)
+    )
 
 
 def _suits_our_kernels(line: BoundSymbol) -> bool:
@@ -146,7 +151,7 @@ def is_worth_moving(line: BoundSymbol) -> bool:
     if line.symbol not in (aten.avg_pool2d.default, aten.avg_pool2d_backward.default):
         return False
     x = line.args[0]
-    if x.ndim != 4 or x.device.type != "cpu" or x.dtype not in FLOATS:
+    if x.ndim != 4 or x.device.type != "cpu" or x.dtype not in SUMMED_AS_FLOAT32:
         return False
     has_work = x.numel > 0 and x.shape[2] * x.shape[3] < 2**31
     return bool(has_work and hint(x.shape[1]) >= current_target().lanes(4))
@@ -156,7 +161,7 @@ def _pool(line: BoundSymbol, producers: Producers, used: set[TensorProxy]) -> An
     given, source, result = named_arguments(line), line.args[0], line.outputs[0]
     if is_worth_moving(line):
         source = structure.with_layout(source, channels_last_strides(source.shape))
-    elif source.dtype not in FLOATS or not all(map(_is_image, (source, *line.outputs))):
+    elif source.dtype not in SUMMED_AS_FLOAT32 or not all(map(_is_image, (source, *line.outputs))):
         return None
     windows, sizes = None, result.shape[2:]
     if "kernel_size" in given:

@@ -24,6 +24,7 @@ from thunder_like.executors.cpu.native import compiler
 from thunder_like.executors.cpu.native.emitter import Function, Value
 from thunder_like.executors.cpu.native.launch import Kernel, compile_kernel
 from thunder_like.executors.cpu.native.target import host_target, using_target
+from thunder_like.ir.strides import last_offset
 
 SMALLEST_POOLED_BYTES = 256 << 10
 
@@ -64,7 +65,7 @@ def empty_strided(
 @functools.lru_cache(4096)
 def _pooled_bytes(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> int:
     """0 for a tensor that is too small for the pool."""
-    reach = 1 + sum([(length - 1) * step for length, step in zip(shape, strides, strict=True)])
+    reach = 1 + last_offset(shape, strides)
     is_large = min(reach, math.prod(shape)) * dtype.itemsize >= SMALLEST_POOLED_BYTES
     return reach * dtype.itemsize if is_large else 0
 

@@ -8,11 +8,11 @@ from thunder_like.executors.cpu.products.attention.planning import (
     is_worth_fusing,
 )
 from thunder_like.executors.cpu.products.layouts import planned
-from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import plan_product
 from thunder_like.executors.cpu.products.prepacking import prepack
 from thunder_like.ir import BoundSymbol, Symbol, Tag, Trace
 from thunder_like.ops import attention
+from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 from thunder_like.ops.registry import aten
 from thunder_like.transforms.attention import fuse_attention
 from thunder_like.transforms.products import improve_products
@@ -30,7 +30,7 @@ def implement(line: BoundSymbol) -> Symbol | None:
     if line.symbol not in _PRODUCTS or line.kwargs:
         return None
     first = line.inputs[0]
-    if first.device.type != "cpu" or first.dtype not in FLOATS:
+    if first.device.type != "cpu" or first.dtype not in SUMMED_AS_FLOAT32:
         return None
     function = planned(plan_product, (current_target(), first.dtype), line.inputs)
     name = line.symbol.name.replace("aten.", "cpu_")

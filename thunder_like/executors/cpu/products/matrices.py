@@ -10,8 +10,6 @@ import torch
 from thunder_like.executors.cpu import elements
 from thunder_like.executors.cpu.native import Kernel, Value
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # those that are summed as float32
-
 
 @dataclass(frozen=True)
 class Matrix:

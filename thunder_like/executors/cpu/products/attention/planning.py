@@ -21,7 +21,6 @@ from thunder_like.executors.cpu.products.attention.decoding import Decoding
 from thunder_like.executors.cpu.products.attention.forward import Forward
 from thunder_like.executors.cpu.products.attention.writer import Sizes, Variant
 from thunder_like.executors.cpu.products.layouts import Layout, planned
-from thunder_like.executors.cpu.products.matrices import FLOATS
 from thunder_like.executors.cpu.products.planning import has_matrix_unit
 from thunder_like.executors.cpu.products.resources import Threads, adapted, launching, parts
 from thunder_like.executors.cpu.products.tiles import multiplies_pairs
@@ -29,6 +28,7 @@ from thunder_like.ir import BoundSymbol, Shape, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.ir.strides import dimension_order, strides_in_order
 from thunder_like.ops import attention
+from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 from thunder_like.ops.registry import named_arguments
 
 _MOST_FEATURES = 512
@@ -52,7 +52,7 @@ def is_worth_fusing(query: Shape, key: Shape, like: TensorProxy, has_gradients: 
 def _suits_our_kernels(query: Shape, key: Shape, like: TensorProxy) -> bool:
     return (
         like.device.type == "cpu"
-        and like.dtype in FLOATS
+        and like.dtype in SUMMED_AS_FLOAT32
         and not _prefers_library(like.dtype, current_target())
         and hint(query[3]) <= _MOST_FEATURES
         and all(bounds(size)[0] > 0 for size in (*query, *key))
