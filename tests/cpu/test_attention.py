@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from tests.cpu.lookalikes import LOOKALIKES
+from tests.cpu.processors import AVX512, LOOKALIKES, NEON, assembly
 from thunder_like.executors.cpu import products
-from thunder_like.executors.cpu.native import compiler, using_target
-from thunder_like.executors.cpu.native.target import AVX512, NEON
+from thunder_like.executors.cpu.native import using_target
 from thunder_like.executors.cpu.products.attention import planning
 from thunder_like.executors.cpu.products.attention.forward import Forward
 from thunder_like.executors.cpu.products.attention.writer import Variant
@@ -136,4 +135,4 @@ def test_few_queries_on_other_processors(on):
 @pytest.mark.parametrize(("on", "instruction"), [(AVX512, "vfmadd231ps"), (NEON, "fmla")])
 def test_code_for_other_processors(on, instruction):
     kernel = Forward(Variant(on, torch.float32, 64, torch.bool, True, 2)).write()
-    assert instruction in compiler.assembly(str(kernel), on)
+    assert instruction in assembly(str(kernel), on)

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.cpu import processors
+from tests.cpu.processors import assembly, with_vector_bytes
 from thunder_like.executors.cpu.convolution import (
     direct,
     functions,
@@ -17,7 +19,7 @@ from thunder_like.executors.cpu.convolution import (
     weights,
 )
 from thunder_like.executors.cpu.convolution.weights import FrozenWeight
-from thunder_like.executors.cpu.native import compiler, current_target, target, using_target
+from thunder_like.executors.cpu.native import current_target, using_target
 
 PLAIN = (1, 1), (1, 1), (1, 1), 1
 
@@ -124,7 +126,7 @@ def test_work_in_many_blocks(shape, weight_shape, settings, threads):
 
 @pytest.mark.parametrize("vector_bytes", sorted({16, 32, 64} - {current_target().vector_bytes}))
 def test_other_vector_widths(vector_bytes):
-    with using_target(current_target().with_vector_bytes(vector_bytes)):
+    with using_target(with_vector_bytes(vector_bytes)):
         for seed in range(300, 305):
             check(*random_case(seed))
         for shape, weight_shape, settings in LARGE[:2]:
@@ -172,15 +174,17 @@ def test_winograd_rounds_about_as_little_as_eager(case):
         assert torch.equal(actual, again)
 
 
-PAIRS = replace(target.AVX512, features=target.AVX512.features | {"avx512bf16"})
+PAIRS = replace(processors.AVX512, features=processors.AVX512.features | {"avx512bf16"})
 
 
-@pytest.mark.parametrize(("other", "instruction"), [(PAIRS, "vdpbf16ps"), (target.NEON, "fmla")])
+@pytest.mark.parametrize(
+    ("other", "instruction"), [(PAIRS, "vdpbf16ps"), (processors.NEON, "fmla")]
+)
 def test_code_for_other_processors(other, instruction, monkeypatch):
     listings = []
 
     def compile_only(kernel, **scheduling):
-        listings.append(compiler.assembly(str(kernel), other))
+        listings.append(assembly(str(kernel), other))
         return lambda *arguments: None
 
     for module in (direct, sliding, weight_gradient, weights):
@@ -224,7 +228,7 @@ def check_sparse(x, weight, settings, gradient):
 def test_zeros_are_skipped(shape, weight_shape, settings, vector_bytes, dtype, dense_plans):
     x, weight = image(shape, "gaps", dtype).relu_(), image(weight_shape, "first", dtype)
     x[0, :, :4], x[1, 5, 2, 2], x[:, 7] = 0, math.inf, 0
-    with using_target(current_target().with_vector_bytes(vector_bytes)):
+    with using_target(with_vector_bytes(vector_bytes)):
         check_sparse(
             x, weight, settings, image(reference(x, weight, settings).shape, "gaps", dtype)
         )

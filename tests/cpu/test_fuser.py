@@ -8,17 +8,19 @@ import torch
 import torch.nn.functional as F
 
 import thunder_like
+from tests.cpu import processors
 from tests.cpu.fusing import Fused, assert_fuses, leaf
+from tests.cpu.processors import assembly, with_vector_bytes
 from tests.ops.comparing import assert_like_eager
-from thunder_like.executors.cpu import arrangement, fusion, plans
-from thunder_like.executors.cpu.native import compiler, current_target, target, using_target
+from thunder_like.executors.cpu.fuser import arrangement, fusion, plans
+from thunder_like.executors.cpu.native import current_target, target, using_target
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
 
 @pytest.fixture(params=[16, 32, 64], ids="{}-byte".format)
 def any_width(request):
-    with using_target(current_target().with_vector_bytes(request.param)):
+    with using_target(with_vector_bytes(request.param)):
         yield
 
 
@@ -78,7 +80,7 @@ def test_group_norm_of_channels_last_images_fills_its_vectors(groups):
         return (F.group_norm(x, groups, weight, bias) * gate.sigmoid(),)
 
     x = leaf(3, 48, 20, 21, order=CHANNELS_LAST)
-    with using_target(current_target().with_vector_bytes(32)):
+    with using_target(with_vector_bytes(32)):
         fused = assert_fuses(block, x, leaf(48), leaf(48), leaf(3, 48, 1, 1))
     assert "16 lanes" in fused.regions[0].loop_ir.split("\n\nkernel")[-1]
 
@@ -385,7 +387,7 @@ def test_streaming_and_prefetching_change_no_result(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("name", ["SSE", "AVX2", "AVX512"])
 def test_older_processors(name, dtype):
-    older = getattr(target, name)
+    older = getattr(processors, name)
     if not (current_target().is_x86 and older.features <= current_target().features):
         pytest.skip(f"this processor lacks {name}")
     with using_target(older):
@@ -397,11 +399,11 @@ def test_code_for_other_processors_compiles_to_their_vectors(name, register, mon
     listings = []
 
     def assemble(code, target):
-        listings.append(compiler.assembly(code, target))
+        listings.append(assembly(code, target))
         return 0
 
     monkeypatch.setattr(fusion, "load_kernel", assemble)
-    with using_target(getattr(target, name)):
+    with using_target(getattr(processors, name)):
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
             assert Fused(gated_norm, *gated_norm_operands(300, 100, dtype)).regions
     assert listings

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from tests.cpu.fusing import Fused, leaf
+from tests.cpu.processors import with_vector_bytes
 from tests.ops.comparing import assert_like_eager
-from thunder_like.executors.cpu.native import current_target, using_target
+from thunder_like.executors.cpu.native import using_target
 from thunder_like.ir.strides import dimension_order
 
 _COUNT = int(os.environ.get("FUSER_TEST_PROGRAMS", 40))
@@ -108,7 +109,7 @@ def test_random_program(seed):
     chance = random.Random(seed)
     program, args = _draw(chance, may_write=seed % 3 == 0)
     symbolic = {size for size in args[0].shape if size > 1 and seed % 2 and chance.random() < 0.7}
-    with using_target(current_target().with_vector_bytes(chance.choice((16, 32, 64)))):
+    with using_target(with_vector_bytes(chance.choice((16, 32, 64)))):
         fused = Fused(program, *args, symbolic=symbolic)
         assert_like_eager(fused, program, args)
     assert fused.regions

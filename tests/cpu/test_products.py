@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.cpu.lookalikes import LOOKALIKES
-from thunder_like.executors.cpu.native import compiler, current_target, target
+from tests.cpu import processors
+from tests.cpu.processors import LOOKALIKES, assembly
+from thunder_like.executors.cpu.native import current_target
 from thunder_like.executors.cpu.products import gemm, planning
 from thunder_like.executors.cpu.products.layouts import Layout
-from thunder_like.executors.cpu.products.resources import Threads
-from thunder_like.executors.cpu.products.tiles import choose_tile
+from thunder_like.executors.cpu.toolkit.resources import Threads
+from thunder_like.executors.cpu.toolkit.tiles import choose_tile
 
 LAYOUTS = ["rows", "columns", "padded rows", "padded columns", "sparse", "repeated"]
 
@@ -124,10 +125,10 @@ def test_pairs_of_bfloat16(left, right, monkeypatch):
 @pytest.mark.parametrize(
     ("processor", "dtype", "instruction"),
     [
-        (target.AVX512, torch.float32, "vfmadd231ps"),
-        (target.NEON, torch.float32, "fmla"),
+        (processors.AVX512, torch.float32, "vfmadd231ps"),
+        (processors.NEON, torch.float32, "fmla"),
         (
-            replace(target.AVX512, features=target.AVX512.features | {"avx512bf16"}),
+            replace(processors.AVX512, features=processors.AVX512.features | {"avx512bf16"}),
             torch.bfloat16,
             "vdpbf16ps",
         ),
@@ -136,5 +137,5 @@ def test_pairs_of_bfloat16(left, right, monkeypatch):
 def test_code_for_other_processors(processor, dtype, instruction):
     tile = choose_tile(processor, 1000, 1000, pairs=dtype == torch.bfloat16)
     variant = gemm.Variant(tile, dtype, dtype, 0, 0, False, 1, True, True, False)
-    code = compiler.assembly(str(gemm.write_gemm(variant)), processor)
+    code = assembly(str(gemm.write_gemm(variant)), processor)
     assert code.count(instruction) >= tile.rows * tile.vectors

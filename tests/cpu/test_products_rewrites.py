@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import thunder_like
 from tests.cpu.fusing import Fused, leaf
-from tests.cpu.lookalikes import LOOKALIKES
+from tests.cpu.processors import LOOKALIKES
 from tests.ops.comparing import assert_like_eager, assert_same_values
 from thunder_like.executors.cpu.native import using_target
 from thunder_like.executors.cpu.products import planning, prepacking

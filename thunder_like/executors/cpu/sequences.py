@@ -21,7 +21,8 @@ from thunder_like.executors.cpu.native.recipes import (
     Scratch,
     compile_sequence,
 )
-from thunder_like.executors.cpu.products.resources import round_up, scratch
+from thunder_like.executors.cpu.toolkit.division import round_up
+from thunder_like.executors.cpu.toolkit.resources import scratch
 from thunder_like.ir import (
     BoundSymbol,
     FloatProxy,

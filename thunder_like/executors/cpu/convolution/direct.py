@@ -18,14 +18,10 @@ import torch
 from thunder_like.executors.cpu.convolution.epilogue import Writer
 from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep, flattened
 from thunder_like.executors.cpu.convolution.records import (
-    Number,
-    balanced,
     declare,
     declare_tensor,
-    even_part,
     in_vectors,
     look_up,
-    parts,
 )
 from thunder_like.executors.cpu.convolution.steps import Step
 from thunder_like.executors.cpu.convolution.weights import panel_format
@@ -33,8 +29,9 @@ from thunder_like.executors.cpu.convolution.windows import Staging, Windows, win
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.native.emitter import Variable
 from thunder_like.executors.cpu.native.recipes import Table
-from thunder_like.executors.cpu.products.matrices import Matrix
-from thunder_like.executors.cpu.products.tiles import Sums, Tile, choose_tile, multiplies_pairs
+from thunder_like.executors.cpu.toolkit.division import Number, balanced, even_part, parts
+from thunder_like.executors.cpu.toolkit.matrices import Matrix
+from thunder_like.executors.cpu.toolkit.tiles import Sums, Tile, choose_tile, multiplies_pairs
 
 _BLOCK_DEPTH = 512
 _BLOCK_WORDS = 48 << 10

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from thunder_like.executors.cpu import mathematics
 from thunder_like.executors.cpu.convolution.records import declare_tensor
 from thunder_like.executors.cpu.native import Kernel, Value
-from thunder_like.executors.cpu.products.tiles import Sums
+from thunder_like.executors.cpu.toolkit import mathematics
+from thunder_like.executors.cpu.toolkit.tiles import Sums
 
 
 def _hardswish(x: Value) -> Value:

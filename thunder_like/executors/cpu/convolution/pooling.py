@@ -17,7 +17,6 @@ import torch
 
 from thunder_like.executors.cpu.convolution.geometry import Layout, Pair
 from thunder_like.executors.cpu.convolution.records import (
-    Number,
     declare,
     declare_tensor,
     in_vectors,
@@ -33,6 +32,7 @@ from thunder_like.executors.cpu.native import (
     empty_strided,
 )
 from thunder_like.executors.cpu.native.recipes import Table
+from thunder_like.executors.cpu.toolkit.division import Number, parts
 
 Windows: TypeAlias = tuple[Pair, Pair, Pair] | None  # size, stride and padding; None if adaptive
 # An average's: a number, or whether to count "padded" windows or just what is "inside" the image.
@@ -114,7 +114,7 @@ def _plan(
 
 def _padded_spans(size: int, count: int, window: list[int] | None) -> list[Pair]:
     if window is None:
-        return [(n * size // count, -(-(n + 1) * size // count)) for n in range(count)]
+        return [(n * size // count, parts((n + 1) * size, count)) for n in range(count)]
     taps, step, pad = window
     return [(n * step - pad, min(n * step - pad + taps, size + pad)) for n in range(count)]
 

@@ -8,19 +8,17 @@ arguments, and the kernel's builder sees the same named tuple with a `Value` in 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
-from thunder_like.executors.cpu.elements import IN_MEMORY
 from thunder_like.executors.cpu.native import Kernel, Value
-from thunder_like.executors.cpu.products.matrices import Matrix
-from thunder_like.executors.cpu.products.resources import scratch
+from thunder_like.executors.cpu.toolkit.elements import IN_MEMORY
+from thunder_like.executors.cpu.toolkit.matrices import Matrix
+from thunder_like.executors.cpu.toolkit.resources import scratch
 
-Number: TypeAlias = Any  # an int in a plan, and a `Value` in a kernel
 Plan = TypeVar("Plan", bound=tuple[Any, ...])
 
 # Sizes may vary without end, so only the latest plans are kept.
@@ -70,27 +68,6 @@ def in_vectors(
         with k.loop(done, stop, lanes) as start:
             body(start, lanes)
         done = stop
-
-
-def parts(size: Number, part: Number) -> Number:
-    """How many parts of that size it takes to cover `size`."""
-    return (size + part - 1) // part
-
-
-def rounded_up(size: Number, unit: Number) -> Number:
-    return parts(size, unit) * unit
-
-
-def even_part(size: int, most: int, unit: int = 1) -> int:
-    """A multiple of `unit`, at most about `most`, that splits `size` into nearly equal parts."""
-    part: int = rounded_up(parts(size, parts(size, max(most, 1))), unit)
-    return part
-
-
-def balanced(splits: int, pieces: int, threads: int) -> int:
-    """At least so many splits of each piece of work that a few tasks divide among the threads."""
-    is_few = pieces * splits < 8 * threads
-    return int(rounded_up(splits, threads // math.gcd(pieces, threads))) if is_few else splits
 
 
 def fail_unless_finite(k: Kernel, probe: Value) -> None:

@@ -7,7 +7,7 @@ import torch
 from thunder_like.executors.cpu.convolution import symbols
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
 from thunder_like.executors.cpu.native import current_target
-from thunder_like.executors.cpu.products.planning import has_matrix_unit
+from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace
 from thunder_like.ir.numbers import hint
 from thunder_like.ir.proxies import tensors_in

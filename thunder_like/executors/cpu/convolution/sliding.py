@@ -11,20 +11,19 @@ import torch
 
 from thunder_like.executors.cpu.convolution.epilogue import Writer
 from thunder_like.executors.cpu.convolution.records import (
-    Number,
     at_address,
     declare,
     declare_tensor,
     fail_unless_finite,
     look_up,
-    parts,
     working_memory,
 )
 from thunder_like.executors.cpu.convolution.steps import Step
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, Pattern, Places, Strips, Walk
 from thunder_like.executors.cpu.convolution.weights import Format
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
-from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.toolkit.division import Number, parts
+from thunder_like.executors.cpu.toolkit.matrices import Matrix
 
 _AHEAD = 256  # elements past the next strip
 _MOVED_WORDS = 1 << 12  # by one task of the kernels that rearrange weights

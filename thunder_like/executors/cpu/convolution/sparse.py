@@ -12,15 +12,7 @@ import torch
 from thunder_like.executors.cpu.convolution import sparsity
 from thunder_like.executors.cpu.convolution.epilogue import Writer
 from thunder_like.executors.cpu.convolution.geometry import Sweep
-from thunder_like.executors.cpu.convolution.records import (
-    Number,
-    balanced,
-    declare,
-    declare_tensor,
-    even_part,
-    look_up,
-    parts,
-)
+from thunder_like.executors.cpu.convolution.records import declare, declare_tensor, look_up
 from thunder_like.executors.cpu.convolution.sparsity import (
     CHANNEL_UNIT,
     DEPTH,
@@ -32,7 +24,8 @@ from thunder_like.executors.cpu.convolution.steps import Step
 from thunder_like.executors.cpu.convolution.weights import panel_format
 from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
 from thunder_like.executors.cpu.native.recipes import Table
-from thunder_like.executors.cpu.products.tiles import Tile
+from thunder_like.executors.cpu.toolkit.division import Number, balanced, even_part, parts
+from thunder_like.executors.cpu.toolkit.tiles import Tile
 
 _WINDOW_PIXELS = 128
 _MOST_PANELS = 8  # whose partial sums a task keeps

@@ -18,12 +18,9 @@ import torch
 from thunder_like.executors.cpu.convolution import sparsity
 from thunder_like.executors.cpu.convolution.geometry import Sweep
 from thunder_like.executors.cpu.convolution.records import (
-    Number,
     declare,
     declare_tensor,
-    even_part,
     look_up,
-    parts,
     working_memory,
 )
 from thunder_like.executors.cpu.convolution.sparsity import (
@@ -35,7 +32,8 @@ from thunder_like.executors.cpu.convolution.sparsity import (
 )
 from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
 from thunder_like.executors.cpu.native.recipes import Table
-from thunder_like.executors.cpu.products.tiles import LINE_WORDS, Tile
+from thunder_like.executors.cpu.toolkit.division import Number, even_part, parts
+from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, Tile
 
 _BLOCK_ROWS, _BLOCK_PANELS = 256, 4
 _TASKS_PER_THREAD = 4
@@ -150,12 +148,8 @@ class _Builder:
         adds: Value,
     ) -> None:
         """Meanwhile the next panel arrives, and after the last one the next pixels too."""
-        k, tile, (_, _, offset, channels, _), (first, panel, last) = (
-            self.k,
-            self.tile,
-            block,
-            panels,
-        )
+        k, tile = self.k, self.tile
+        (_, _, offset, channels, _), (first, panel, last) = block, panels
         ends = (panel + 1).equals(last)
         following = k.select(ends, first, panel + 1) * tile.columns
         with k.loop(0, channels) as row:

@@ -13,16 +13,17 @@ from __future__ import annotations
 import functools
 import random
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep
-from thunder_like.executors.cpu.convolution.records import Number, declare_tensor, look_up
+from thunder_like.executors.cpu.convolution.records import declare_tensor, look_up
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.native.recipes import Table
-from thunder_like.executors.cpu.products.tiles import LINE_WORDS, Tile, multiplies_pairs
+from thunder_like.executors.cpu.toolkit.division import Number
+from thunder_like.executors.cpu.toolkit.resources import first_cache_bytes
+from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, Tile, multiplies_pairs
 
 DEPTH = 64  # of a panel: one bit of a mask for each row
 CHANNEL_UNIT = 32
@@ -51,15 +52,10 @@ def sparse_tile(sweep: Sweep, target: Target) -> Tile | None:
     return tile if suits else None
 
 
-@functools.cache
 def _has_quick_loads(tile: Tile) -> bool:
     """Whether there is a load for each multiplication, and a panel fits in the first cache."""
-    try:
-        text = Path("/sys/devices/system/cpu/cpu0/cache/index0/size").read_text()
-        size = int(text.strip().removesuffix("K")) << 10
-    except (OSError, ValueError):
-        size = 32 << 10
-    return tile.target.is_x86 and tile.target.has_fma and 4 * DEPTH * tile.columns <= size * 2 // 3
+    fits = 4 * DEPTH * tile.columns <= first_cache_bytes() * 2 // 3
+    return tile.target.is_x86 and tile.target.has_fma and fits
 
 
 def blocks_of(sweep: Sweep, most: int) -> list[tuple[int, ...]]:

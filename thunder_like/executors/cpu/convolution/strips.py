@@ -16,10 +16,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from thunder_like.executors.cpu.convolution.geometry import Filter, Layout, Settings, filter_of
-from thunder_like.executors.cpu.convolution.records import Number, even_part
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.native.recipes import Table
-from thunder_like.executors.cpu.products.resources import parts
+from thunder_like.executors.cpu.toolkit.division import Number, even_part, parts
 
 MOST_TAPS = 32  # along one axis
 _NARROW = 8  # channels in a group
@@ -59,9 +58,7 @@ class Walk(NamedTuple):
     source_pixel: Number
     source_advance: Number  # in columns, from one strip to the next
     line_table: Number  # the start of each line's entries in `row_table`
-    row_table: (
-        Number  # rows of: offset of a source line, offset in a vector's weights; one spare first
-    )
+    row_table: Number  # a spare row, then: offset of a source line, offset in a vector's weights
     vector_table: Number  # rows of: first result channel, first source channel
     vectors: Number
     block_vectors: Number

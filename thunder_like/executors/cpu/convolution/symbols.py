@@ -41,9 +41,8 @@ def weight_gradient(
 @_kernel(pooling.max_pool)
 def max_pool(x: TensorProxy, windows: Any, sizes: Shape, with_positions: bool) -> Any:
     result = _image(x, (*x.shape[:2], *sizes))
-    return result, result.fresh(
-        dtype=torch.int32, strides=result.strides
-    ) if with_positions else None
+    positions = result.fresh(dtype=torch.int32, strides=result.strides)
+    return result, positions if with_positions else None
 
 
 @_kernel(pooling.max_pool_backward)

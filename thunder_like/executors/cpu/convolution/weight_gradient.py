@@ -16,17 +16,12 @@ import torch
 
 from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep, flattened
 from thunder_like.executors.cpu.convolution.records import (
-    Number,
     declare,
     declare_tensor,
-    even_part,
     in_vectors,
     look_up,
-    parts,
-    rounded_up,
     working_memory,
 )
-from thunder_like.executors.cpu.convolution.weights import paired
 from thunder_like.executors.cpu.convolution.windows import Staging, Window, Windows, window_size
 from thunder_like.executors.cpu.native import (
     Kernel,
@@ -37,8 +32,9 @@ from thunder_like.executors.cpu.native import (
     empty,
 )
 from thunder_like.executors.cpu.native.recipes import Table
-from thunder_like.executors.cpu.products.matrices import Matrix
-from thunder_like.executors.cpu.products.tiles import Tile, choose_tile, multiplies_pairs
+from thunder_like.executors.cpu.toolkit.division import Number, even_part, parts, round_up
+from thunder_like.executors.cpu.toolkit.matrices import Matrix
+from thunder_like.executors.cpu.toolkit.tiles import Tile, choose_tile, multiplies_pairs, paired
 
 _ROW_PANEL = 48  # a multiple of every tile's rows and every vector's lanes
 _BLOCK_ROWS, _BLOCK_COLUMNS, _WINDOW_PIXELS = 192, 192, 128
@@ -134,7 +130,7 @@ def _places(rows: list[int], columns: list[int], splits: int) -> _Places:
 
 def _most_steps(windows: Windows, pairs: bool) -> Number:
     pixels = windows.window_lines * windows.window_width
-    return rounded_up(parts(pixels, 1 + pairs), _PACKED_TOGETHER)
+    return round_up(parts(pixels, 1 + pairs), _PACKED_TOGETHER)
 
 
 def _splits(windows: Windows, sums: int, blocks: int, threads: int) -> int:
@@ -142,7 +138,7 @@ def _splits(windows: Windows, sums: int, blocks: int, threads: int) -> int:
     wanted = min(threads * _TASKS_PER_THREAD, work // _SMALLEST_TASK) if threads > 1 else 1
     if blocks >= wanted or blocks % threads == 0:
         return 1
-    splits: int = min(rounded_up(parts(wanted, blocks), min(threads, 2)), windows.total)
+    splits: int = min(round_up(parts(wanted, blocks), min(threads, 2)), windows.total)
     return splits
 
 
@@ -213,11 +209,8 @@ def _adding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
 @functools.cache
 def _padding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
     k = Kernel(target)
-    source, padded, staging = (
-        declare_tensor(k, dtype),
-        declare_tensor(k, dtype),
-        declare(k, Staging),
-    )
+    source, padded = declare_tensor(k, dtype), declare_tensor(k, dtype)
+    staging = declare(k, Staging)
     with k.loop(k.first, k.last) as line:
         pixels, row = staging.staged_line // staging.channels, line * staging.staged_line
         staging.copy_line(k, source, line, staging.left, pixels, padded.starting_at(row, 0))
@@ -303,8 +296,8 @@ class _Builder:
     def _pack(self, operand: _Operand, pixels: Value) -> None:
         """Whole tiles are filled, by repeating the last piece: stray values could be slow ones."""
         k, piece, width, per_step = self.k, self.piece, operand.panel_width, 1 + self.tile.pairs
-        covered = rounded_up(rounded_up(operand.length, self.tile.rows), self.tile.lanes)
-        covered = k.minimum(covered, rounded_up(operand.length, width))
+        covered = round_up(round_up(operand.length, self.tile.rows), self.tile.lanes)
+        covered = k.minimum(covered, round_up(operand.length, width))
         last_piece = (operand.first + operand.length) // piece - 1
         with k.loop(0, parts(pixels, per_step), _PACKED_TOGETHER) as step:
             numbers = [step * per_step + n for n in range(_PACKED_TOGETHER * per_step)]

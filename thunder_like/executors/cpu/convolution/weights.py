@@ -11,18 +11,17 @@ import torch
 
 from thunder_like.executors.cpu.convolution.geometry import Sweep
 from thunder_like.executors.cpu.convolution.records import (
-    Number,
     declare,
     declare_tensor,
     look_up,
-    parts,
     working_memory,
 )
-from thunder_like.executors.cpu.elements import widen
 from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel, empty
 from thunder_like.executors.cpu.native.recipes import Table
-from thunder_like.executors.cpu.products.matrices import Matrix
-from thunder_like.executors.cpu.products.tiles import Tile
+from thunder_like.executors.cpu.toolkit.division import Number, parts
+from thunder_like.executors.cpu.toolkit.elements import widen
+from thunder_like.executors.cpu.toolkit.matrices import Matrix
+from thunder_like.executors.cpu.toolkit.tiles import Tile, paired
 
 _STREAMS = 8  # more rows than this, a power of two apart, would evict one another
 _TASK_WORDS = 1 << 13
@@ -154,9 +153,3 @@ def _kernel(tile: Tile, dtype: torch.dtype, must_be_finite: bool) -> Callable[..
                 copy(lambda offset: gather(source, offset, columns))
     k.fail_if(k.any(probe.get().differs(0)))
     return compile_kernel(k)
-
-
-def paired(low: Value, high: Value) -> Value:
-    """Two vectors of bfloat16 bits as one of words: see Note [Words]."""
-    k = low.function
-    return k.bitcast(k.cast("zext", low, "i32") | k.cast("zext", high, "i32") << 16, "float")

@@ -11,9 +11,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from thunder_like.executors.cpu.convolution.geometry import Sweep
-from thunder_like.executors.cpu.convolution.records import Number, in_vectors, parts
+from thunder_like.executors.cpu.convolution.records import in_vectors
 from thunder_like.executors.cpu.native import Kernel, Value
-from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.toolkit.division import Number, parts
+from thunder_like.executors.cpu.toolkit.matrices import Matrix
 
 SPARE_OFFSETS = 16  # a table of offsets repeats its last entry, for whole tiles and prefetching
 _SPARE_WORDS = 64  # vectors may run past the last staged channel

@@ -16,13 +16,9 @@ import torch
 from thunder_like.executors.cpu.convolution.epilogue import Epilogue, Writer
 from thunder_like.executors.cpu.convolution.geometry import Sweep
 from thunder_like.executors.cpu.convolution.records import (
-    Number,
     declare,
     declare_tensor,
-    even_part,
     fail_unless_finite,
-    parts,
-    rounded_up,
     working_memory,
 )
 from thunder_like.executors.cpu.convolution.weights import Format, Weight, as_tensor, gather, packed
@@ -36,10 +32,11 @@ from thunder_like.executors.cpu.convolution.winograd_transforms import (
     planes_kernel,
     to_results,
 )
-from thunder_like.executors.cpu.elements import widen
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
-from thunder_like.executors.cpu.products.matrices import Matrix
-from thunder_like.executors.cpu.products.tiles import (
+from thunder_like.executors.cpu.toolkit.division import Number, even_part, parts, round_up
+from thunder_like.executors.cpu.toolkit.elements import widen
+from thunder_like.executors.cpu.toolkit.matrices import Matrix
+from thunder_like.executors.cpu.toolkit.tiles import (
     LINE_WORDS,
     UNROLL,
     Tile,
@@ -75,7 +72,7 @@ def suits_winograd(sweep: Sweep, target: Target) -> bool:
     patches, products = Patches.of(sweep.result).total, matrix.summed * matrix.results
     transformed = patches * (matrix.summed + matrix.results) + products / 3
     cost = PLANES * (
-        rounded_up(patches, plane_tile(target).rows) * products + transformed * _TRANSFORM_COST
+        round_up(patches, plane_tile(target).rows) * products + transformed * _TRANSFORM_COST
     )
     direct = images * sweep.down.length * sweep.across.length * 9 * products
     paired = sweep.source.dtype == torch.bfloat16 and multiplies_pairs(target)
@@ -192,7 +189,7 @@ def plan_winograd(sweep: Sweep, curve: str, target: Target, threads: int) -> Win
     if shares_inputs:
         block, splits = even_part(patches.total, _SHARED_PATCHES, tile.rows), taps.panels
     else:
-        most = max(_PRIVATE_WORDS // (PLANES * rounded_up(matrix.summed, _CHUNK)), 24)
+        most = max(_PRIVATE_WORDS // (PLANES * round_up(matrix.summed, _CHUNK)), 24)
         block = even_part(patches.total, min(most, parts(patches.total, threads)), tile.rows)
         splits = min(parts(threads, parts(patches.total, block)), taps.panels)
     planes = Planes.of(sweep.source, sweep.down.origin, sweep.across.origin, block, _CHUNK)
@@ -246,7 +243,7 @@ class _Builder:
                 inputs = self.source.pointer + block * planes.block_words
             else:
                 inputs = self.private
-                with k.loop(0, rounded_up(count, self.tile.rows)) as row:
+                with k.loop(0, round_up(count, self.tile.rows)) as row:
                     corner = self.patches.corner(first + row)
                     planes.fill(k, self.source, corner, inputs + row * _CHUNK)
             with k.loop(*(taps.panels * n // plan.splits for n in (split, split + 1))) as panel:

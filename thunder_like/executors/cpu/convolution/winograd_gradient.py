@@ -16,9 +16,7 @@ import torch
 from thunder_like.executors.cpu.convolution.geometry import Sweep
 from thunder_like.executors.cpu.convolution.records import (
     declare,
-    even_part,
     fail_unless_finite,
-    parts,
     working_memory,
 )
 from thunder_like.executors.cpu.convolution.winograd import Taps, plane_tile
@@ -32,7 +30,8 @@ from thunder_like.executors.cpu.convolution.winograd_transforms import (
     to_taps,
 )
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel, empty
-from thunder_like.executors.cpu.products.tiles import LINE_WORDS, UNROLL, Tile
+from thunder_like.executors.cpu.toolkit.division import even_part, parts
+from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, UNROLL, Tile
 
 _TASK_ROWS = 48  # a multiple of every tile's rows and every vector's lanes
 _BLOCK_PATCHES = 128

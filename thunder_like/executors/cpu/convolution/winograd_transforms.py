@@ -16,16 +16,11 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from thunder_like.executors.cpu.convolution.geometry import Layout
-from thunder_like.executors.cpu.convolution.records import (
-    Number,
-    at_address,
-    declare,
-    declare_tensor,
-    parts,
-)
+from thunder_like.executors.cpu.convolution.records import at_address, declare, declare_tensor
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.native.recipes import Table
-from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.toolkit.division import Number, parts
+from thunder_like.executors.cpu.toolkit.matrices import Matrix
 
 PLANES = 36
 PATCH = 4

@@ -45,11 +45,6 @@ def compile_object(code: str, target: Target) -> bytes:
         return bytes(_machine(target).emit_object(_optimized(code, target)))
 
 
-def assembly(code: str, target: Target) -> str:
-    with _lock:
-        return str(_machine(target).emit_assembly(_optimized(code, target)))
-
-
 def keep_forever(value: Any) -> None:
     """Tensors can outlive every module, and freeing them still needs the pool's code and memory."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

@@ -16,6 +16,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -24,7 +25,7 @@ from thunder_like.executors.cpu.native import compiler
 from thunder_like.executors.cpu.native.emitter import Function, Value
 from thunder_like.executors.cpu.native.launch import Kernel, compile_kernel
 from thunder_like.executors.cpu.native.target import host_target, using_target
-from thunder_like.ir.strides import last_offset
+from thunder_like.ir.strides import contiguous_strides, last_offset
 
 SMALLEST_POOLED_BYTES = 256 << 10
 
@@ -71,10 +72,8 @@ def _pooled_bytes(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    strides = [1] * len(shape)
-    for dim in reversed(range(len(shape) - 1)):
-        strides[dim] = strides[dim + 1] * max(shape[dim + 1], 1)
-    return empty_strided(tuple(shape), tuple(strides), dtype)
+    strides: Any = contiguous_strides(shape)
+    return empty_strided(tuple(shape), strides, dtype)
 
 
 def release_memory() -> None:

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -36,21 +36,11 @@ class Target:
     def lanes(self, itemsize: int = 4) -> int:
         return self.vector_bytes // itemsize
 
-    def with_vector_bytes(self, vector_bytes: int) -> "Target":
-        """Runs wherever this target does, since LLVM splits vectors that are too wide."""
-        return replace(self, vector_bytes=vector_bytes)
-
     @functools.cached_property
     def feature_text(self) -> str:
         present = [f"+{name}" for name in sorted(self.features)]
         return ",".join(present + [f"-{name}" for name in sorted(self.absent)])
 
-
-_X86 = "x86_64-unknown-linux-gnu"
-SSE = Target(_X86, "x86-64-v2", frozenset({"sse4.2"}), 16)
-AVX2 = Target(_X86, "x86-64-v3", SSE.features | {"avx2", "fma", "f16c"}, 32)
-AVX512 = Target(_X86, "x86-64-v4", AVX2.features | {"avx512f", "avx512bw", "avx512vl"}, 64)
-NEON = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}), 16)
 
 _chosen: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
-from thunder_like.executors.cpu.products.matrices import Arguments, Matrix, along_row
+from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix, along_row
 
 MOST_ROWS = 4
 _BYTES_AHEAD = 512

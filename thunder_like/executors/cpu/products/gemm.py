@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
-from thunder_like.executors.cpu.products.matrices import Arguments, Matrix, along_row, is_unit
 from thunder_like.executors.cpu.products.packing import pack
-from thunder_like.executors.cpu.products.tiles import LINE_WORDS, UNROLL, Tile
+from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix, along_row, is_unit
+from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, UNROLL, Tile
 
 STRIPS_PACKED_TOGETHER = 16
 
@@ -31,9 +31,7 @@ class Variant:
     out_dtype: torch.dtype
     left_unit_axis: int | None
     right_unit_axis: int | None
-    transposed: (
-        bool  # it computes `right.T @ left.T`, which the other fields and the sizes describe
-    )
+    transposed: bool  # it computes `right.T @ left.T`, and the other fields and sizes describe that
     addends: int
     packs_left: bool
     packs_right: bool

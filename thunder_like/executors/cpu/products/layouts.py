@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_like.executors.cpu.products.resources import Threads
+from thunder_like.executors.cpu.toolkit.resources import Threads
 from thunder_like.ir import TensorProxy
 from thunder_like.ir.numbers import hint
 

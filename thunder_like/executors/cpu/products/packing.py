@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value
-from thunder_like.executors.cpu.products.matrices import Matrix, is_unit
+from thunder_like.executors.cpu.toolkit.matrices import Matrix, is_unit
+from thunder_like.executors.cpu.toolkit.tiles import paired
 
 _ROWS_AHEAD = 8  # the processor's own prefetcher does not follow long strides
 
@@ -75,7 +76,7 @@ class _Packer:
             return self.source.load(step, column, lanes)
         k = self.k
         low, high = (k.load(self.source.at(step * 2 + half, column), lanes) for half in (0, 1))
-        return k.bitcast(k.cast("zext", low, "i32") | k.cast("zext", high, "i32") << 16, "float")
+        return paired(low, high)
 
     def along(self, step: Value, column: Value, lanes: int) -> Value:
         """The words of neighbouring steps in one column."""

@@ -14,17 +14,13 @@ from thunder_like.executors.cpu.native.pool import SMALLEST_POOLED_BYTES
 from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
 from thunder_like.executors.cpu.products import dots, gemm
 from thunder_like.executors.cpu.products.layouts import Layout
-from thunder_like.executors.cpu.products.resources import (
-    Threads,
-    cache_bytes,
-    launching,
-    parts,
-    round_up,
-)
-from thunder_like.executors.cpu.products.tiles import (
+from thunder_like.executors.cpu.toolkit.division import parts, round_up
+from thunder_like.executors.cpu.toolkit.resources import Threads, cache_bytes, launching
+from thunder_like.executors.cpu.toolkit.tiles import (
     LINE_WORDS,
     SUM_DEPTH,
     choose_tile,
+    has_matrix_unit,
     multiplies_pairs,
 )
 from thunder_like.ir.strides import contiguous_strides
@@ -133,13 +129,6 @@ def prefers_library(rows: int, columns: int, dtype: torch.dtype, target: Target)
     is_large = dtype == torch.float32 and min(rows, columns) > _SMALL_SIDE
     is_amd = "sse4a" in target.features
     return has_matrix_unit(target, dtype) or (is_large and not is_amd)
-
-
-def has_matrix_unit(target: Target, dtype: torch.dtype) -> bool:
-    """Whether the libraries have instructions for `dtype` that beat any that tiles use."""
-    features = {torch.bfloat16: ("amx-bf16", "bf16"), torch.float16: ("amx-fp16",)}
-    is_apple_silicon = "apple" in target.triple and not target.is_x86
-    return is_apple_silicon or not target.features.isdisjoint(features.get(dtype, ()))
 
 
 def _plan_library(result: Layout, dtype: torch.dtype, addends: int) -> Plan:

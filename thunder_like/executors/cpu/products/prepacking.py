@@ -17,11 +17,12 @@ from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel, cur
 from thunder_like.executors.cpu.native.recipes import Fresh
 from thunder_like.executors.cpu.products import dots
 from thunder_like.executors.cpu.products.layouts import Layout, planned
-from thunder_like.executors.cpu.products.matrices import Arguments, Matrix
 from thunder_like.executors.cpu.products.packing import pack
 from thunder_like.executors.cpu.products.planning import prefers_library
-from thunder_like.executors.cpu.products.resources import Threads, cache_bytes, launching, parts
-from thunder_like.executors.cpu.products.tiles import LINE_WORDS, SUM_DEPTH, Tile, choose_tile
+from thunder_like.executors.cpu.toolkit.division import parts
+from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix
+from thunder_like.executors.cpu.toolkit.resources import Threads, cache_bytes, launching
+from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, SUM_DEPTH, Tile, choose_tile
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.ir.strides import contiguous_strides
@@ -59,9 +60,10 @@ def prepack(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
             packed[key] = _panels(right, values[key[0]], tile)
         operands = [*addends, left, packed[key]]
         plan = planned(_plan_product, (tile, right.shape[1], uses[key] >= _FEWEST_USES), operands)
-        return Symbol("cpu_packed_mm", plan, lambda *_: line.output.fresh(), tags=Tag.EXACT_LAYOUT)(
-            *operands
+        packed_mm = Symbol(
+            "cpu_packed_mm", plan, lambda *_: line.output.fresh(), tags=Tag.EXACT_LAYOUT
         )
+        return packed_mm(*operands)
 
     return rewrite(trace, "Weights packed", use_panels)
 

@@ -12,9 +12,9 @@ from thunder_like.executors.cpu.products.attention.writer import (
     exponential,
     shared_words,
 )
-from thunder_like.executors.cpu.products.matrices import Matrix, along_row, transposing
-from thunder_like.executors.cpu.products.resources import round_up
-from thunder_like.executors.cpu.products.tiles import LINE_WORDS, Tile, choose_tile
+from thunder_like.executors.cpu.toolkit.division import round_up
+from thunder_like.executors.cpu.toolkit.matrices import Matrix, along_row, transposing
+from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, Tile, choose_tile
 
 _CHUNK = 48  # a multiple of every tile's rows
 

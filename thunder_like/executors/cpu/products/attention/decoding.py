@@ -8,12 +8,12 @@ import operator
 
 import torch
 
-from thunder_like.executors.cpu import mathematics
 from thunder_like.executors.cpu.native import Kernel, Value
 from thunder_like.executors.cpu.products.attention.writer import SLACK, Variant, Writer, exponential
-from thunder_like.executors.cpu.products.matrices import Matrix, along_row
-from thunder_like.executors.cpu.products.resources import round_up
-from thunder_like.executors.cpu.products.tiles import LINE_WORDS
+from thunder_like.executors.cpu.toolkit import mathematics
+from thunder_like.executors.cpu.toolkit.division import round_up
+from thunder_like.executors.cpu.toolkit.matrices import Matrix, along_row
+from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS
 
 _VECTORS_TOGETHER = 8
 _ROWS_AHEAD = 8

@@ -4,7 +4,6 @@ import math
 
 import torch
 
-from thunder_like.executors.cpu import mathematics
 from thunder_like.executors.cpu.native import Kernel, Value
 from thunder_like.executors.cpu.products.attention.writer import (
     SLACK,
@@ -13,7 +12,8 @@ from thunder_like.executors.cpu.products.attention.writer import (
     exponential,
     shared_words,
 )
-from thunder_like.executors.cpu.products.matrices import Matrix
+from thunder_like.executors.cpu.toolkit import mathematics
+from thunder_like.executors.cpu.toolkit.matrices import Matrix
 
 _CHUNK = 96
 

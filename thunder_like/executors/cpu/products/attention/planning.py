@@ -21,9 +21,9 @@ from thunder_like.executors.cpu.products.attention.decoding import Decoding
 from thunder_like.executors.cpu.products.attention.forward import Forward
 from thunder_like.executors.cpu.products.attention.writer import Sizes, Variant
 from thunder_like.executors.cpu.products.layouts import Layout, planned
-from thunder_like.executors.cpu.products.planning import has_matrix_unit
-from thunder_like.executors.cpu.products.resources import Threads, adapted, launching, parts
-from thunder_like.executors.cpu.products.tiles import multiplies_pairs
+from thunder_like.executors.cpu.toolkit.division import parts
+from thunder_like.executors.cpu.toolkit.resources import Threads, adapted, launching
+from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, multiplies_pairs
 from thunder_like.ir import BoundSymbol, Shape, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.ir.strides import dimension_order, strides_in_order

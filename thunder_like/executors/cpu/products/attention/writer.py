@@ -24,15 +24,15 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value
-from thunder_like.executors.cpu.products.matrices import (
+from thunder_like.executors.cpu.toolkit.division import parts, round_up
+from thunder_like.executors.cpu.toolkit.matrices import (
     Arguments,
     Batch,
     Matrix,
     along_row,
     transposing,
 )
-from thunder_like.executors.cpu.products.resources import round_up
-from thunder_like.executors.cpu.products.tiles import LINE_WORDS, Tile
+from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, Tile
 from thunder_like.ops import random
 
 SLACK = 16  # rows after a buffer of keys, for the last strip or vector to run over
@@ -259,7 +259,7 @@ class GroupWriter(Writer):
     ) -> None:
         """`total += head.T @ scores`, in tiles of two heights that share out the features."""
         k, features = self.k, self.variant.features
-        low, taller = divmod(features, -(-features // self.tile.rows))
+        low, taller = divmod(features, parts(features, self.tile.rows))
         for height, first, last in (
             (low + 1, 0, taller * (low + 1)),
             (low, taller * (low + 1), features),
@@ -324,7 +324,9 @@ class GroupWriter(Writer):
 
 def shared_words(variant: Variant, queries: int, keys: int) -> int:
     """What `GroupWriter` takes of a worker's scratch memory."""
-    return 2 * (keys + SLACK) * variant.row_words + -(-queries // variant.tile.columns) * LINE_WORDS
+    return (
+        2 * (keys + SLACK) * variant.row_words + parts(queries, variant.tile.columns) * LINE_WORDS
+    )
 
 
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a whole number plus the exponent's bias

@@ -17,6 +17,7 @@ import torch
 
 from thunder_like.ir import IntegerProxy, NumberProxy, Shape, Size
 from thunder_like.ir.numbers import bounds, current, hint, polynomials, same
+from thunder_like.ir.numbers.values import terms_of
 
 _local = threading.local()
 
@@ -267,10 +268,7 @@ def _divide_sizes(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     proxies = [size for size in (dividend, divisor) if isinstance(size, IntegerProxy)]
     if not proxies:
         return divmod(hint(dividend), hint(divisor))
-    terms = [
-        size.terms if isinstance(size, IntegerProxy) else polynomials.constant(size)
-        for size in (dividend, divisor)
-    ]
+    terms = terms_of(dividend), terms_of(divisor)
     whole, rest = map(proxies[0].environment.polynomial, polynomials.divide(*terms))
     return whole, rest
 

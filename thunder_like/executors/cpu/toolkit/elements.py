@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 import torch
 
-from thunder_like.executors.cpu import mathematics
 from thunder_like.executors.cpu.native.emitter import BITS, Value
 from thunder_like.executors.cpu.native.target import host_target
+from thunder_like.executors.cpu.toolkit import mathematics
 from thunder_like.ops.dtypes import HALVES
 
 IN_MEMORY = {

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from thunder_like.executors.cpu import expressions
-from thunder_like.executors.cpu.expressions import (
+from thunder_like.executors.cpu.fuser import expressions
+from thunder_like.executors.cpu.fuser.expressions import (
     Buffer,
     Index,
     Node,
@@ -14,8 +14,8 @@ from thunder_like.executors.cpu.expressions import (
     count,
     exact_quotient,
 )
-from thunder_like.executors.cpu.stages import Stage
-from thunder_like.executors.cpu.tables import with_tables
+from thunder_like.executors.cpu.fuser.stages import Stage
+from thunder_like.executors.cpu.fuser.tables import with_tables
 from thunder_like.ir import Size
 from thunder_like.ir.numbers import hint, same
 

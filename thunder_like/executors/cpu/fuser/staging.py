@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from thunder_like.executors.cpu import expressions, materialization
-from thunder_like.executors.cpu.evaluation import REDUCTIONS, Cut, Evaluator, Position, Split
-from thunder_like.executors.cpu.expressions import (
+from thunder_like.executors.cpu.fuser import expressions, materialization
+from thunder_like.executors.cpu.fuser.evaluation import REDUCTIONS, Cut, Evaluator, Position, Split
+from thunder_like.executors.cpu.fuser.expressions import (
     Buffer,
     Index,
     Node,
@@ -18,8 +18,8 @@ from thunder_like.executors.cpu.expressions import (
     offset,
     walk,
 )
-from thunder_like.executors.cpu.reducing import reduction_stages
-from thunder_like.executors.cpu.stages import Stage, Store
+from thunder_like.executors.cpu.fuser.reducing import reduction_stages
+from thunder_like.executors.cpu.fuser.stages import Stage, Store
 from thunder_like.ir import BoundSymbol, Size, Tag, TensorProxy, Trace
 from thunder_like.ir.dataflow import cone
 from thunder_like.ir.numbers import hint, same

@@ -5,15 +5,15 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from thunder_like.executors.cpu.arrangement import arrange
-from thunder_like.executors.cpu.expressions import Buffer, at_most, interning
-from thunder_like.executors.cpu.generation import generate
-from thunder_like.executors.cpu.listing import print_loops
-from thunder_like.executors.cpu.merging import merge_stages
+from thunder_like.executors.cpu.fuser.arrangement import arrange
+from thunder_like.executors.cpu.fuser.expressions import Buffer, at_most, interning
+from thunder_like.executors.cpu.fuser.generation import generate
+from thunder_like.executors.cpu.fuser.listing import print_loops
+from thunder_like.executors.cpu.fuser.merging import merge_stages
+from thunder_like.executors.cpu.fuser.reuse import reuse_memory
+from thunder_like.executors.cpu.fuser.stages import Stage
+from thunder_like.executors.cpu.fuser.staging import Staging
 from thunder_like.executors.cpu.native import Target, current_target, pool
-from thunder_like.executors.cpu.reuse import reuse_memory
-from thunder_like.executors.cpu.stages import Stage
-from thunder_like.executors.cpu.staging import Staging
 from thunder_like.ir import FloatProxy, TensorProxy, Trace
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.printing import tuple_text

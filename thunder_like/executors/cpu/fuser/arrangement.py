@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from thunder_like.executors.cpu import expressions
-from thunder_like.executors.cpu.expressions import (
+from thunder_like.executors.cpu.fuser import expressions
+from thunder_like.executors.cpu.fuser.expressions import (
     ROW,
     Buffer,
     Index,
@@ -17,7 +17,7 @@ from thunder_like.executors.cpu.expressions import (
     offset,
     walk,
 )
-from thunder_like.executors.cpu.loops import (
+from thunder_like.executors.cpu.fuser.loops import (
     SCRATCH_ELEMENTS,
     Accumulate,
     Carry,
@@ -30,9 +30,9 @@ from thunder_like.executors.cpu.loops import (
     Stream,
     identity,
 )
-from thunder_like.executors.cpu.materialization import total_cost
+from thunder_like.executors.cpu.fuser.materialization import total_cost
+from thunder_like.executors.cpu.fuser.stages import Stage, Store
 from thunder_like.executors.cpu.native import Target
-from thunder_like.executors.cpu.stages import Stage, Store
 from thunder_like.ir import Size
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.strides import contiguous_strides

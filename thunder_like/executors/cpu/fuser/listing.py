@@ -9,8 +9,8 @@ their machine code. Equal texts must mean equal code: the generator may read a n
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from thunder_like.executors.cpu.expressions import Buffer, Index, Node, number_key
-from thunder_like.executors.cpu.loops import (
+from thunder_like.executors.cpu.fuser.expressions import Buffer, Index, Node, number_key
+from thunder_like.executors.cpu.fuser.loops import (
     Accumulate,
     Carry,
     Loop,
@@ -21,7 +21,7 @@ from thunder_like.executors.cpu.loops import (
     Step,
     Stream,
 )
-from thunder_like.executors.cpu.stages import Store
+from thunder_like.executors.cpu.fuser.stages import Store
 from thunder_like.ir import FloatProxy, NumberProxy
 
 _LARGEST_LITERAL = 2

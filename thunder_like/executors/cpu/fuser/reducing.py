@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from thunder_like.executors.cpu import expressions
-from thunder_like.executors.cpu.evaluation import REDUCTIONS
-from thunder_like.executors.cpu.expressions import (
+from thunder_like.executors.cpu.fuser import expressions
+from thunder_like.executors.cpu.fuser.evaluation import REDUCTIONS
+from thunder_like.executors.cpu.fuser.expressions import (
     Buffer,
     Index,
     Node,
@@ -22,7 +22,7 @@ from thunder_like.executors.cpu.expressions import (
     number,
     reduce,
 )
-from thunder_like.executors.cpu.stages import Stage, Store, temporary_over
+from thunder_like.executors.cpu.fuser.stages import Stage, Store, temporary_over
 from thunder_like.ir import Size, Symbol
 from thunder_like.ir.numbers import hint
 from thunder_like.ops import prims

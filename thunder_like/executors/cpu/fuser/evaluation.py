@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from thunder_like.executors.cpu import elements, expressions
-from thunder_like.executors.cpu.expressions import (
+from thunder_like.executors.cpu.fuser import expressions
+from thunder_like.executors.cpu.fuser.expressions import (
     Buffer,
     Index,
     Node,
@@ -21,9 +21,11 @@ from thunder_like.executors.cpu.expressions import (
     exact_quotient,
     offset,
 )
+from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.ir import BoundSymbol, Shape, Size, Symbol, TensorProxy
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ops import prims
+from thunder_like.ops.views import replaced
 
 Position: TypeAlias = tuple[Index, ...]
 
@@ -136,10 +138,6 @@ def _permute(scope: Evaluator, line: Any, at: Position, x: TensorProxy, dims: An
     return scope.read(x, tuple([places[dim] for dim in range(x.ndim)]))
 
 
-def _replaced(at: Position, dim: int, index: Index) -> Position:
-    return (*at[:dim], index, *at[dim + 1 :])
-
-
 @_rule(prims.slice)
 def _slice(
     scope: Evaluator,
@@ -151,20 +149,20 @@ def _slice(
     length: Size,
     step: int,
 ) -> Node:
-    return scope.read(x, _replaced(at, dim, combine([(at[dim], step)], start)))
+    return scope.read(x, replaced(at, dim, combine([(at[dim], step)], start)))
 
 
 @_rule(prims.flip)
 def _flip(scope: Evaluator, line: Any, at: Position, x: TensorProxy, dims: Any) -> Node:
     for dim in dims:
-        at = _replaced(at, dim, combine([(at[dim], -1)], x.shape[dim] - 1))
+        at = replaced(at, dim, combine([(at[dim], -1)], x.shape[dim] - 1))
     return scope.read(x, at)
 
 
 @_rule(prims.gather)
 def _gather(scope: Evaluator, line: Any, at: Position, x: Any, dim: int, index: Any) -> Node:
     checked = expressions.node("checked", torch.int64, (scope.read(index, at),), x.shape[dim])
-    value = scope.read(x, _replaced(at, dim, expressions.make_index({checked: 1})))
+    value = scope.read(x, replaced(at, dim, expressions.make_index({checked: 1})))
     if checked in expressions.walk([value]):
         return value
     # Every index gives this value, but a bad one must still raise.
@@ -218,7 +216,7 @@ def _prefer_split(index: Index, divisor: Size) -> None:
 @_rule(prims.cat)
 def _cat(scope: Evaluator, line: Any, at: Position, tensors: Any, dim: int) -> Node:
     part, index = _locate(line.output, at[dim], [x.shape[dim] for x in tensors])
-    return scope.read(tensors[part], _replaced(at, dim, index))
+    return scope.read(tensors[part], replaced(at, dim, index))
 
 
 @_rule(prims.pad)
@@ -234,7 +232,7 @@ def _pad(
 ) -> Node:
     part, index = _locate(line.output, at[dim], [before, x.shape[dim], after])
     if part == 1:
-        return scope.read(x, _replaced(at, dim, index))
+        return scope.read(x, replaced(at, dim, index))
     return expressions.number(value, x.dtype)
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from thunder_like.executors.cpu import elements
 from thunder_like.executors.cpu.native import Kernel, Value
+from thunder_like.executors.cpu.toolkit import elements
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from thunder_like.executors.cpu.expressions import (
+from thunder_like.executors.cpu.fuser.expressions import (
     Buffer,
     Index,
     Node,
@@ -15,7 +15,7 @@ from thunder_like.executors.cpu.expressions import (
     offset,
     walk,
 )
-from thunder_like.executors.cpu.materialization import MEMORY_COST, total_cost
+from thunder_like.executors.cpu.fuser.materialization import MEMORY_COST, total_cost
 from thunder_like.ir.numbers import same
 from thunder_like.ir.strides import contiguous_strides
 
@@ -47,9 +47,8 @@ class Stage:
     reduced: frozenset[Node] = frozenset()
     shared: frozenset[Node] = frozenset()
     share: Node | None = None
-    overwrites: frozenset[Buffer] = (
-        frozenset()
-    )  # what it stores to in place of values that it may load
+    # What it stores to in place of values that it may load.
+    overwrites: frozenset[Buffer] = frozenset()
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -24,14 +24,22 @@ class Threads(NamedTuple):
         return max(1, min(self.most, multiplications // (64_000 if self.are_waiting else 250_000)))
 
 
-@functools.cache
+def first_cache_bytes() -> int:
+    return _reported_bytes("index0") or 32 << 10
+
+
 def cache_bytes() -> int:
     """The size of a core's second-level cache, within the range that blocking can use."""
+    return min(max(_reported_bytes("index2") or 512 << 10, 256 << 10), 1 << 20)
+
+
+@functools.cache
+def _reported_bytes(cache: str) -> int | None:
     try:
-        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return min(max(int(text.strip().removesuffix("K")) << 10, 256 << 10), 1 << 20)
+        text = Path("/sys/devices/system/cpu/cpu0/cache", cache, "size").read_text()
+        return int(text.strip().removesuffix("K")) << 10
     except (OSError, ValueError):
-        return 512 << 10
+        return None
 
 
 class _Kept(threading.local):
@@ -91,11 +99,3 @@ def adapted(adapter: Callable[..., Any], plan: Any) -> Callable[..., Any]:
     if hasattr(plan, "recipe"):
         function.recipe = functools.partial(adapter, plan.recipe)
     return function
-
-
-def parts(total: int, size: int) -> int:
-    return -(-total // size)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return value + -value % multiple

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from thunder_like import torch_internals
+from thunder_like.executors.cpu.fuser.plans import Launch, Plan, plan_region
 from thunder_like.executors.cpu.native import cache, current_target, pool
 from thunder_like.executors.cpu.native.launch import launcher, load_kernel
 from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
-from thunder_like.executors.cpu.plans import Launch, Plan, plan_region
 from thunder_like.ir import TensorProxy, Trace
 from thunder_like.ir.printing import Listing
 from thunder_like.ops.lowering import region_key
@@ -31,11 +31,9 @@ _HELPERS = {
 def _hash_sources() -> str:
     """Of all the code that a plan depends on, or nothing if that is not in files."""
     here = Path(__file__)
-    package, folders = (
-        here.parents[2],
-        ("ir", "ir/numbers", "ops", "executors/cpu", "executors/cpu/native"),
-    )
-    paths = [path for name in folders for path in sorted((package / name).glob(f"*{here.suffix}"))]
+    cpu, package = here.parents[1], here.parents[3]
+    folders = package / "ir", package / "ops", cpu / "fuser", cpu / "native", cpu / "toolkit"
+    paths = [path for folder in folders for path in sorted(folder.rglob(f"*{here.suffix}"))]
     return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest() if paths else ""
 
 

@@ -11,8 +11,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import torch
+
 from thunder_like.executors.cpu.native import Function, Kernel, Target, Value
-from thunder_like.executors.cpu.products.matrices import Matrix, along_row
+from thunder_like.executors.cpu.toolkit.division import parts
+from thunder_like.executors.cpu.toolkit.matrices import Matrix, along_row
 
 Sums: TypeAlias = list[list[Value]]  # by row, then by vector
 
@@ -42,7 +45,7 @@ class Tile:
         loads = self.rows + self.vectors
         fetching = 3 * self.vectors  # panels come from the second-level cache
         step = max(self.rows * self.vectors, _BUSY_SUMS, loads, fetching) + loads / 8
-        return -(-rows // self.rows) * -(-columns // self.columns) * step / 2
+        return parts(rows, self.rows) * parts(columns, self.columns) * step / 2
 
     def zeros(self, f: Function) -> Sums:
         return [[f.constant(0, "float", self.lanes)] * self.vectors for _ in range(self.rows)]
@@ -166,3 +169,16 @@ def choose_tile(target: Target, rows: int, columns: int, pairs: bool = False) ->
         shapes = [(4, 2), (8, 1), (1, 4)]
     tiles = [Tile(target, *shape, pairs) for shape in shapes]
     return min(tiles, key=lambda t: t.cycles(rows, columns) * (0.96 if t is tiles[0] else 1))
+
+
+def has_matrix_unit(target: Target, dtype: torch.dtype) -> bool:
+    """Whether the libraries have instructions for `dtype` that beat any that tiles use."""
+    features = {torch.bfloat16: ("amx-bf16", "bf16"), torch.float16: ("amx-fp16",)}
+    is_apple_silicon = "apple" in target.triple and not target.is_x86
+    return is_apple_silicon or not target.features.isdisjoint(features.get(dtype, ()))
+
+
+def paired(low: Value, high: Value) -> Value:
+    """Two vectors of bfloat16 bits as one of words: see Note [Words]."""
+    k = low.function
+    return k.bitcast(k.cast("zext", low, "i32") | k.cast("zext", high, "i32") << 16, "float")

@@ -1,0 +1,1 @@
+"""Regions of pointwise operators, views and reductions, from prims to loops to LLVM IR."""

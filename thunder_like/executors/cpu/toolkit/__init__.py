@@ -1,0 +1,1 @@
+"""What the fuser, products and convolutions build their kernels from."""
