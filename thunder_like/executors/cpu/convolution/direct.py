@@ -173,80 +173,83 @@ class _Builder:
     def __init__(
         self, tile: Tile, source_dtype: torch.dtype, dtype: torch.dtype, curve: str
     ) -> None:
-        self.k = k = Kernel(tile.target)
+        self.kernel = kernel = Kernel(tile.target)
         self.tile = tile
-        self.source = declare_tensor(k, source_dtype)
-        self.packed, scratch = k.pointer("float"), k.pointer("float")
-        self.writer = Writer(k, dtype, curve)
-        self.windows, self.staging = declare(k, Windows), declare(k, Staging)
-        self.plan = declare(k, _Blocks)
-        scratch += k.thread * self.plan.thread_words
+        self.source = declare_tensor(kernel, source_dtype)
+        self.packed, scratch = kernel.pointer("float"), kernel.pointer("float")
+        self.writer = Writer(kernel, dtype, curve)
+        self.windows, self.staging = declare(kernel, Windows), declare(kernel, Staging)
+        self.plan = declare(kernel, _Blocks)
+        scratch += kernel.thread * self.plan.thread_words
         self.sources = scratch.pointing_to("i64")
         self.results = (scratch + self.windows.table_words).pointing_to("i64")
         self.staged = scratch + self.windows.table_words * 2
         self.partial = self.staged + self.plan.staged_words
-        self.finished = k.stack("float", tile.rows * tile.columns)
+        self.finished = kernel.stack("float", tile.rows * tile.columns)
 
     def build(self) -> Kernel:
-        k, plan = self.k, self.plan
-        with k.loop(k.first, k.last) as task:
-            window = self.windows.at(k, task % self.windows.total)
-            pixels = self.windows.tabulate(k, window, self.sources, self.results)
-            base = k.variable(self.source.pointer.pointing_to("float") + plan.source_start)
-            with k.when(plan.staged_words > 0):
+        kernel, plan = self.kernel, self.plan
+        with kernel.loop(kernel.first, kernel.last) as task:
+            window = self.windows.at(kernel, task % self.windows.total)
+            pixels = self.windows.tabulate(kernel, window, self.sources, self.results)
+            base = kernel.variable(self.source.pointer.pointing_to("float") + plan.source_start)
+            with kernel.when(plan.staged_words > 0):
                 staged = Matrix(self.staged, torch.float32, 1)
-                base.set(self.staging.copy(k, self.source, window, staged))
+                base.set(self.staging.copy(kernel, self.source, window, staged))
             split = task // self.windows.total
             first, last = (plan.panels * n // plan.splits for n in (split, split + 1))
-            with k.loop(first, last, plan.block_panels) as start, k.loop(0, plan.blocks) as block:
-                stop = k.minimum(start + plan.block_panels, last)
+            with (
+                kernel.loop(first, last, plan.block_panels) as start,
+                kernel.loop(0, plan.blocks) as block,
+            ):
+                stop = kernel.minimum(start + plan.block_panels, last)
                 self._multiply_block(base.get(), pixels, start, stop, block)
-        return k
+        return kernel
 
     def _multiply_block(
         self, base: Value, pixels: Value, start: Value, stop: Value, block: Value
     ) -> None:
-        k, tile, plan = self.k, self.tile, self.plan
-        partial = k.variable(self.partial)
-        with k.loop(0, pixels, tile.rows) as row, k.loop(start, stop) as panel:
+        kernel, tile, plan = self.kernel, self.tile, self.plan
+        partial = kernel.variable(self.partial)
+        with kernel.loop(0, pixels, tile.rows) as row, kernel.loop(start, stop) as panel:
             offset, channel, count = look_up(plan.panel_table, panel, 3)
             is_last = (block + 1).equals(plan.blocks)
-            with k.when(is_last):
+            with kernel.when(is_last):
                 self.writer.prefetch(
                     self._offsets(self.results, row + tile.rows), channel, tile.columns
                 )
             sums = self._multiply_panel(base + offset, row, panel, count, block)
-            with k.when(block > 0):
+            with kernel.when(block > 0):
                 earlier = tile.load(partial.get(), tile.columns)
                 for variable, value in zip(sums, itertools.chain(*earlier), strict=True):
                     variable.set(variable.get() + value)
             values = [variable.get() for variable in sums]
             by_row = [values[n : n + tile.vectors] for n in range(0, len(values), tile.vectors)]
-            with k.when(is_last) as otherwise:
+            with kernel.when(is_last) as otherwise:
                 self._finish(by_row, row, channel, count)
                 otherwise()
                 tile.store(partial.get(), tile.columns, by_row)
             partial.set(partial.get() + tile.rows * tile.columns)
 
     def _offsets(self, table: Value, row: Value) -> list[Value]:
-        return [self.k.load(table + row + n) for n in range(self.tile.rows)]
+        return [self.kernel.load(table + row + n) for n in range(self.tile.rows)]
 
     def _multiply_panel(
         self, base: Value, row: Value, panel: Value, count: Value, block: Value
     ) -> list[Variable]:
         """A narrower tile takes the last panel if that has whole vectors to spare."""
-        k, tile = self.k, self.tile
-        sums = [k.variable(zero) for zero in itertools.chain(*tile.zeros(k))]
+        kernel, tile = self.kernel, self.tile
+        sums = [kernel.variable(zero) for zero in itertools.chain(*tile.zeros(kernel))]
         first, last, depth = look_up(self.plan.block_table, block, 3)
-        weights = k.variable(self.packed + (panel * self.plan.depth + depth) * tile.columns)
+        weights = kernel.variable(self.packed + (panel * self.plan.depth + depth) * tile.columns)
         needed = parts(count, tile.lanes)
         for vectors in range(tile.vectors, 0, -1):
             narrow = replace(tile, vectors=vectors)
             used = [sums[n : n + vectors] for n in range(0, len(sums), tile.vectors)]
-            with k.when(needed.equals(vectors)):
+            with kernel.when(needed.equals(vectors)):
                 rows = [base + offset for offset in self._offsets(self.sources, row)]
-                ahead = base + k.load(self.sources + row + tile.rows + panel % tile.rows)
-                with k.loop(first, last) as run:
+                ahead = base + kernel.load(self.sources + row + tile.rows + panel % tile.rows)
+                with kernel.loop(first, last) as run:
                     offset, words = look_up(self.plan.run_table, run, 2)
                     before = [[variable.get() for variable in each] for each in used]
                     left = [pointer + offset for pointer in rows]
@@ -262,20 +265,20 @@ class _Builder:
         return sums
 
     def _finish(self, sums: Sums, row: Value, channel: Value, count: Value) -> None:
-        k, tile, writer = self.k, self.tile, self.writer
+        kernel, tile, writer = self.kernel, self.tile, self.writer
         pixels = self._offsets(self.results, row)
 
         def write(at: Value, lanes: int) -> None:
             starts = range(0, tile.rows * tile.columns, tile.columns)
-            values = [[k.load(self.finished + start + at, lanes)] for start in starts]
+            values = [[kernel.load(self.finished + start + at, lanes)] for start in starts]
             writer.write(pixels, [channel + at], values)
 
-        with k.when(count.equals(tile.columns)) as otherwise:
+        with kernel.when(count.equals(tile.columns)) as otherwise:
             starts = [channel + start for start in range(0, tile.columns, tile.lanes)]
             writer.write(pixels, starts, sums)
             otherwise()
             tile.store(self.finished, tile.columns, sums)
-            in_vectors(k, count, write)
+            in_vectors(kernel, count, write)
 
 
 def _prefetch(row: Value, step: Value) -> None:

@@ -148,46 +148,46 @@ class _Pixel(NamedTuple):
 
 class _Builder:
     def __init__(self, dtype: torch.dtype, target: Target) -> None:
-        self.k = k = Kernel(target)
-        self.source, self.result = declare_tensor(k, dtype), declare_tensor(k, dtype)
-        self.positions, self.plan = k.pointer("i32"), declare(k, _Plan)
+        self.kernel = kernel = Kernel(target)
+        self.source, self.result = declare_tensor(kernel, dtype), declare_tensor(kernel, dtype)
+        self.positions, self.plan = kernel.pointer("i32"), declare(kernel, _Plan)
 
     def compile(self, combine: Callable[[_Pixel], Value]) -> Callable[..., None]:
-        k, plan = self.k, self.plan
-        last = k.minimum(k.last * plan.task_lines, plan.lines)
-        with k.loop(k.first * plan.task_lines, last) as number:
+        kernel, plan = self.kernel, self.plan
+        last = kernel.minimum(kernel.last * plan.task_lines, plan.lines)
+        with kernel.loop(kernel.first * plan.task_lines, last) as number:
             image, line = number // plan.height, number % plan.height
-            with k.loop(0, plan.width) as column:
+            with kernel.loop(0, plan.width) as column:
                 offset = (number * plan.width + column) * plan.channels
 
                 def write(channel: Value, lanes: int) -> None:
                     pixel = _Pixel(image, line, column, offset + channel, channel, lanes)
                     self.result.store(pixel.offset, 0, combine(pixel))
 
-                in_vectors(k, plan.channels, write, _LANES)
-        return compile_kernel(k)
+                in_vectors(kernel, plan.channels, write, _LANES)
+        return compile_kernel(kernel)
 
     def _visit(self, pixel: _Pixel, body: Callable[[Value, Value, Value, Value], None]) -> None:
         """Emit `body(values, offset, line, column)` over the pixel's rectangle in the source."""
-        k, plan = self.k, self.plan
+        kernel, plan = self.kernel, self.plan
         lines, columns = look_up(plan.down, pixel.line, 2), look_up(plan.across, pixel.column, 2)
-        with k.loop(*lines) as line, k.loop(*columns) as column:
+        with kernel.loop(*lines) as line, kernel.loop(*columns) as column:
             number = (pixel.image * plan.source_height + line) * plan.source_width + column
             offset = number * plan.channels + pixel.channel
             body(self.source.load(offset, 0, pixel.lanes), offset, line, column)
 
     def _position(self, line: Value, column: Value, width: Value) -> Value:
-        return self.k.cast("trunc", line * width + column, "i32")
+        return self.kernel.cast("trunc", line * width + column, "i32")
 
     def _divisor(self, line: Value, column: Value) -> Value:
         (down,), (across,) = (
             look_up(self.plan.down_counts, line),
             look_up(self.plan.across_counts, column),
         )
-        return self.k.cast("sitofp", down * across, "float")
+        return self.kernel.cast("sitofp", down * across, "float")
 
     def _sum(self, pixel: _Pixel, term: Callable[..., Value]) -> Value:
-        total = self.k.variable(self.k.constant(0, "float", pixel.lanes))
+        total = self.kernel.variable(self.kernel.constant(0, "float", pixel.lanes))
         self._visit(pixel, lambda *place: total.set(total.get() + term(*place)))
         return total.get()
 
@@ -200,25 +200,31 @@ class _Builder:
 
     def find_maxima(self, pixel: _Pixel) -> Value:
         """As in eager, the first of equal maxima wins, and the last NaN."""
-        k, plan = self.k, self.plan
+        kernel, plan = self.kernel, self.plan
         corner = look_up(plan.down, pixel.line, 2)[0], look_up(plan.across, pixel.column, 2)[0]
-        best = k.variable(k.constant(-math.inf, "float", pixel.lanes))
-        where = k.variable(k.splat(self._position(*corner, plan.source_width), pixel.lanes))
+        best = kernel.variable(kernel.constant(-math.inf, "float", pixel.lanes))
+        where = kernel.variable(
+            kernel.splat(self._position(*corner, plan.source_width), pixel.lanes)
+        )
 
         def compare(values: Value, offset: Value, line: Value, column: Value) -> None:
             wins = (values > best.get()) | values.differs(values)
-            best.set(k.select(wins, values, best.get()))
-            where.set(k.select(wins, self._position(line, column, plan.source_width), where.get()))
+            best.set(kernel.select(wins, values, best.get()))
+            where.set(
+                kernel.select(wins, self._position(line, column, plan.source_width), where.get())
+            )
 
         self._visit(pixel, compare)
-        with k.when(self.positions.differs(0)):
-            k.store(self.positions + pixel.offset, where.get())
+        with kernel.when(self.positions.differs(0)):
+            kernel.store(self.positions + pixel.offset, where.get())
         return best.get()
 
     def gather_maxima(self, pixel: _Pixel) -> Value:
-        k, own = self.k, self._position(pixel.line, pixel.column, self.plan.width)
+        kernel, own = self.kernel, self._position(pixel.line, pixel.column, self.plan.width)
 
         def term(values: Value, offset: Value, *place: Value) -> Value:
-            return k.select(k.load(self.positions + offset, pixel.lanes).equals(own), values, 0.0)
+            return kernel.select(
+                kernel.load(self.positions + offset, pixel.lanes).equals(own), values, 0.0
+            )
 
         return self._sum(pixel, term)

@@ -25,15 +25,15 @@ Plan = TypeVar("Plan", bound=tuple[Any, ...])
 planner = functools.lru_cache(maxsize=2048)
 
 
-def declare(k: Kernel, plan: type[Plan]) -> Plan:
+def declare(kernel: Kernel, plan: type[Plan]) -> Plan:
     """See Note [Plans]."""
     record: Any = plan
-    return cast(Plan, record(*(k.integer() for _ in record._fields)))
+    return cast(Plan, record(*(kernel.integer() for _ in record._fields)))
 
 
-def declare_tensor(k: Kernel, dtype: torch.dtype) -> Matrix:
+def declare_tensor(kernel: Kernel, dtype: torch.dtype) -> Matrix:
     """A tensor argument, to be addressed by a pixel's offset and a channel."""
-    return Matrix(k.pointer(IN_MEMORY[dtype]), dtype, 1)
+    return Matrix(kernel.pointer(IN_MEMORY[dtype]), dtype, 1)
 
 
 def at_address(like: Matrix, pointer: Value) -> Matrix:
@@ -42,9 +42,9 @@ def at_address(like: Matrix, pointer: Value) -> Matrix:
 
 def look_up(table: Value, row: Value | int, width: int = 1) -> list[Value]:
     """One row of a `Table` that has `width` entries in each."""
-    k = table.function
-    start = k.cast("inttoptr", table, "ptr").pointing_to("i64") + k.index(row) * width
-    return [k.load(start + entry) for entry in range(width)]
+    kernel = table.function
+    start = kernel.cast("inttoptr", table, "ptr").pointing_to("i64") + kernel.index(row) * width
+    return [kernel.load(start + entry) for entry in range(width)]
 
 
 def working_memory(shared_words: int, thread_words: int) -> tuple[Any, int]:
@@ -58,18 +58,18 @@ def working_memory(shared_words: int, thread_words: int) -> tuple[Any, int]:
 
 
 def in_vectors(
-    k: Kernel, count: Value, body: Callable[[Value, int], None], widest: int = 0
+    kernel: Kernel, count: Value, body: Callable[[Value, int], None], widest: int = 0
 ) -> None:
     """Cover `range(count)` by `body(start, lanes)`. Masks would be slow on most processors."""
-    done = k.constant(0)
-    widest = widest or k.target.lanes(4)
+    done = kernel.constant(0)
+    widest = widest or kernel.target.lanes(4)
     for lanes in dict.fromkeys((widest, min(widest, 8), 1)):
         stop = count & -lanes
-        with k.loop(done, stop, lanes) as start:
+        with kernel.loop(done, stop, lanes) as start:
             body(start, lanes)
         done = stop
 
 
-def fail_unless_finite(k: Kernel, probe: Value) -> None:
+def fail_unless_finite(kernel: Kernel, probe: Value) -> None:
     """`probe` is a sum of results times zero."""
-    k.fail_if(k.any(probe.differs(probe)))
+    kernel.fail_if(kernel.any(probe.differs(probe)))

@@ -71,76 +71,82 @@ def _kernel(tile: Tile, dtype: torch.dtype, curve: str) -> Callable[..., None]:
 
 class _Builder:
     def __init__(self, tile: Tile, dtype: torch.dtype, curve: str) -> None:
-        self.k = k = Kernel(tile.target)
-        self.tile, self.source = tile, declare_tensor(k, dtype)
-        self.packed, scratch = k.pointer("float"), k.pointer("float")
-        self.writer = Writer(k, dtype, curve)
-        self.pixels, self.plan = declare(k, Pixels), declare(k, _Plan)
-        self.factors = scratch + k.thread * self.plan.thread_words
+        self.kernel = kernel = Kernel(tile.target)
+        self.tile, self.source = tile, declare_tensor(kernel, dtype)
+        self.packed, scratch = kernel.pointer("float"), kernel.pointer("float")
+        self.writer = Writer(kernel, dtype, curve)
+        self.pixels, self.plan = declare(kernel, Pixels), declare(kernel, _Plan)
+        self.factors = scratch + kernel.thread * self.plan.thread_words
         self.partial = self.factors + self.plan.window * DEPTH
-        self.masks = k.stack("i64", _WINDOW_PIXELS)
-        self.table = k.stack("i64", 2 * _WINDOW_PIXELS * len(Pixel._fields))
+        self.masks = kernel.stack("i64", _WINDOW_PIXELS)
+        self.table = kernel.stack("i64", 2 * _WINDOW_PIXELS * len(Pixel._fields))
 
     def build(self) -> Kernel:
-        k, plan, total = self.k, self.plan, self.pixels.total
+        kernel, plan, total = self.kernel, self.plan, self.pixels.total
         pieces = parts(total, plan.window) * plan.splits
-        with k.loop(pieces * k.first // plan.tasks, pieces * k.last // plan.tasks) as piece:
+        with kernel.loop(
+            pieces * kernel.first // plan.tasks, pieces * kernel.last // plan.tasks
+        ) as piece:
             start, split = piece // plan.splits * plan.window, piece % plan.splits
-            count = k.minimum(plan.window, total - start)
+            count = kernel.minimum(plan.window, total - start)
             first, last = (plan.panels * n // plan.splits for n in (split, split + 1))
             ends_window = (split + 1).equals(plan.splits)
-            self.pixels.tabulate(k, start, 2 * plan.window, self.table)
-            with k.loop(0, plan.blocks) as block:
+            self.pixels.tabulate(kernel, start, 2 * plan.window, self.table)
+            with kernel.loop(0, plan.blocks) as block:
                 self._gather(block, count)
-                with k.loop(first, last) as panel:
+                with kernel.loop(first, last) as panel:
                     self._multiply(block, count, (first, panel, last), ends_window)
-        return k
+        return kernel
 
     def _gather(self, block: Value, count: Value) -> None:
         """Copy a block of each pixel's channels, and note which are not zero."""
-        k, lanes = self.k, self.tile.lanes
+        kernel, lanes = self.kernel, self.tile.lanes
         down, across, offset, channels, _ = look_up(self.plan.block_table, block, 5)
-        with k.loop(0, count) as row:
-            pixel, mask = pixel_at(self.table, row), k.variable(0)
-            stop = k.select(self.pixels.is_inside(pixel, down, across), channels, 0)
-            with k.loop(0, stop, CHANNEL_UNIT) as start:
+        with kernel.loop(0, count) as row:
+            pixel, mask = pixel_at(self.table, row), kernel.variable(0)
+            stop = kernel.select(self.pixels.is_inside(pixel, down, across), channels, 0)
+            with kernel.loop(0, stop, CHANNEL_UNIT) as start:
                 for at in (start + n for n in range(0, CHANNEL_UNIT, lanes)):
                     values = self.source.load(pixel.source + offset, at, lanes)
-                    k.store(self.factors + row * DEPTH + at, values)
-                    bits = k.instruction(f"bitcast {values.differs(0.0)} to i{lanes}", f"i{lanes}")
-                    mask.set(mask.get() | k.cast("zext", bits, "i64") << at)
-            k.store(self.masks + row, mask.get())
+                    kernel.store(self.factors + row * DEPTH + at, values)
+                    bits = kernel.instruction(
+                        f"bitcast {values.differs(0.0)} to i{lanes}", f"i{lanes}"
+                    )
+                    mask.set(mask.get() | kernel.cast("zext", bits, "i64") << at)
+            kernel.store(self.masks + row, mask.get())
 
     def _multiply(
         self, block: Value, count: Value, panels: tuple[Value, ...], ends_window: Value
     ) -> None:
         """Meanwhile the next panel arrives, and after the last one the next block of the source."""
-        k, tile, plan, columns = self.k, self.tile, self.plan, self.tile.columns
+        kernel, tile, plan, columns = self.kernel, self.tile, self.plan, self.tile.columns
         first, panel, last = panels
         is_last, ends_block = (block + 1).equals(plan.blocks), (panel + 1).equals(last)
         *_, depth = look_up(plan.block_table, block, 5)
-        *_, offset, _, next_depth = look_up(plan.block_table, k.select(is_last, 0, block + 1), 5)
+        *_, offset, _, next_depth = look_up(
+            plan.block_table, kernel.select(is_last, 0, block + 1), 5
+        )
         weights = self.packed + (panel * plan.depth + depth) * columns
         restart = self.packed + (first * plan.depth + next_depth) * columns
-        next_weights = k.select(ends_block, restart, weights + plan.depth * columns)
-        next_rows = k.select(is_last & ends_window, plan.window, 0)
-        with k.loop(0, count) as row:
-            with k.when(row < DEPTH):
+        next_weights = kernel.select(ends_block, restart, weights + plan.depth * columns)
+        next_rows = kernel.select(is_last & ends_window, plan.window, 0)
+        with kernel.loop(0, count) as row:
+            with kernel.when(row < DEPTH):
                 sparsity.prefetch(next_weights + row * columns, columns)
-            with k.when(ends_block):
+            with kernel.when(ends_block):
                 later = pixel_at(self.table, next_rows + row)
                 sparsity.prefetch(self.source.at(later.source, offset), DEPTH)
-            with k.when(is_last):
+            with kernel.when(is_last):
                 ahead = pixel_at(self.table, row + _ROWS_AHEAD).result
                 self.writer.prefetch([ahead], panel * columns, columns)
-            mask, factors = k.load(self.masks + row), self.factors + row * DEPTH
-            sums = list(map(k.variable, sparsity.multiply(tile, mask, factors, 1, weights)))
+            mask, factors = kernel.load(self.masks + row), self.factors + row * DEPTH
+            sums = list(map(kernel.variable, sparsity.multiply(tile, mask, factors, 1, weights)))
             partial = self.partial + ((panel - first) * count + row) * columns
-            with k.when(block > 0):
+            with kernel.when(block > 0):
                 for total, earlier in zip(sums, tile.load(partial, 0)[0], strict=True):
                     total.set(total.get() + earlier)
             values = [[total.get() for total in sums]]
-            with k.when(is_last) as otherwise:
+            with kernel.when(is_last) as otherwise:
                 channels = [panel * columns + start for start in range(0, columns, tile.lanes)]
                 self.writer.write([pixel_at(self.table, row).result], channels, values)
                 otherwise()

@@ -81,62 +81,68 @@ def _kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
 
 class _Builder:
     def __init__(self, tile: Tile, dtype: torch.dtype) -> None:
-        self.k = k = Kernel(tile.target)
-        self.tile, self.gradient, self.x = tile, declare_tensor(k, dtype), declare_tensor(k, dtype)
-        self.sums = k.pointer("float")
-        self.pixels, self.plan = declare(k, Pixels), declare(k, _Plan)
-        self.table = k.stack("i64", 2 * DEPTH * len(Pixel._fields))
-        self.factors = k.stack("float", _BLOCK_ROWS * DEPTH)  # [channel // 16][pixel][channel % 16]
-        self.masks = k.stack("i32", 2 * _BLOCK_ROWS)  # the low halves, then the high ones
-        self.panel = k.stack("float", DEPTH * tile.columns)
-        self.probe = k.variable(k.constant(0, "i32", tile.lanes))
+        self.kernel = kernel = Kernel(tile.target)
+        self.tile, self.gradient, self.x = (
+            tile,
+            declare_tensor(kernel, dtype),
+            declare_tensor(kernel, dtype),
+        )
+        self.sums = kernel.pointer("float")
+        self.pixels, self.plan = declare(kernel, Pixels), declare(kernel, _Plan)
+        self.table = kernel.stack("i64", 2 * DEPTH * len(Pixel._fields))
+        self.factors = kernel.stack(
+            "float", _BLOCK_ROWS * DEPTH
+        )  # [channel // 16][pixel][channel % 16]
+        self.masks = kernel.stack("i32", 2 * _BLOCK_ROWS)  # the low halves, then the high ones
+        self.panel = kernel.stack("float", DEPTH * tile.columns)
+        self.probe = kernel.variable(kernel.constant(0, "i32", tile.lanes))
 
     def build(self) -> Kernel:
-        k, plan, total = self.k, self.plan, self.pixels.total
-        with k.loop(k.first, k.last) as task:
+        kernel, plan, total = self.kernel, self.plan, self.pixels.total
+        with kernel.loop(kernel.first, kernel.last) as task:
             block, rest = look_up(plan.block_table, task % plan.blocks, 5), task // plan.blocks
             part, split = rest % plan.panel_splits, rest // plan.panel_splits
             first, last = (plan.panels * n // plan.panel_splits for n in (part, part + 1))
             begin, end = (total * n // plan.pixel_splits for n in (split, split + 1))
             step = parts(end - begin, parts(end - begin, DEPTH))
-            with k.loop(begin, end, step) as start:
-                count = k.minimum(end - start, step)
-                self.pixels.tabulate(k, start, 2 * count, self.table)
+            with kernel.loop(begin, end, step) as start:
+                count = kernel.minimum(end - start, step)
+                self.pixels.tabulate(kernel, start, 2 * count, self.table)
                 self._gather(block, count)
-                with k.loop(first, last) as panel:
+                with kernel.loop(first, last) as panel:
                     self._pack(panel, count)
                     row = (split * plan.panels + panel) * plan.rows + block[-1]
                     self._multiply(block, count, (first, panel, last), row, start > begin)
-        k.fail_if(k.any(self.probe.get().differs(0)))
-        return k
+        kernel.fail_if(kernel.any(self.probe.get().differs(0)))
+        return kernel
 
     def _gather(self, block: list[Value], count: Value) -> None:
         """Copy a block of each pixel's channels, and note in which pixels each is not zero."""
-        k, lanes, (down, across, offset, channels, _) = self.k, self.tile.lanes, block
+        kernel, lanes, (down, across, offset, channels, _) = self.kernel, self.tile.lanes, block
         starts = range(0, CHANNEL_UNIT, lanes)
-        with k.loop(0, 2) as half, k.loop(0, channels, CHANNEL_UNIT) as channel:
-            masks = [k.variable(k.constant(0, "i32", lanes)) for _ in starts]
-            with k.loop(half * 32, k.minimum(half * 32 + 32, count)) as row:
+        with kernel.loop(0, 2) as half, kernel.loop(0, channels, CHANNEL_UNIT) as channel:
+            masks = [kernel.variable(kernel.constant(0, "i32", lanes)) for _ in starts]
+            with kernel.loop(half * 32, kernel.minimum(half * 32 + 32, count)) as row:
                 pixel = pixel_at(self.table, row)
-                bit = k.cast("trunc", k.constant(1) << (row & 31), "i32")
-                with k.when(self.pixels.is_inside(pixel, down, across)):
+                bit = kernel.cast("trunc", kernel.constant(1) << (row & 31), "i32")
+                with kernel.when(self.pixels.is_inside(pixel, down, across)):
                     for start, mask in zip(starts, masks, strict=True):
                         values = self.x.load(pixel.source + offset, channel + start, lanes)
                         line, inside = divmod(start, LINE_WORDS)
                         place = channel * DEPTH + (row + line * DEPTH) * LINE_WORDS + inside
-                        k.store(self.factors + place, values)
-                        mask.set(mask.get() | k.select(values.differs(0.0), bit, 0))
+                        kernel.store(self.factors + place, values)
+                        mask.set(mask.get() | kernel.select(values.differs(0.0), bit, 0))
             for start, mask in zip(starts, masks, strict=True):
-                k.store(self.masks + (half * _BLOCK_ROWS + channel + start), mask.get())
+                kernel.store(self.masks + (half * _BLOCK_ROWS + channel + start), mask.get())
 
     def _pack(self, panel: Value, count: Value) -> None:
-        k, tile = self.k, self.tile
-        with k.loop(0, count) as row:
+        kernel, tile = self.kernel, self.tile
+        with kernel.loop(0, count) as row:
             first = pixel_at(self.table, row).result + panel * tile.columns
             starts = range(0, tile.columns, tile.lanes)
             values = [self.gradient.load(first, start, tile.lanes) for start in starts]
             tile.store(self.panel + row * tile.columns, 0, [values])
-            flaws = [k.bitcast(value - value, "i32") for value in values]
+            flaws = [kernel.bitcast(value - value, "i32") for value in values]
             self.probe.set(functools.reduce(operator.or_, flaws, self.probe.get()))
 
     def _multiply(
@@ -148,18 +154,18 @@ class _Builder:
         adds: Value,
     ) -> None:
         """Meanwhile the next panel arrives, and after the last one the next pixels too."""
-        k, tile = self.k, self.tile
+        kernel, tile = self.kernel, self.tile
         (_, _, offset, channels, _), (first, panel, last) = block, panels
         ends = (panel + 1).equals(last)
-        following = k.select(ends, first, panel + 1) * tile.columns
-        with k.loop(0, channels) as row:
-            with k.when(row < count):
-                pixel = pixel_at(self.table, row + k.select(ends, count, 0))
+        following = kernel.select(ends, first, panel + 1) * tile.columns
+        with kernel.loop(0, channels) as row:
+            with kernel.when(row < count):
+                pixel = pixel_at(self.table, row + kernel.select(ends, count, 0))
                 sparsity.prefetch(self.gradient.at(pixel.result, following), tile.columns)
-                with k.loop(0, k.select(ends, channels, 0), CHANNEL_UNIT) as channel:
+                with kernel.loop(0, kernel.select(ends, channels, 0), CHANNEL_UNIT) as channel:
                     sparsity.prefetch(self.x.at(pixel.source + offset, channel), CHANNEL_UNIT)
-            halves = [k.load(self.masks + (row + start)) for start in (0, _BLOCK_ROWS)]
-            low, high = (k.cast("zext", half, "i64") for half in halves)
+            halves = [kernel.load(self.masks + (row + start)) for start in (0, _BLOCK_ROWS)]
+            low, high = (kernel.cast("zext", half, "i64") for half in halves)
             factors = self.factors + ((row & -LINE_WORDS) * DEPTH + (row & LINE_WORDS - 1))
             totals = sparsity.multiply(tile, low | high << 32, factors, LINE_WORDS, self.panel)
             tile.accumulate(self.sums + (origin + row) * tile.columns, 0, [totals], adds)
@@ -167,18 +173,25 @@ class _Builder:
 
 @functools.cache
 def _finishing_kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
-    k = Kernel(tile.target)
-    sums, result, plan = k.pointer("float"), declare_tensor(k, dtype), declare(k, _Plan)
+    kernel = Kernel(tile.target)
+    sums, result, plan = (
+        kernel.pointer("float"),
+        declare_tensor(kernel, dtype),
+        declare(kernel, _Plan),
+    )
     units, split_words = plan.rows // CHANNEL_UNIT, plan.panels * plan.rows * tile.columns
-    with k.loop(k.first, k.last) as task, k.loop(0, tile.columns, _SQUARE) as column:
+    with (
+        kernel.loop(kernel.first, kernel.last) as task,
+        kernel.loop(0, tile.columns, _SQUARE) as column,
+    ):
         panel, first = task // units, task % units * CHANNEL_UNIT
-        with k.loop(first, first + CHANNEL_UNIT, _SQUARE) as offset:
+        with kernel.loop(first, first + CHANNEL_UNIT, _SQUARE) as offset:
             rows = look_up(plan.row_table, offset // _SQUARE, _SQUARE)
             places = [sums + (panel * plan.rows + row) * tile.columns + column for row in rows]
-            totals = [k.variable(k.load(place, _SQUARE)) for place in places]
-            with k.loop(split_words, plan.pixel_splits * split_words, split_words) as split:
+            totals = [kernel.variable(kernel.load(place, _SQUARE)) for place in places]
+            with kernel.loop(split_words, plan.pixel_splits * split_words, split_words) as split:
                 for total, place in zip(totals, places, strict=True):
-                    total.set(total.get() + k.load(place + split, _SQUARE))
-            for n, values in enumerate(k.transpose([total.get() for total in totals])):
+                    total.set(total.get() + kernel.load(place + split, _SQUARE))
+            for n, values in enumerate(kernel.transpose([total.get() for total in totals])):
                 result.store((panel * tile.columns + column + n) * plan.rows, offset, values)
-    return compile_kernel(k, grain=4)
+    return compile_kernel(kernel, grain=4)

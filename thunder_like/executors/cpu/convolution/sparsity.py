@@ -81,26 +81,31 @@ def plan_sampling(layout: Layout, target: Target) -> Callable[[torch.Tensor], No
 
 @functools.cache
 def _sampling_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
-    k = Kernel(target)
-    offsets, source = k.integer(), declare_tensor(k, dtype)
-    counts = k.variable(k.constant(0, "i32", _SAMPLE_LANES))
-    with k.loop(0, _SAMPLES) as sample:
+    kernel = Kernel(target)
+    offsets, source = kernel.integer(), declare_tensor(kernel, dtype)
+    counts = kernel.variable(kernel.constant(0, "i32", _SAMPLE_LANES))
+    with kernel.loop(0, _SAMPLES) as sample:
         values = source.load(look_up(offsets, sample)[0], 0, _SAMPLE_LANES)
-        counts.set(counts.get() + k.cast("zext", values.differs(0.0), "i32"))
-    k.fail_if(k.reduce(counts.get(), Value.__add__) > int(_DENSEST * _SAMPLES * _SAMPLE_LANES))
-    return compile_kernel(k)
+        counts.set(counts.get() + kernel.cast("zext", values.differs(0.0), "i32"))
+    kernel.fail_if(
+        kernel.reduce(counts.get(), Value.__add__) > int(_DENSEST * _SAMPLES * _SAMPLE_LANES)
+    )
+    return compile_kernel(kernel)
 
 
 def multiply(tile: Tile, mask: Value, factors: Value, stride: int, panel: Value) -> list[Value]:
     """The sum of `factors[n * stride]` times row `n` of the panel, over the bits `n` of a mask."""
-    k, starts = mask.function, range(0, tile.columns, tile.lanes)
-    left, sums = k.variable(mask), [k.variable(zero) for zero in tile.zeros(k)[0]]
-    with k.when(mask.differs(0)), k.repeat() as leave_if:
+    kernel, starts = mask.function, range(0, tile.columns, tile.lanes)
+    left, sums = kernel.variable(mask), [kernel.variable(zero) for zero in tile.zeros(kernel)[0]]
+    with kernel.when(mask.differs(0)), kernel.repeat() as leave_if:
         bits = left.get()
-        n = k.call("llvm.cttz.i64", "i64", bits, k.constant(True, "i1"))
-        factor, row = k.splat(k.load(factors + n * stride), tile.lanes), panel + n * tile.columns
+        n = kernel.call("llvm.cttz.i64", "i64", bits, kernel.constant(True, "i1"))
+        factor, row = (
+            kernel.splat(kernel.load(factors + n * stride), tile.lanes),
+            panel + n * tile.columns,
+        )
         for start, total in zip(starts, sums, strict=True):
-            total.set(k.fma(factor, k.load(row + start, tile.lanes), total.get()))
+            total.set(kernel.fma(factor, kernel.load(row + start, tile.lanes), total.get()))
         left.set(bits & bits - 1)
         leave_if(left.get().equals(0))
     return [total.get() for total in sums]
@@ -145,19 +150,23 @@ class Pixels(NamedTuple):
         strides = [layout.strides[dim] for layout in (source, result) for dim in (0, 2, 3)]
         return Pixels._make((*sizes, *moves, *source.shape[2:], *strides))
 
-    def tabulate(self, k: Kernel, first: Value, count: Value | int, table: Value) -> None:
+    def tabulate(self, kernel: Kernel, first: Value, count: Value | int, table: Value) -> None:
         """Write a `Pixel` for each of a run of them, which may go on past the last."""
         stop = first + count
-        with k.loop(first // self.width, (stop - 1) // self.width + 1) as number:
+        with kernel.loop(first // self.width, (stop - 1) // self.width + 1) as number:
             image, line, start = number // self.height, number % self.height, number * self.width
             top = line * self.step_down + self.top
             source = image * self.source_image + top * self.source_line
             result = image * self.result_image + line * self.result_line
-            with k.loop(k.maximum(first - start, 0), k.minimum(stop - start, self.width)) as column:
+            with kernel.loop(
+                kernel.maximum(first - start, 0), kernel.minimum(stop - start, self.width)
+            ) as column:
                 left = column * self.step_across + self.left
                 offsets = source + left * self.source_pixel, result + column * self.result_pixel
                 for field, value in enumerate(Pixel(*offsets, top, left)):
-                    k.store(table + ((start + column - first) * len(Pixel._fields) + field), value)
+                    kernel.store(
+                        table + ((start + column - first) * len(Pixel._fields) + field), value
+                    )
 
     def is_inside(self, pixel: Pixel, down: Value, across: Value) -> Value:
         compare = functools.partial(down.function.compare, "ult")

@@ -181,40 +181,50 @@ def _pieces(runs: list[list[tuple[int, int]]], piece: int) -> tuple[list[int], l
 def _write_row(
     result: Matrix, places: _Places, row: Value, first: Value, count: Value, sums: Value
 ) -> None:
-    k, (origin,) = cast(Kernel, row.function), look_up(places.row_table, row)
-    with k.when(places.adjacent > 0) as otherwise:
-        in_vectors(k, count, lambda at, n: result.store(origin, first + at, k.load(sums + at, n)))
+    kernel, (origin,) = cast(Kernel, row.function), look_up(places.row_table, row)
+    with kernel.when(places.adjacent > 0) as otherwise:
+        in_vectors(
+            kernel, count, lambda at, n: result.store(origin, first + at, kernel.load(sums + at, n))
+        )
         otherwise()
-        with k.loop(0, count) as at:
-            result.store(origin, look_up(places.column_table, first + at)[0], k.load(sums + at))
+        with kernel.loop(0, count) as at:
+            result.store(
+                origin, look_up(places.column_table, first + at)[0], kernel.load(sums + at)
+            )
 
 
 @functools.cache
 def _adding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
-    k = Kernel(target)
-    sums, result, places = k.pointer("float"), declare_tensor(k, dtype), declare(k, _Places)
-    with k.loop(k.first, k.last) as row:
+    kernel = Kernel(target)
+    sums, result, places = (
+        kernel.pointer("float"),
+        declare_tensor(kernel, dtype),
+        declare(kernel, _Places),
+    )
+    with kernel.loop(kernel.first, kernel.last) as row:
         total = sums + row * places.columns
-        with k.loop(1, places.splits) as split:
+        with kernel.loop(1, places.splits) as split:
             part = total + split * places.rows * places.columns
 
             def add(at: Value, lanes: int) -> None:
-                k.store(total + at, k.load(total + at, lanes) + k.load(part + at, lanes))
+                kernel.store(
+                    total + at, kernel.load(total + at, lanes) + kernel.load(part + at, lanes)
+                )
 
-            in_vectors(k, places.columns, add)
-        _write_row(result, places, row, k.constant(0), places.columns, total)
-    return compile_kernel(k, grain=4)
+            in_vectors(kernel, places.columns, add)
+        _write_row(result, places, row, kernel.constant(0), places.columns, total)
+    return compile_kernel(kernel, grain=4)
 
 
 @functools.cache
 def _padding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
-    k = Kernel(target)
-    source, padded = declare_tensor(k, dtype), declare_tensor(k, dtype)
-    staging = declare(k, Staging)
-    with k.loop(k.first, k.last) as line:
+    kernel = Kernel(target)
+    source, padded = declare_tensor(kernel, dtype), declare_tensor(kernel, dtype)
+    staging = declare(kernel, Staging)
+    with kernel.loop(kernel.first, kernel.last) as line:
         pixels, row = staging.staged_line // staging.channels, line * staging.staged_line
-        staging.copy_line(k, source, line, staging.left, pixels, padded.starting_at(row, 0))
-    return compile_kernel(k, grain=8)
+        staging.copy_line(kernel, source, line, staging.left, pixels, padded.starting_at(row, 0))
+    return compile_kernel(kernel, grain=8)
 
 
 @functools.cache
@@ -238,14 +248,14 @@ class _Operand(NamedTuple):
 
 class _Builder:
     def __init__(self, tile: Tile, piece: int, dtype: torch.dtype, result: torch.dtype) -> None:
-        self.k = k = Kernel(tile.target)
+        self.kernel = kernel = Kernel(tile.target)
         self.tile, self.piece = tile, piece
-        self.gradient, self.x = declare_tensor(k, dtype), declare_tensor(k, dtype)
-        self.result, self.parts = declare_tensor(k, result), k.pointer("float")
-        scratch, self.places = k.pointer("float"), declare(k, _Places)
-        self.windows, self.plan = declare(k, Windows), declare(k, _Blocks)
-        self.group_channels = k.integer()
-        scratch += k.thread * self.plan.thread_words
+        self.gradient, self.x = declare_tensor(kernel, dtype), declare_tensor(kernel, dtype)
+        self.result, self.parts = declare_tensor(kernel, result), kernel.pointer("float")
+        scratch, self.places = kernel.pointer("float"), declare(kernel, _Places)
+        self.windows, self.plan = declare(kernel, Windows), declare(kernel, _Blocks)
+        self.group_channels = kernel.integer()
+        scratch += kernel.thread * self.plan.thread_words
         self.sources = scratch.pointing_to("i64")
         self.results = (scratch + self.windows.table_words).pointing_to("i64")
         self.most_steps = _most_steps(self.windows, tile.pairs)
@@ -255,13 +265,13 @@ class _Builder:
         self.sums_stride = self.plan.block_columns + 16
 
     def build(self) -> Kernel:
-        k, plan, places, total = self.k, self.plan, self.places, self.windows.total
+        kernel, plan, places, total = self.kernel, self.plan, self.places, self.windows.total
         down, across = (
             parts(plan.group_rows, plan.block_rows),
             parts(places.columns, plan.block_columns),
         )
         blocks = places.rows // plan.group_rows * down * across
-        with k.loop(k.first, k.last) as task:
+        with kernel.loop(kernel.first, kernel.last) as task:
             split, block = task // blocks, task % blocks
             group = block // (down * across)
             row, column = (
@@ -271,67 +281,78 @@ class _Builder:
             rows = _Operand(
                 self.gradient.starting_at(0, group * self.group_channels),
                 *(self.results, plan.row_pieces, row),
-                *(k.minimum(plan.block_rows, plan.group_rows - row), self.row_panels, _ROW_PANEL),
+                *(
+                    kernel.minimum(plan.block_rows, plan.group_rows - row),
+                    self.row_panels,
+                    _ROW_PANEL,
+                ),
             )
             columns = _Operand(
                 self.x.starting_at(0, group * plan.group_stride),
                 *(self.sources, plan.column_pieces, column),
-                k.minimum(plan.block_columns, places.columns - column),
+                kernel.minimum(plan.block_columns, places.columns - column),
                 *(self.column_panels, self.tile.columns),
             )
             first, last = (total * n // places.splits for n in (split, split + 1))
-            with k.loop(first, last) as number:
+            with kernel.loop(first, last) as number:
                 pixels = self._tabulate(number)
                 self._pack(rows, pixels)
                 self._pack(columns, pixels)
-                following = self._tabulate(k.minimum(number + 1, last - 1))
+                following = self._tabulate(kernel.minimum(number + 1, last - 1))
                 self._multiply(rows, columns, pixels, following, number > first)
             self._write(split, group * plan.group_rows + row, rows.length, column, columns.length)
-        return k
+        return kernel
 
     def _tabulate(self, number: Value) -> Value:
-        window: Window = self.windows.at(self.k, number)
-        return self.windows.tabulate(self.k, window, self.sources, self.results)
+        window: Window = self.windows.at(self.kernel, number)
+        return self.windows.tabulate(self.kernel, window, self.sources, self.results)
 
     def _pack(self, operand: _Operand, pixels: Value) -> None:
         """Whole tiles are filled, by repeating the last piece: stray values could be slow ones."""
-        k, piece, width, per_step = self.k, self.piece, operand.panel_width, 1 + self.tile.pairs
+        kernel, piece, width, per_step = (
+            self.kernel,
+            self.piece,
+            operand.panel_width,
+            1 + self.tile.pairs,
+        )
         covered = round_up(round_up(operand.length, self.tile.rows), self.tile.lanes)
-        covered = k.minimum(covered, round_up(operand.length, width))
+        covered = kernel.minimum(covered, round_up(operand.length, width))
         last_piece = (operand.first + operand.length) // piece - 1
-        with k.loop(0, parts(pixels, per_step), _PACKED_TOGETHER) as step:
+        with kernel.loop(0, parts(pixels, per_step), _PACKED_TOGETHER) as step:
             numbers = [step * per_step + n for n in range(_PACKED_TOGETHER * per_step)]
-            offsets = [k.load(operand.pixels + number) for number in numbers]
+            offsets = [kernel.load(operand.pixels + number) for number in numbers]
             with (
-                k.loop(0, covered, width) as panel,
-                k.loop(0, k.minimum(width, covered - panel), piece) as at,
+                kernel.loop(0, covered, width) as panel,
+                kernel.loop(0, kernel.minimum(width, covered - panel), piece) as at,
             ):
-                number = k.minimum(k.binary("udiv", operand.first + panel + at, piece), last_piece)
+                number = kernel.minimum(
+                    kernel.binary("udiv", operand.first + panel + at, piece), last_piece
+                )
                 source = operand.tensor.starting_at(0, *look_up(operand.pieces, number))
                 if self.tile.pairs:
-                    halves = [k.load(source.at(offset, 0), piece) for offset in offsets]
+                    halves = [kernel.load(source.at(offset, 0), piece) for offset in offsets]
                     odd = zip(numbers[1::2], halves[1::2], strict=True)
-                    highs = [k.select(number < pixels, half, 0) for number, half in odd]
+                    highs = [kernel.select(number < pixels, half, 0) for number, half in odd]
                     words = list(map(paired, halves[::2], highs))
                 else:
                     words = [source.load(offset, 0, piece) for offset in offsets]
                 target = operand.panels + panel * self.most_steps + step * width + at
                 for n, word in enumerate(words):
-                    k.store(target + n * width, word)
+                    kernel.store(target + n * width, word)
 
     def _multiply(
         self, rows: _Operand, columns: _Operand, pixels: Value, following: Value, adds: Value
     ) -> None:
-        k, tile = self.k, self.tile
+        kernel, tile = self.kernel, self.tile
         steps = parts(pixels, 1 + tile.pairs)
         tiles = parts(rows.length, tile.rows) * parts(columns.length, tile.columns)
-        fetched, share = k.variable(0), parts(following, tiles)
+        fetched, share = kernel.variable(0), parts(following, tiles)
         with (
-            k.loop(0, rows.length, tile.rows) as row,
-            k.loop(0, columns.length, tile.columns) as column,
+            kernel.loop(0, rows.length, tile.rows) as row,
+            kernel.loop(0, columns.length, tile.columns) as column,
         ):
-            stop = k.minimum(fetched.get() + share, following)
-            with k.loop(fetched.get(), stop) as pixel:
+            stop = kernel.minimum(fetched.get() + share, following)
+            with kernel.loop(fetched.get(), stop) as pixel:
                 self._prefetch(rows, pixel)
                 self._prefetch(columns, pixel)
             fetched.set(stop)
@@ -339,32 +360,34 @@ class _Builder:
             left = rows.panels + (row - inside) * self.most_steps + inside
             right = columns.panels + column * self.most_steps
             place = self.sums + row * self.sums_stride + column
-            needed = k.minimum(parts(columns.length - column, tile.lanes), tile.vectors)
+            needed = kernel.minimum(parts(columns.length - column, tile.lanes), tile.vectors)
             for vectors in range(tile.vectors, 0, -1):
-                with k.when(needed.equals(vectors)):
+                with kernel.when(needed.equals(vectors)):
                     narrow = replace(tile, vectors=vectors)
                     pointers = [left + n for n in range(tile.rows)]
                     sums = narrow.multiply(
-                        narrow.zeros(k), pointers, _ROW_PANEL, right, tile.columns, steps
+                        narrow.zeros(kernel), pointers, _ROW_PANEL, right, tile.columns, steps
                     )
                     narrow.accumulate(place, self.sums_stride, sums, adds)
 
     def _prefetch(self, operand: _Operand, pixel: Value) -> None:
         """The next window's pixels arrive while this one's are multiplied."""
-        k = self.k
-        (start,) = look_up(operand.pieces, k.binary("udiv", operand.first, self.piece))
-        first = operand.tensor.at(k.load(operand.pixels + pixel), start)
-        with k.loop(0, operand.length, 64 // operand.tensor.dtype.itemsize) as at:
-            k.prefetch(first + at, level=2)
+        kernel = self.kernel
+        (start,) = look_up(operand.pieces, kernel.binary("udiv", operand.first, self.piece))
+        first = operand.tensor.at(kernel.load(operand.pixels + pixel), start)
+        with kernel.loop(0, operand.length, 64 // operand.tensor.dtype.itemsize) as at:
+            kernel.prefetch(first + at, level=2)
 
     def _write(self, split: Value, row: Value, rows: Value, column: Value, columns: Value) -> None:
-        k, places = self.k, self.places
-        with k.loop(0, rows) as n:
+        kernel, places = self.kernel, self.places
+        with kernel.loop(0, rows) as n:
             sums = self.sums + n * self.sums_stride
-            with k.when(places.splits.equals(1)) as otherwise:
+            with kernel.when(places.splits.equals(1)) as otherwise:
                 _write_row(self.result, places, row + n, column, columns, sums)
                 otherwise()
                 part = self.parts + (split * places.rows + row + n) * places.columns + column
                 in_vectors(
-                    k, columns, lambda at, lanes: k.store(part + at, k.load(sums + at, lanes))
+                    kernel,
+                    columns,
+                    lambda at, lanes: kernel.store(part + at, kernel.load(sums + at, lanes)),
                 )

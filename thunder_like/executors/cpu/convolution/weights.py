@@ -107,49 +107,57 @@ def panel_format(sweep: Sweep, tile: Tile, must_be_finite: bool = False) -> Form
 
 def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:
     """A vector of single loads, as they are in memory. Gather instructions are no quicker."""
-    k = offset.function
-    vector = k.constant(0, weight.pointer.pointee, len(columns))
+    kernel = offset.function
+    vector = kernel.constant(0, weight.pointer.pointee, len(columns))
     for lane, column in enumerate(columns):
-        vector = k.insert(vector, k.load(weight.at(column, 0) + offset), lane)
+        vector = kernel.insert(vector, kernel.load(weight.at(column, 0) + offset), lane)
     return vector
 
 
 @functools.cache
 def _kernel(tile: Tile, dtype: torch.dtype, must_be_finite: bool) -> Callable[..., None]:
-    k = Kernel(tile.target)
-    weight, panels, plan = declare_tensor(k, dtype), k.pointer("float"), declare(k, _Plan)
+    kernel = Kernel(tile.target)
+    weight, panels, plan = (
+        declare_tensor(kernel, dtype),
+        kernel.pointer("float"),
+        declare(kernel, _Plan),
+    )
     lanes = min(tile.lanes, _STREAMS)
-    depth, probe = plan.taps * plan.summed, k.variable(k.constant(0, "i32", lanes))
+    depth, probe = plan.taps * plan.summed, kernel.variable(kernel.constant(0, "i32", lanes))
     down, across = parts(plan.summed, plan.task_steps), parts(plan.group_columns, plan.task_columns)
-    with k.loop(k.first, k.last) as task:
+    with kernel.loop(kernel.first, kernel.last) as task:
         group, first = task // (down * across), task // across % down * plan.task_steps
-        last = k.minimum(first + plan.task_steps, plan.summed)
+        last = kernel.minimum(first + plan.task_steps, plan.summed)
         start = task % across * plan.task_columns
-        stop = k.minimum(start + plan.task_columns, parts(plan.results, tile.lanes) * tile.lanes)
+        stop = kernel.minimum(
+            start + plan.task_columns, parts(plan.results, tile.lanes) * tile.lanes
+        )
         source = weight.starting_at(group * plan.group_stride, 0)
-        with k.loop(start, stop, lanes) as column:
+        with kernel.loop(start, stop, lanes) as column:
             inside = column % tile.columns
             panel = panels + (group * plan.group_columns + column - inside) * depth + inside
 
             def copy(read: Callable[[Value], Value]) -> None:
-                with k.loop(0, plan.taps) as tap:
+                with kernel.loop(0, plan.taps) as tap:
                     (origin,) = look_up(plan.tap_table, tap)
                     target = panel + tap * plan.summed * tile.columns
-                    with k.loop(first, last) as step:
+                    with kernel.loop(first, last) as step:
                         at = origin + step * (1 + tile.pairs) * plan.summed_stride
                         if tile.pairs:
                             words = paired(read(at), read(at + plan.summed_stride))
                         else:
                             words = widen(read(at), dtype)
-                        k.store(target + step * tile.columns, words)
+                        kernel.store(target + step * tile.columns, words)
                         if must_be_finite:
-                            probe.set(probe.get() | k.bitcast(words - words, "i32"))
+                            probe.set(probe.get() | kernel.bitcast(words - words, "i32"))
 
-            with k.when(plan.result_stride.equals(1) & (column + lanes <= plan.results)) as other:
-                copy(lambda offset: k.load(source.at(offset, column), lanes))
+            with kernel.when(
+                plan.result_stride.equals(1) & (column + lanes <= plan.results)
+            ) as other:
+                copy(lambda offset: kernel.load(source.at(offset, column), lanes))
                 other()
-                picked = [k.minimum(column + lane, plan.results - 1) for lane in range(lanes)]
+                picked = [kernel.minimum(column + lane, plan.results - 1) for lane in range(lanes)]
                 columns = [each * plan.result_stride for each in picked]
                 copy(lambda offset: gather(source, offset, columns))
-    k.fail_if(k.any(probe.get().differs(0)))
-    return compile_kernel(k)
+    kernel.fail_if(kernel.any(probe.get().differs(0)))
+    return compile_kernel(kernel)

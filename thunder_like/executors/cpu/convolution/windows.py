@@ -64,25 +64,27 @@ class Windows(NamedTuple):
         """The room that one table of offsets takes, in whole cache lines."""
         return (self.window_lines * self.window_width + SPARE_OFFSETS + 7 & -8) * 2
 
-    def at(self, k: Kernel, number: Value) -> Window:
+    def at(self, kernel: Kernel, number: Value) -> Window:
         across = parts(self.width, self.window_width)
         line, column = number // across * self.window_lines, number % across * self.window_width
-        lines = k.minimum(self.window_lines, self.lines - line)
-        return Window(line, lines, column, k.minimum(self.window_width, self.width - column))
+        lines = kernel.minimum(self.window_lines, self.lines - line)
+        return Window(line, lines, column, kernel.minimum(self.window_width, self.width - column))
 
-    def tabulate(self, k: Kernel, window: Window, sources: Value, results: Value) -> Value:
+    def tabulate(self, kernel: Kernel, window: Window, sources: Value, results: Value) -> Value:
         """Write each pixel's offset in the source and in the result, and return their count."""
-        with k.loop(0, window.lines) as line:
+        with kernel.loop(0, window.lines) as line:
             image, down = (window.line + line) // self.height, (window.line + line) % self.height
             source = image * self.source_image + down * self.source_line
             result = self.result_start + image * self.result_image + down * self.result_line
             row = line * window.columns - window.column
-            with k.loop(window.column, window.column + window.columns) as across:
-                k.store(sources + row + across, source + across * self.source_pixel)
-                k.store(results + row + across, result + across * self.result_pixel)
+            with kernel.loop(window.column, window.column + window.columns) as across:
+                kernel.store(sources + row + across, source + across * self.source_pixel)
+                kernel.store(results + row + across, result + across * self.result_pixel)
         count = window.lines * window.columns
         for table in (sources, results):
-            k.store(table + count, k.splat(k.load(table + (count - 1)), SPARE_OFFSETS))
+            kernel.store(
+                table + count, kernel.splat(kernel.load(table + (count - 1)), SPARE_OFFSETS)
+            )
         return count
 
 
@@ -126,7 +128,7 @@ class Staging(NamedTuple):
         words: int = staged_lines * self.staged_line + _SPARE_WORDS + 15 & -16
         return words
 
-    def copy(self, k: Kernel, source: Matrix, window: Window, staged: Matrix) -> Value:
+    def copy(self, kernel: Kernel, source: Matrix, window: Window, staged: Matrix) -> Value:
         """Stage a window, and return the pointer that the offsets of `Windows` count from."""
         first, last = (
             line // self.result_height * self.staged_height
@@ -135,39 +137,45 @@ class Staging(NamedTuple):
         )
         start = window.column * self.step_across
         pixels = (window.columns - 1) * self.step_across + self.reach_across
-        with k.loop(first, last + self.reach_down) as line:
+        with kernel.loop(first, last + self.reach_down) as line:
             target = staged.starting_at((line - first) * self.staged_line, 0)
-            self.copy_line(k, source, line, start + self.left, pixels, target)
+            self.copy_line(kernel, source, line, start + self.left, pixels, target)
         return staged.at(-first * self.staged_line, -start * self.channels)
 
     def copy_line(
-        self, k: Kernel, source: Matrix, line: Value, left: Value, pixels: Value, target: Matrix
+        self,
+        kernel: Kernel,
+        source: Matrix,
+        line: Value,
+        left: Value,
+        pixels: Value,
+        target: Matrix,
     ) -> None:
         down = line % self.staged_height + self.top
-        start = k.minimum(k.maximum(-left, 0), pixels)
-        stop = k.maximum(k.minimum(self.width - left, pixels), start)
-        stop = k.select(k.compare("ult", down, self.height), stop, start)
-        with k.loop(0, 2) as side:
-            begin, end = k.select(side > 0, stop, 0), k.select(side > 0, pixels, start)
+        start = kernel.minimum(kernel.maximum(-left, 0), pixels)
+        stop = kernel.maximum(kernel.minimum(self.width - left, pixels), start)
+        stop = kernel.select(kernel.compare("ult", down, self.height), stop, start)
+        with kernel.loop(0, 2) as side:
+            begin, end = kernel.select(side > 0, stop, 0), kernel.select(side > 0, pixels, start)
 
             def clear(at: Value, lanes: int) -> None:
-                target.store(begin * self.channels, at, k.constant(0, "float", lanes))
+                target.store(begin * self.channels, at, kernel.constant(0, "float", lanes))
 
-            in_vectors(k, (end - begin) * self.channels, clear)
+            in_vectors(kernel, (end - begin) * self.channels, clear)
         origin = line // self.staged_height * self.image_stride + down * self.line_stride
         source = source.starting_at(origin, left * self.pixel_stride)
-        with k.when(self.channel_stride.equals(1)) as otherwise:
+        with kernel.when(self.channel_stride.equals(1)) as otherwise:
             whole = self.pixel_stride.equals(self.channels)
-            run = k.select(whole, k.maximum(stop - start, 1), 1)
-            with k.loop(start, stop, run) as pixel:
+            run = kernel.select(whole, kernel.maximum(stop - start, 1), 1)
+            with kernel.loop(start, stop, run) as pixel:
                 read, write = pixel * self.pixel_stride, pixel * self.channels
 
                 def move(at: Value, lanes: int) -> None:
                     target.store(write, at, source.load(read, at, lanes))
 
-                in_vectors(k, run * self.channels, move)
+                in_vectors(kernel, run * self.channels, move)
             otherwise()
-            with k.loop(0, self.channels) as channel, k.loop(start, stop) as pixel:
+            with kernel.loop(0, self.channels) as channel, kernel.loop(start, stop) as pixel:
                 value = source.load(pixel * self.pixel_stride, channel * self.channel_stride)
                 target.store(pixel * self.channels, channel, value)
 

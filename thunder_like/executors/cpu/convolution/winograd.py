@@ -122,14 +122,16 @@ class Taps(NamedTuple):
         panel, chunk = number // self.chunks, number % self.chunks
         return taps.starting_at(chunk * self.chunk, panel * self.columns)
 
-    def fill(self, k: Kernel, weight: Matrix, number: Value, target: Value) -> None:
+    def fill(self, kernel: Kernel, weight: Matrix, number: Value, target: Value) -> None:
         """Transform one chunk of one panel. Vectors past the end move back, as in `Planes`."""
-        lanes, first = k.target.lanes(4), number % self.chunks * self.chunk
+        lanes, first = kernel.target.lanes(4), number % self.chunks * self.chunk
         plane = self.plane_words
-        with k.loop(0, self.columns, lanes) as at:
-            channel = k.minimum(number // self.chunks * self.columns + at, self.results - lanes)
+        with kernel.loop(0, self.columns, lanes) as at:
+            channel = kernel.minimum(
+                number // self.chunks * self.columns + at, self.results - lanes
+            )
             columns = [(channel + lane) * self.result_stride for lane in range(lanes)]
-            with k.loop(0, k.minimum(self.chunk, self.summed - first)) as step:
+            with kernel.loop(0, kernel.minimum(self.chunk, self.summed - first)) as step:
                 origin = self.start + (first + step) * self.summed_stride
 
                 def read(column: Value, row: int) -> Value:
@@ -139,9 +141,9 @@ class Taps(NamedTuple):
                 def write(row: Value, values: list[Value]) -> None:
                     place = target + step * self.columns + at + row * 6 * plane
                     for n, value in enumerate(values):
-                        k.store(place + plane * n, value)
+                        kernel.store(place + plane * n, value)
 
-                on_both_axes(k, from_taps, 3, read, write)
+                on_both_axes(kernel, from_taps, 3, read, write)
 
 
 class _Plan(NamedTuple):
@@ -208,11 +210,15 @@ def plan_winograd(sweep: Sweep, curve: str, target: Target, threads: int) -> Win
 
 @functools.cache
 def _taps_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
-    k = Kernel(target)
-    weight, planes, taps = declare_tensor(k, dtype), k.pointer("float"), declare(k, Taps)
-    with k.loop(k.first, k.last) as number:
-        taps.fill(k, weight, number, planes + number * taps.chunk_words)
-    return compile_kernel(k)
+    kernel = Kernel(target)
+    weight, planes, taps = (
+        declare_tensor(kernel, dtype),
+        kernel.pointer("float"),
+        declare(kernel, Taps),
+    )
+    with kernel.loop(kernel.first, kernel.last) as number:
+        taps.fill(kernel, weight, number, planes + number * taps.chunk_words)
+    return compile_kernel(kernel)
 
 
 @functools.cache
@@ -222,111 +228,126 @@ def _kernel(tile: Tile, dtype: torch.dtype, shares_inputs: bool, curve: str) -> 
 
 class _Builder:
     def __init__(self, tile: Tile, dtype: torch.dtype, shares_inputs: bool, curve: str) -> None:
-        self.k = k = Kernel(tile.target)
+        self.kernel = kernel = Kernel(tile.target)
         self.tile, self.shares_inputs = tile, shares_inputs
-        self.source = declare_tensor(k, torch.float32 if shares_inputs else dtype)
-        self.weight = declare_tensor(k, dtype if shares_inputs else torch.float32)
-        scratch, self.writer = k.pointer("float"), Writer(k, dtype, curve)
-        self.patches, self.planes = declare(k, Patches), declare(k, Planes)._replace(chunk=_CHUNK)
-        self.taps, self.plan = declare(k, Taps), declare(k, _Plan)
-        self.private = scratch + k.thread * self.plan.thread_words
+        self.source = declare_tensor(kernel, torch.float32 if shares_inputs else dtype)
+        self.weight = declare_tensor(kernel, dtype if shares_inputs else torch.float32)
+        scratch, self.writer = kernel.pointer("float"), Writer(kernel, dtype, curve)
+        self.patches, self.planes = (
+            declare(kernel, Patches),
+            declare(kernel, Planes)._replace(chunk=_CHUNK),
+        )
+        self.taps, self.plan = declare(kernel, Taps), declare(kernel, _Plan)
+        self.private = scratch + kernel.thread * self.plan.thread_words
         self.sums = self.private + self.plan.private_words
         self.sums_plane = self.planes.block_patches * tile.columns + 16
 
     def build(self) -> Kernel:
-        k, plan, planes, taps, total = self.k, self.plan, self.planes, self.taps, self.patches.total
-        with k.loop(k.first, k.last) as task:
+        kernel, plan, planes, taps, total = (
+            self.kernel,
+            self.plan,
+            self.planes,
+            self.taps,
+            self.patches.total,
+        )
+        with kernel.loop(kernel.first, kernel.last) as task:
             block, split = task // plan.splits, task % plan.splits
             first = block * planes.block_patches
-            count = k.minimum(planes.block_patches, total - first)
+            count = kernel.minimum(planes.block_patches, total - first)
             if self.shares_inputs:
                 inputs = self.source.pointer + block * planes.block_words
             else:
                 inputs = self.private
-                with k.loop(0, round_up(count, self.tile.rows)) as row:
+                with kernel.loop(0, round_up(count, self.tile.rows)) as row:
                     corner = self.patches.corner(first + row)
-                    planes.fill(k, self.source, corner, inputs + row * _CHUNK)
-            with k.loop(*(taps.panels * n // plan.splits for n in (split, split + 1))) as panel:
-                with k.loop(0, taps.chunks) as chunk:
+                    planes.fill(kernel, self.source, corner, inputs + row * _CHUNK)
+            with kernel.loop(
+                *(taps.panels * n // plan.splits for n in (split, split + 1))
+            ) as panel:
+                with kernel.loop(0, taps.chunks) as chunk:
                     self._multiply(inputs + chunk * planes.chunk_words, first, count, panel, chunk)
-                with k.loop(0, count) as row:
+                with kernel.loop(0, count) as row:
                     self._write_patch(first + row, self.sums + row * self.tile.columns, panel)
-        return k
+        return kernel
 
     def _multiply(
         self, left: Value, first: Value, count: Value, panel: Value, chunk: Value
     ) -> None:
-        k, tile, taps = self.k, self.tile, self.taps
+        kernel, tile, taps = self.kernel, self.tile, self.taps
         number = panel * taps.chunks + chunk
         if self.shares_inputs:
             right = self.private
-            taps.fill(k, self.weight, number, right)
+            taps.fill(kernel, self.weight, number, right)
         else:
             right = self.weight.pointer + number * taps.chunk_words
-        depth = k.minimum(taps.summed - chunk * _CHUNK, _CHUNK)
+        depth = kernel.minimum(taps.summed - chunk * _CHUNK, _CHUNK)
         share, following = parts(count, taps.chunks * PLANES), taps.origin(self.weight, number + 1)
-        with k.loop(0, PLANES) as plane:
+        with kernel.loop(0, PLANES) as plane:
             start = (chunk * PLANES + plane) * share
-            with k.loop(start, k.minimum(start + share, count)) as row:
+            with kernel.loop(start, kernel.minimum(start + share, count)) as row:
                 self._prefetch_patch(first + row, panel)
             if self.shares_inputs:
                 self._prefetch_taps(following, plane)
             columns = right + plane * taps.plane_words
-            with k.loop(0, count, tile.rows) as row:
+            with kernel.loop(0, count, tile.rows) as row:
                 rows = left + plane * self.planes.plane_words + row * _CHUNK
                 pointers = [rows + n * _CHUNK for n in range(tile.rows)]
                 fetch = functools.partial(self._prefetch_shared, rows, columns, row // tile.rows)
                 sums = tile.multiply(
-                    tile.zeros(k), pointers, 1, columns, tile.columns, depth, fetch
+                    tile.zeros(kernel), pointers, 1, columns, tile.columns, depth, fetch
                 )
                 place = self.sums + plane * self.sums_plane + row * tile.columns
                 tile.accumulate(place, tile.columns, sums, chunk > 0)
 
     def _prefetch_shared(self, rows: Value, columns: Value, turn: Value, step: Value) -> None:
         """The shared operand comes from far: fetch two tiles ahead, or the next plane."""
-        k, tile = self.k, self.tile
+        kernel, tile = self.kernel, self.tile
         if self.shares_inputs:
             for start in (0, LINE_WORDS):
-                k.prefetch(rows + (step + 2 * _CHUNK) * tile.rows + start)
+                kernel.prefetch(rows + (step + 2 * _CHUNK) * tile.rows + start)
         else:
             ahead = columns + self.taps.plane_words + turn % UNROLL * tile.columns
             for start in range(0, tile.columns, LINE_WORDS):
-                k.prefetch(ahead + step * tile.columns + start)
+                kernel.prefetch(ahead + step * tile.columns + start)
 
     def _prefetch_taps(self, following: Matrix, plane: Value) -> None:
-        with self.k.loop(plane * 2, self.k.minimum(plane * 2 + 2, _CHUNK)) as step:
+        with self.kernel.loop(plane * 2, self.kernel.minimum(plane * 2 + 2, _CHUNK)) as step:
             for column in range(self.tile.columns):
-                self.k.prefetch(following.at(step, column), level=2)
+                self.kernel.prefetch(following.at(step, column), level=2)
 
     def _prefetch_patch(self, patch: Value, panel: Value) -> None:
         """The results' places arrive while tiles multiply."""
-        k, plan = self.k, self.plan
+        kernel, plan = self.kernel, self.plan
         image, top, left = self.patches.corner(patch)
         corner = image * plan.image_stride + left * plan.pixel_stride
-        with k.loop(top, k.minimum(top + PATCH, plan.height)) as line:
+        with kernel.loop(top, kernel.minimum(top + PATCH, plan.height)) as line:
             start = corner + line * plan.line_stride
             pixels = [start + plan.pixel_stride * n for n in range(PATCH)]
             self.writer.prefetch(pixels, panel * self.tile.columns, self.tile.columns)
 
     def _write_patch(self, patch: Value, sums: Value, panel: Value) -> None:
         """Results past an edge go to the last place inside it, where the right ones follow."""
-        k, plan, taps, lanes = self.k, self.plan, self.taps, self.tile.lanes
+        kernel, plan, taps, lanes = self.kernel, self.plan, self.taps, self.tile.lanes
         image, top, left = self.patches.corner(patch)
-        columns = [k.minimum(left + n, plan.width - 1) * plan.pixel_stride for n in range(PATCH)]
-        probe = k.variable(k.constant(0, "float", lanes))
-        with k.loop(0, k.minimum(taps.columns, taps.results - panel * taps.columns), lanes) as at:
-            channel = k.minimum(panel * taps.columns + at, taps.results - lanes)
+        columns = [
+            kernel.minimum(left + n, plan.width - 1) * plan.pixel_stride for n in range(PATCH)
+        ]
+        probe = kernel.variable(kernel.constant(0, "float", lanes))
+        with kernel.loop(
+            0, kernel.minimum(taps.columns, taps.results - panel * taps.columns), lanes
+        ) as at:
+            channel = kernel.minimum(panel * taps.columns + at, taps.results - lanes)
 
             def read(column: Value, row: int) -> Value:
-                return k.load(sums + at + (column + row * 6) * self.sums_plane, lanes)
+                return kernel.load(sums + at + (column + row * 6) * self.sums_plane, lanes)
 
             def write(row: Value, values: list[Value]) -> None:
-                down = k.minimum(top + row, plan.height - 1)
+                down = kernel.minimum(top + row, plan.height - 1)
                 line = image * plan.image_stride + down * plan.line_stride
                 total = (values[0] + values[1]) + (values[2] + values[3])
-                probe.set(k.fma(total, 0.0, probe.get()))
+                probe.set(kernel.fma(total, 0.0, probe.get()))
                 pixels = [line + column for column in reversed(columns)]
                 self.writer.write(pixels, [channel], [[value] for value in reversed(values)])
 
-            on_both_axes(k, to_results, 6, read, write)
-        fail_unless_finite(k, probe.get())
+            on_both_axes(kernel, to_results, 6, read, write)
+        fail_unless_finite(kernel, probe.get())

@@ -93,20 +93,20 @@ def _sums_plane(tile: Tile) -> int:
 
 @functools.cache
 def _kernel(tile: Tile) -> Callable[..., None]:
-    k = Kernel(tile.target)
-    gradients, inputs, result, scratch = (k.pointer("float") for _ in range(4))
-    done, count, thread_words = k.integer(), k.integer(), k.integer()
-    rows, columns, taps = declare(k, Planes), declare(k, Planes), declare(k, Taps)
-    sums, panels = scratch + k.thread * thread_words, parts(taps.summed, tile.columns)
-    with k.loop(k.first, k.last) as task:
+    kernel = Kernel(tile.target)
+    gradients, inputs, result, scratch = (kernel.pointer("float") for _ in range(4))
+    done, count, thread_words = kernel.integer(), kernel.integer(), kernel.integer()
+    rows, columns, taps = declare(kernel, Planes), declare(kernel, Planes), declare(kernel, Taps)
+    sums, panels = scratch + kernel.thread * thread_words, parts(taps.summed, tile.columns)
+    with kernel.loop(kernel.first, kernel.last) as task:
         chunk, panel = task // panels, task % panels
         filled = parts(taps.results - chunk * _TASK_ROWS, tile.lanes) * tile.lanes
-        height = k.minimum(filled, _TASK_ROWS)
-        with k.loop(0, parts(count, rows.block_patches)) as block:
+        height = kernel.minimum(filled, _TASK_ROWS)
+        with kernel.loop(0, parts(count, rows.block_patches)) as block:
             left = gradients + block * rows.block_words + chunk * rows.chunk_words
             right = inputs + block * columns.block_words + panel * columns.chunk_words
-            depth = k.minimum(rows.block_patches, count - block * rows.block_patches)
-            with k.loop(0, PLANES) as plane, k.loop(0, height, tile.rows) as row:
+            depth = kernel.minimum(rows.block_patches, count - block * rows.block_patches)
+            with kernel.loop(0, PLANES) as plane, kernel.loop(0, height, tile.rows) as row:
                 first = left + plane * rows.plane_words + row
                 pointers = [first + n for n in range(tile.rows)]
                 vectors, turn = right + plane * columns.plane_words, row // tile.rows
@@ -116,39 +116,42 @@ def _kernel(tile: Tile) -> Callable[..., None]:
                 def fetch(step: Value) -> None:
                     """Tiles take turns at the next plane."""
                     for start in (0, LINE_WORDS):
-                        k.prefetch(next_rows + step * _TASK_ROWS + start, level=2)
-                    k.prefetch(next_columns + step * tile.columns, level=2)
+                        kernel.prefetch(next_rows + step * _TASK_ROWS + start, level=2)
+                    kernel.prefetch(next_columns + step * tile.columns, level=2)
 
                 tiled = tile.multiply(
-                    tile.zeros(k), pointers, _TASK_ROWS, vectors, tile.columns, depth, fetch
+                    tile.zeros(kernel), pointers, _TASK_ROWS, vectors, tile.columns, depth, fetch
                 )
                 place = sums + plane * _sums_plane(tile) + row * tile.columns
                 tile.accumulate(place, tile.columns, tiled, block > 0)
-        with k.loop(0, height) as row:
+        with kernel.loop(0, height) as row:
             own, channel = sums + row * tile.columns, chunk * _TASK_ROWS + row
             _write_row(tile, taps, result, own, channel, panel, done > 0)
-    return compile_kernel(k, dynamic=True)
+    return compile_kernel(kernel, dynamic=True)
 
 
 def _write_row(
     tile: Tile, taps: Taps, result: Value, sums: Value, row: Value, panel: Value, adds: Value
 ) -> None:
-    k, lanes = cast(Kernel, row.function), tile.lanes
+    kernel, lanes = cast(Kernel, row.function), tile.lanes
     # The last vector of rows was moved back, and its first lanes repeat the vector before.
-    overlap = k.maximum((row & -lanes) + lanes - taps.results, 0)
-    probe, square = k.variable(k.constant(0, "float", lanes)), k.stack("float", 9 * lanes)
-    width = k.minimum(tile.columns, taps.summed - panel * tile.columns)
-    with k.loop(0, k.select((row & lanes - 1) < overlap, 0, width), lanes) as at:
+    overlap = kernel.maximum((row & -lanes) + lanes - taps.results, 0)
+    probe, square = (
+        kernel.variable(kernel.constant(0, "float", lanes)),
+        kernel.stack("float", 9 * lanes),
+    )
+    width = kernel.minimum(tile.columns, taps.summed - panel * tile.columns)
+    with kernel.loop(0, kernel.select((row & lanes - 1) < overlap, 0, width), lanes) as at:
 
         def read(column: Value, down: int) -> Value:
-            return k.load(sums + at + (column + down * 6) * _sums_plane(tile), lanes)
+            return kernel.load(sums + at + (column + down * 6) * _sums_plane(tile), lanes)
 
         def write(down: Value, values: list[Value]) -> None:
-            probe.set(k.fma(values[0] + values[1] + values[2], 0.0, probe.get()))
+            probe.set(kernel.fma(values[0] + values[1] + values[2], 0.0, probe.get()))
             for across, value in enumerate(values):
-                k.store(square + (down * 3 + across) * lanes, value)
+                kernel.store(square + (down * 3 + across) * lanes, value)
 
-        on_both_axes(k, to_taps, 6, read, write)
+        on_both_axes(kernel, to_taps, 6, read, write)
         first = (
             result
             + (row - overlap) * taps.result_stride
@@ -159,13 +162,13 @@ def _write_row(
             for down in range(3)
             for across in range(3)
         ]
-        with k.loop(0, lanes) as lane:
-            values = [k.load(square + lane + n * lanes) for n in range(9)]
+        with kernel.loop(0, lanes) as lane:
+            values = [kernel.load(square + lane + n * lanes) for n in range(9)]
             places = [first + lane * taps.summed_stride + offset for offset in offsets]
-            with k.when(adds) as otherwise:
+            with kernel.when(adds) as otherwise:
                 for place, value in zip(places, values, strict=True):
-                    k.store(place, k.load(place) + value)
+                    kernel.store(place, kernel.load(place) + value)
                 otherwise()
                 for place, value in zip(places, values, strict=True):
-                    k.store(place, value)
-    fail_unless_finite(k, probe.get())
+                    kernel.store(place, value)
+    fail_unless_finite(kernel, probe.get())

@@ -84,7 +84,7 @@ def to_taps(m: Sequence[Value]) -> list[Value]:
 
 
 def on_both_axes(
-    k: Kernel,
+    kernel: Kernel,
     transform: Transform,
     size: int,
     read: Callable[[Value, int], Value],
@@ -94,16 +94,16 @@ def on_both_axes(
 
     `read(column, row)` gives one. `write(row, values)` takes the rows, from the last to the first.
     """
-    lanes = k.target.lanes(4)
-    halfway = k.stack("float", PLANES * lanes)
-    with k.loop(0, size) as column:
+    lanes = kernel.target.lanes(4)
+    halfway = kernel.stack("float", PLANES * lanes)
+    with kernel.loop(0, size) as column:
         values = transform([read(column, row) for row in range(size)])
         for n, value in enumerate(values):
-            k.store(halfway + (column + n * size) * lanes, value)
-    with k.loop(0, len(values)) as count:
+            kernel.store(halfway + (column + n * size) * lanes, value)
+    with kernel.loop(0, len(values)) as count:
         row = len(values) - 1 - count
         start = halfway + row * (size * lanes)
-        write(row, transform([k.load(start + n * lanes, lanes) for n in range(size)]))
+        write(row, transform([kernel.load(start + n * lanes, lanes) for n in range(size)]))
 
 
 class Patches(NamedTuple):
@@ -163,47 +163,49 @@ class Planes(NamedTuple):
         return parts(self.channels, self.chunk) * self.chunk_words
 
     def fill(
-        self, k: Kernel, source: Matrix, corner: Sequence[Value], target: Value, size: int = 6
+        self, kernel: Kernel, source: Matrix, corner: Sequence[Value], target: Value, size: int = 6
     ) -> None:
         """Transform a patch of inputs, or of results' gradients if `size` is 4."""
         image, top, left = corner
-        lanes, pixels = k.target.lanes(4), k.stack("ptr", size * size)
-        zeros = k.cast("inttoptr", self.zeros, "ptr")
-        with k.loop(0, size) as column:
+        lanes, pixels = kernel.target.lanes(4), kernel.stack("ptr", size * size)
+        zeros = kernel.cast("inttoptr", self.zeros, "ptr")
+        with kernel.loop(0, size) as column:
             across = left + self.left + column
             first = source.at(image * self.image_stride, across * self.pixel_stride)
             for row in range(size):
                 down = top + self.top + row
-                inside = k.compare("ult", down, self.height) & k.compare("ult", across, self.width)
-                pixel = k.select(inside, first + down * self.line_stride, zeros)
-                k.store(pixels + (column * size + row), pixel)
+                inside = kernel.compare("ult", down, self.height) & kernel.compare(
+                    "ult", across, self.width
+                )
+                pixel = kernel.select(inside, first + down * self.line_stride, zeros)
+                kernel.store(pixels + (column * size + row), pixel)
         plane, chunk_words = self.plane_words, self.chunk_words
-        place = k.variable(target)
-        with k.loop(0, self.channels, self.chunk) as start:
-            with k.loop(0, k.minimum(self.chunk, self.channels - start), lanes) as at:
-                channel = k.minimum(start + at, self.channels - lanes)
+        place = kernel.variable(target)
+        with kernel.loop(0, self.channels, self.chunk) as start:
+            with kernel.loop(0, kernel.minimum(self.chunk, self.channels - start), lanes) as at:
+                channel = kernel.minimum(start + at, self.channels - lanes)
 
                 def read(column: Value, row: int) -> Value:
-                    pixel = at_address(source, k.load(pixels + (column * size + row)))
+                    pixel = at_address(source, kernel.load(pixels + (column * size + row)))
                     return pixel.load(0, channel, lanes)
 
                 def write(row: Value, values: list[Value]) -> None:
                     first = place.get() + at + row * 6 * plane
                     for n, value in enumerate(values):
-                        k.store(first + plane * n, value)
+                        kernel.store(first + plane * n, value)
 
-                on_both_axes(k, from_inputs if size == 6 else from_results, size, read, write)
+                on_both_axes(kernel, from_inputs if size == 6 else from_results, size, read, write)
             place.set(place.get() + chunk_words)
 
 
 @functools.cache
 def planes_kernel(dtype: torch.dtype, size: int, target: Target) -> Callable[..., None]:
     """Transforms one patch in each task, counting from a first one."""
-    k = Kernel(target)
-    source, result, first = declare_tensor(k, dtype), k.pointer("float"), k.integer()
-    patches, planes = declare(k, Patches), declare(k, Planes)
-    with k.loop(k.first, k.last) as patch:
+    kernel = Kernel(target)
+    source, result, first = declare_tensor(kernel, dtype), kernel.pointer("float"), kernel.integer()
+    patches, planes = declare(kernel, Patches), declare(kernel, Planes)
+    with kernel.loop(kernel.first, kernel.last) as patch:
         block, row = patch // planes.block_patches, patch % planes.block_patches
         place = result + block * planes.block_words + row * planes.chunk
-        planes.fill(k, source, patches.corner(first + patch), place, size)
-    return compile_kernel(k)
+        planes.fill(kernel, source, patches.corner(first + patch), place, size)
+    return compile_kernel(kernel)

@@ -37,8 +37,8 @@ def generate(body: Sequence[Statement], arguments: Arguments) -> Kernel:
     generator = _Generator(arguments)
     generator.block(body)
     if generator.has_streamed:
-        generator.f.call("llvm.x86.sse.sfence", "void")
-    return generator.f
+        generator.function.call("llvm.x86.sse.sfence", "void")
+    return generator.function
 
 
 def _unravel(flat: Value, extents: Sequence[Value]) -> list[Value]:
@@ -51,7 +51,7 @@ def _unravel(flat: Value, extents: Sequence[Value]) -> list[Value]:
 
 class _Generator:
     def __init__(self, arguments: Arguments) -> None:
-        self.f = Kernel()
+        self.function = Kernel()
         self.arguments = arguments
         self.given = {argument: self._declare(argument.value) for argument in arguments}
         self.scratch: dict[Buffer, Value] = {}
@@ -68,11 +68,11 @@ class _Generator:
 
     def _declare(self, value: Any) -> Value:
         if isinstance(value, Buffer):
-            return self.f.pointer(IN_MEMORY[value.dtype])
-        return self.f.real() if isinstance(value, FloatProxy) else self.f.integer()
+            return self.function.pointer(IN_MEMORY[value.dtype])
+        return self.function.real() if isinstance(value, FloatProxy) else self.function.integer()
 
     def _integer(self, value: Argument | int) -> Value:
-        return self.given[value] if isinstance(value, Argument) else self.f.constant(value)
+        return self.given[value] if isinstance(value, Argument) else self.function.constant(value)
 
     def size(self, size: Size) -> Value:
         return self._integer(self.arguments.size(size))
@@ -102,15 +102,15 @@ class _Generator:
     # Loops
 
     def loop(self, loop: Loop) -> None:
-        f = self.f
+        function = self.function
         extents = [self.size(member.extent) for member in loop.axes]
-        total = functools.reduce(lambda a, b: a * b, extents) if extents else f.constant(1)
-        start, stop = f.constant(0), total
+        total = functools.reduce(lambda a, b: a * b, extents) if extents else function.constant(1)
+        start, stop = function.constant(0), total
         if loop.is_parallel:
-            start, stop = f.first, f.last
+            start, stop = function.first, function.last
         elif loop.part is not None and loop.block:
             start = self.values[loop.part] * self.size(loop.block)
-            stop = f.minimum(start + self.size(loop.block), total)
+            stop = function.minimum(start + self.size(loop.block), total)
         elif loop.part is not None:
             share, shares = self.values[loop.part], self.size(loop.part.extent)
             start, stop = total * share // shares, total * (share + 1) // shares
@@ -130,47 +130,54 @@ class _Generator:
     @contextlib.contextmanager
     def points(self, extents: list[Value], start: Value, stop: Value) -> Iterator[list[Value]]:
         """Loop over a range of a grid's points, dividing only where the last axis starts again."""
-        f = self.f
+        function = self.function
         if len(extents) < 2:
-            with f.loop(start, stop) as index:
+            with function.loop(start, stop) as index:
                 yield [index]
             return
         *outer, length = extents
-        with f.when(start < stop), f.loop(start // length, (stop - 1) // length + 1) as row:
+        with (
+            function.when(start < stop),
+            function.loop(start // length, (stop - 1) // length + 1) as row,
+        ):
             point, passed = _unravel(row, outer), row * length
-            with f.loop(f.maximum(start - passed, 0), f.minimum(stop - passed, length)) as index:
+            with function.loop(
+                function.maximum(start - passed, 0), function.minimum(stop - passed, length)
+            ) as index:
                 yield [*point, index]
 
     def vector_loop(self, loop: Loop, start: Value, stop: Value, extent: Value) -> None:
         """See Note [Ragged ends]."""
-        f, (lane,), lanes = self.f, loop.axes, loop.lanes
+        function, (lane,), lanes = self.function, loop.axes, loop.lanes
         middle = stop
         if loop.ends_in_scalars:
-            middle = f.select(extent < lanes, start, stop) if loop.steps_back else stop & -lanes
+            middle = (
+                function.select(extent < lanes, start, stop) if loop.steps_back else stop & -lanes
+            )
         last = extent - lanes
-        with f.loop(start, middle, lanes) as step:
-            first = f.minimum(step, last) if loop.steps_back else step
+        with function.loop(start, middle, lanes) as step:
+            first = function.minimum(step, last) if loop.steps_back else step
             self.lane, self.lanes = lane, lanes
             self.redone = step - first if loop.steps_back else None
             self.scoped(loop.body, {lane: first})
             self.lane, self.lanes, self.redone = None, 1, None
         if loop.ends_in_scalars:
-            with f.loop(middle, stop) as index:
+            with function.loop(middle, stop) as index:
                 self.scoped(loop.body, {lane: index})
 
     # Reductions
 
     def neutral(self, result: Node, lanes: int) -> Value:
-        return self.f.constant(
+        return self.function.constant(
             identity(result.data, result.dtype), IN_REGISTERS[result.dtype], lanes
         )
 
     def reduction(self, reduction: Reduction) -> None:
-        f, lanes = self.f, max(reduction.lanes, self.lanes)
+        function, lanes = self.function, max(reduction.lanes, self.lanes)
         for result in reduction.results:
-            self.accumulators[result] = f.variable(self.neutral(result, lanes))
+            self.accumulators[result] = function.variable(self.neutral(result, lanes))
             if reduction.is_long and result.data == "add" and result.dtype.is_floating_point:
-                self.carried[result] = f.variable(f.constant(0, "double", lanes))
+                self.carried[result] = function.variable(function.constant(0, "double", lanes))
         # Lanes that are rows of their own are not redone within a row.
         redone, self.redone = self.redone, None
         self.block(reduction.body)
@@ -180,20 +187,24 @@ class _Generator:
             if result in self.carried:
                 value, dtype = self.carried.pop(result).get(), torch.float64
             if reduction.lanes > 1:
-                value = f.reduce(value, functools.partial(elements.apply, result.data, dtype))
+                value = function.reduce(
+                    value, functools.partial(elements.apply, result.data, dtype)
+                )
             self.values[result] = (
                 elements.convert(value, dtype, result.dtype) if dtype != result.dtype else value
             )
 
     def accumulate(self, result: Node) -> None:
-        f, accumulator = self.f, self.accumulators[result]
+        function, accumulator = self.function, self.accumulators[result]
         total, value = accumulator.get(), self.values[result.operands[0]]
         neutral = self.neutral(result, total.lanes)
         if self.lanes < total.lanes:
-            value = f.insert(neutral, value, 0)
+            value = function.insert(neutral, value, 0)
         elif self.redone is not None:
-            value = f.select(f.first_lanes(self.redone, self.lanes), neutral, value)
-        accumulator.set(elements.apply(result.data, result.dtype, f.like(value, total), total))
+            value = function.select(function.first_lanes(self.redone, self.lanes), neutral, value)
+        accumulator.set(
+            elements.apply(result.data, result.dtype, function.like(value, total), total)
+        )
 
     def carry(self, result: Node) -> None:
         part = self.accumulators[result].get()
@@ -204,7 +215,7 @@ class _Generator:
     # Values
 
     def compute(self, member: Node) -> Value:
-        f = self.f
+        function = self.function
         match member.operation:
             case "load":
                 return self.load(member.data, member.index)
@@ -215,10 +226,12 @@ class _Generator:
             case "quotient" if member.index is not None:
                 dividend = self.index(member.index)
                 divisor = self._integer(self.arguments.constant(member.data))
-                return f.select(dividend < 0, dividend - divisor + 1, dividend) // divisor
+                return function.select(dividend < 0, dividend - divisor + 1, dividend) // divisor
             case "checked":
                 index = self.values[member.operands[0]]
-                f.fail_if(f.any(f.compare("uge", index, self.size(member.data))))
+                function.fail_if(
+                    function.any(function.compare("uge", index, self.size(member.data)))
+                )
                 return index
         operands = [self.values[operand] for operand in member.operands]
         is_against_scalar = member.operation in COMPARISONS and operands[1].lanes == 1
@@ -236,10 +249,14 @@ class _Generator:
 
     def compare_counter(self, operation: str, counter: Node, bound: Value) -> Value:
         """Measured from the first lane, a comparison needs only half as many registers."""
-        f = self.f
-        distance = f.intrinsic("ssub.sat", bound, self.uniform_part(counter.index))
-        near = f.cast("trunc", f.minimum(f.maximum(distance, -1), self.lanes), "i32")
-        return elements.apply(operation, torch.int32, f.constant(range(self.lanes), "i32"), near)
+        function = self.function
+        distance = function.intrinsic("ssub.sat", bound, self.uniform_part(counter.index))
+        near = function.cast(
+            "trunc", function.minimum(function.maximum(distance, -1), self.lanes), "i32"
+        )
+        return elements.apply(
+            operation, torch.int32, function.constant(range(self.lanes), "i32"), near
+        )
 
     def number(self, value: Any, dtype: torch.dtype) -> Value:
         if isinstance(value, Argument):
@@ -250,7 +267,7 @@ class _Generator:
             value = torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype).item()
         elif not dtype.is_floating_point and dtype != torch.bool and not math.isfinite(value):
             value = 0
-        return self.f.constant(value, IN_REGISTERS[dtype])
+        return self.function.constant(value, IN_REGISTERS[dtype])
 
     def uniform_part(self, index: Index) -> Value:
         if index not in self.values:
@@ -272,7 +289,7 @@ class _Generator:
 
         total = narrowed(self.uniform_part(index))
         if self.lane is not None and self.lane in index.terms:
-            counts = self.f.constant(range(self.lanes), total.element)
+            counts = self.function.constant(range(self.lanes), total.element)
             total = total + counts * narrowed(self.size(index.terms[self.lane]))
         for atom in self.scattered_atoms(index):
             total = total + narrowed(self.values[atom] * self.size(index.terms[atom]))
@@ -284,55 +301,59 @@ class _Generator:
         if not buffer.is_scratch:
             return self.given[self.arguments.buffer(buffer)]
         if buffer not in self.scratch:
-            self.scratch[buffer] = self.f.stack(IN_MEMORY[buffer.dtype], SCRATCH_ELEMENTS)
+            self.scratch[buffer] = self.function.stack(IN_MEMORY[buffer.dtype], SCRATCH_ELEMENTS)
         return self.scratch[buffer]
 
     def lane_step(self, index: Index) -> Value:
         return self.size(0 if self.lane is None else index.terms.get(self.lane, 0))
 
     def load(self, buffer: Buffer, index: Index) -> Value:
-        f, lanes, step = self.f, self.lanes, self.lane_step(index)
+        function, lanes, step = self.function, self.lanes, self.lane_step(index)
         self.loaded.add(buffer)
         if self.scattered_atoms(index):
-            return elements.widen(f.load(self.pointer(buffer) + self.index(index)), buffer.dtype)
+            return elements.widen(
+                function.load(self.pointer(buffer) + self.index(index)), buffer.dtype
+            )
         first = self.pointer(buffer) + self.uniform_part(index)
         if step.text in ("0", "1"):
-            value = f.load(first, lanes if step.text == "1" else 1)
+            value = function.load(first, lanes if step.text == "1" else 1)
         elif step.text == "-1":
-            value = f.shuffle(f.load(first + (1 - lanes), lanes), None, range(lanes)[::-1])
+            value = function.shuffle(
+                function.load(first + (1 - lanes), lanes), None, range(lanes)[::-1]
+            )
         elif step.text == "2":  # the halves overlap, so as not to read past the last element
-            halves = f.load(first, lanes), f.load(first + (lanes - 1), lanes)
-            value = f.shuffle(*halves, [2 * n + (2 * n >= lanes) for n in range(lanes)])
+            halves = function.load(first, lanes), function.load(first + (lanes - 1), lanes)
+            value = function.shuffle(*halves, [2 * n + (2 * n >= lanes) for n in range(lanes)])
         else:
-            value = f.constant(0, first.pointee, lanes)
+            value = function.constant(0, first.pointee, lanes)
             for lane in range(lanes):
-                value = f.insert(value, f.load(first), lane)
+                value = function.insert(value, function.load(first), lane)
                 first = first + step
         return elements.widen(value, buffer.dtype)
 
     def store(self, store: Store, is_streamed: bool = False) -> None:
-        f, dtype, step = self.f, store.buffer.dtype, self.lane_step(store.index)
+        function, dtype, step = self.function, store.buffer.dtype, self.lane_step(store.index)
         value = self.values[store.value]
         if store.combine:
             old = self.load(store.buffer, store.index)
-            value = elements.apply(store.combine, dtype, f.like(value, old), old)
-        value = f.splat(elements.narrow(value, dtype, is_rounded=True), self.lanes)
+            value = elements.apply(store.combine, dtype, function.like(value, old), old)
+        value = function.splat(elements.narrow(value, dtype, is_rounded=True), self.lanes)
         first = self.pointer(store.buffer) + self.uniform_part(store.index)
         if is_streamed:
             self.has_streamed = True
             alignment = min(self.lanes * dtype.itemsize, _LINE_BYTES)
-            f.emit(f"store {value}, {first}, align {alignment}, !nontemporal !{{i32 1}}")
+            function.emit(f"store {value}, {first}, align {alignment}, !nontemporal !{{i32 1}}")
         elif self.lanes > 1 and step.text == "1" and store.buffer in self.loaded:
             # LLVM would turn a choice of the old value into a masked store, which is slow on AMD.
-            f.emit(f"store volatile {value}, {first}, align {dtype.itemsize}")
+            function.emit(f"store volatile {value}, {first}, align {dtype.itemsize}")
         elif self.lanes == 1 or step.text == "1":
-            f.store(first, value)
+            function.store(first, value)
         else:
             for lane in range(self.lanes):
-                f.store(first, f.extract(value, lane))
+                function.store(first, function.extract(value, lane))
                 first = first + step
 
     def prefetch(self, buffer: Buffer, index: Index) -> None:
         first = self.pointer(buffer) + self.uniform_part(index)
         for lane in range(0, self.lanes, _LINE_BYTES // buffer.dtype.itemsize):
-            self.f.prefetch(first + lane, level=2)
+            self.function.prefetch(first + lane, level=2)

@@ -402,7 +402,7 @@ class Function:
 
 
 def module_text(*functions: Function) -> str:
-    declarations = {name: text for f in functions for name, text in f.declarations.items()}
+    declarations = {name: text for each in functions for name, text in each.declarations.items()}
     for function in functions:
         declarations.pop(function.name, None)
     return "\n".join([*(function.definition for function in functions), *declarations.values()])

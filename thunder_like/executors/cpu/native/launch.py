@@ -134,93 +134,106 @@ def _launcher() -> _MethodDefinition:
     return definition
 
 
-def _symbol(f: Function, name: str, pointee: str = "i64") -> Value:
-    return Value(f, "ptr", 1, f"@{name}", pointee)
+def _symbol(function: Function, name: str, pointee: str = "i64") -> Value:
+    return Value(function, "ptr", 1, f"@{name}", pointee)
 
 
 def _launch(threaded: bool) -> Function:
-    f = Function("launch", "ptr", ["ptr", "ptr", "i64"])
-    settings, objects, count = f.parameters
-    words = f.instruction(f"alloca i64, {count + 1}", "ptr", pointee="i64")
-    with f.loop(0, count) as position:
-        _unpack(f, f.load(objects.pointing_to("ptr") + position), words + position)
-    with f.when(f.call("PyErr_Occurred", "ptr").differs(0)):
-        f.finish(f.constant(0, "ptr"))
+    function = Function("launch", "ptr", ["ptr", "ptr", "i64"])
+    settings, objects, count = function.parameters
+    words = function.instruction(f"alloca i64, {count + 1}", "ptr", pointee="i64")
+    with function.loop(0, count) as position:
+        _unpack(function, function.load(objects.pointing_to("ptr") + position), words + position)
+    with function.when(function.call("PyErr_Occurred", "ptr").differs(0)):
+        function.finish(function.constant(0, "ptr"))
 
-    job = f.stack("i64", _JOB_WORDS)
-    settings = f.call("PyBytes_AsString", "ptr", settings).pointing_to("i64")
+    job = function.stack("i64", _JOB_WORDS)
+    settings = function.call("PyBytes_AsString", "ptr", settings).pointing_to("i64")
     for word in (_KERNEL, _GRAIN, _DYNAMIC):
-        f.store(job + word, f.load(settings + word))
-    tasks, zero = f.select(count > 0, f.load(words), 0), f.constant(0)
+        function.store(job + word, function.load(settings + word))
+    tasks, zero = function.select(count > 0, function.load(words), 0), function.constant(0)
     fields = {_TASKS: tasks, _ARGUMENTS: words + 1, _NEXT_TASK: zero, _FAILED: zero}
     for word, value in fields.items():
-        f.store(job + word, value)
-    with f.when(tasks < f.load(job + _GRAIN) * 2) as otherwise:
-        _run(f, job, zero, tasks, zero)
+        function.store(job + word, value)
+    with function.when(tasks < function.load(job + _GRAIN) * 2) as otherwise:
+        _run(function, job, zero, tasks, zero)
         otherwise()
-        _run_large(f, job, threaded)
+        _run_large(function, job, threaded)
 
-    with f.when(f.load(job + _FAILED).differs(0)):
-        message = f.stack("i8", 32)
-        f.store(message, f.constant(b"index out of range".ljust(32, b"\0"), "i8"))
-        f.call("PyErr_SetString", "void", _symbol(f, "index_error"), message)
-        f.finish(f.constant(0, "ptr"))
-    f.call("Py_IncRef", "void", _symbol(f, "none"))
-    f.finish(_symbol(f, "none"))
-    return f
+    with function.when(function.load(job + _FAILED).differs(0)):
+        message = function.stack("i8", 32)
+        function.store(message, function.constant(b"index out of range".ljust(32, b"\0"), "i8"))
+        function.call("PyErr_SetString", "void", _symbol(function, "index_error"), message)
+        function.finish(function.constant(0, "ptr"))
+    function.call("Py_IncRef", "void", _symbol(function, "none"))
+    function.finish(_symbol(function, "none"))
+    return function
 
 
-def _unpack(f: Function, item: Value, word: Value) -> None:
-    kind, tensor_type = f.load(item.pointing_to("ptr") + _TYPE_SLOT), _symbol(f, "tensor_type")
-    with f.when(f.call("PyType_IsSubtype", "i32", kind, tensor_type).differs(0)) as otherwise:
-        f.store(word, f.call("data_pointer", "ptr", item))
+def _unpack(function: Function, item: Value, word: Value) -> None:
+    kind, tensor_type = (
+        function.load(item.pointing_to("ptr") + _TYPE_SLOT),
+        _symbol(function, "tensor_type"),
+    )
+    with function.when(
+        function.call("PyType_IsSubtype", "i32", kind, tensor_type).differs(0)
+    ) as otherwise:
+        function.store(word, function.call("data_pointer", "ptr", item))
         otherwise()
-        with f.when(kind.equals(_symbol(f, "float_type"))) as not_a_float:
-            f.store(word, f.call("PyFloat_AsDouble", "double", item))
+        with function.when(kind.equals(_symbol(function, "float_type"))) as not_a_float:
+            function.store(word, function.call("PyFloat_AsDouble", "double", item))
             not_a_float()
-            f.store(word, f.constant(0))
-            with f.when(item.differs(_symbol(f, "none"))):
-                f.store(word, f.call("PyLong_AsLongLong", "i64", item))
+            function.store(word, function.constant(0))
+            with function.when(item.differs(_symbol(function, "none"))):
+                function.store(word, function.call("PyLong_AsLongLong", "i64", item))
 
 
-def _run_large(f: Function, job: Value, threaded: bool) -> None:
+def _run_large(function: Function, job: Value, threaded: bool) -> None:
     # Asking torch also passes its thread count on to OpenMP, if this thread is new to it.
-    answer = f.call("PyObject_CallNoArgs", "ptr", _symbol(f, "get_num_threads"))
-    with f.when(answer.equals(0)):
-        f.finish(answer)
-    threads = f.call("PyLong_AsLongLong", "i64", answer)
-    f.call("Py_DecRef", "void", answer)
-    state, zero = f.call("PyEval_SaveThread", "ptr"), f.constant(0)
-    with f.when((threads > 1) & f.load(_symbol(f, "has_threads")).differs(0) & threaded) as alone:
+    answer = function.call("PyObject_CallNoArgs", "ptr", _symbol(function, "get_num_threads"))
+    with function.when(answer.equals(0)):
+        function.finish(answer)
+    threads = function.call("PyLong_AsLongLong", "i64", answer)
+    function.call("Py_DecRef", "void", answer)
+    state, zero = function.call("PyEval_SaveThread", "ptr"), function.constant(0)
+    with function.when(
+        (threads > 1) & function.load(_symbol(function, "has_threads")).differs(0) & threaded
+    ) as alone:
         if threaded:
             # Always the whole team: OpenMP would end the idle threads of a smaller one.
-            team, flags = f.cast("trunc", threads, "i32"), f.constant(0, "i32")
-            f.call("GOMP_parallel", "void", _symbol(f, "work"), job, team, flags)
+            team, flags = function.cast("trunc", threads, "i32"), function.constant(0, "i32")
+            function.call("GOMP_parallel", "void", _symbol(function, "work"), job, team, flags)
         alone()
-        _run(f, job, zero, f.load(job + _TASKS), zero)
-    f.call("PyEval_RestoreThread", "void", state)
+        _run(function, job, zero, function.load(job + _TASKS), zero)
+    function.call("PyEval_RestoreThread", "void", state)
 
 
 def _work() -> Function:
-    f = Function("work", "void", ["ptr"])
-    job = f.parameters[0].pointing_to("i64")
-    tasks, grain = f.load(job + _TASKS), f.load(job + _GRAIN)
-    thread, team = (f.cast("sext", f.call(name, "i32"), "i64") for name in _OPENMP[1:])
-    with f.when(f.load(job + _DYNAMIC).differs(0)) as otherwise:
-        with f.repeat() as leave_if:
-            first = f.instruction(f"atomicrmw add {job + _NEXT_TASK}, {grain} monotonic", "i64")
+    function = Function("work", "void", ["ptr"])
+    job = function.parameters[0].pointing_to("i64")
+    tasks, grain = function.load(job + _TASKS), function.load(job + _GRAIN)
+    thread, team = (
+        function.cast("sext", function.call(name, "i32"), "i64") for name in _OPENMP[1:]
+    )
+    with function.when(function.load(job + _DYNAMIC).differs(0)) as otherwise:
+        with function.repeat() as leave_if:
+            first = function.instruction(
+                f"atomicrmw add {job + _NEXT_TASK}, {grain} monotonic", "i64"
+            )
             leave_if(first >= tasks)
-            _run(f, job, first, f.minimum(first + grain, tasks), thread)
+            _run(function, job, first, function.minimum(first + grain, tasks), thread)
         otherwise()
-        team = f.minimum(team, tasks // grain)
-        with f.when(thread < team):
-            _run(f, job, tasks * thread // team, tasks * (thread + 1) // team, thread)
-    return f
+        team = function.minimum(team, tasks // grain)
+        with function.when(thread < team):
+            _run(function, job, tasks * thread // team, tasks * (thread + 1) // team, thread)
+    return function
 
 
-def _run(f: Function, job: Value, first: Value, last: Value, thread: Value) -> None:
-    kernel, arguments = (f.load(job.pointing_to("ptr") + word) for word in (_KERNEL, _ARGUMENTS))
-    with f.when(first < last):
-        failed = f.call(kernel, "i64", arguments, first, last, thread)
-        with f.when(failed.differs(0)):
-            f.store(job + _FAILED, failed)
+def _run(function: Function, job: Value, first: Value, last: Value, thread: Value) -> None:
+    kernel, arguments = (
+        function.load(job.pointing_to("ptr") + word) for word in (_KERNEL, _ARGUMENTS)
+    )
+    with function.when(first < last):
+        failed = function.call(kernel, "i64", arguments, first, last, thread)
+        with function.when(failed.differs(0)):
+            function.store(job + _FAILED, failed)

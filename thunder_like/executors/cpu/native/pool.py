@@ -134,72 +134,81 @@ def _words_at(address: Value) -> Value:
 
 
 def _allocator(words: torch_internals.StorageWords) -> Kernel:
-    k = Kernel()
-    arena, deleter, storage, size = k.pointer("i64"), k.integer(), k.pointer("i64"), k.integer()
-    _collect(k, arena)
-    with k.when(size > 0):
+    kernel = Kernel()
+    arena, deleter, storage, size = (
+        kernel.pointer("i64"),
+        kernel.integer(),
+        kernel.pointer("i64"),
+        kernel.integer(),
+    )
+    _collect(kernel, arena)
+    with kernel.when(size > 0):
         length = ((size + 4095) & -4096) + _STAGGER_BYTES
-        gap = _tightest_gap(k, arena, length)
-        start = k.load(gap)
+        gap = _tightest_gap(kernel, arena, length)
+        start = kernel.load(gap)
         end, data = start + length, start + _HEADER_BYTES
-        k.store(gap, end)  # one that is now empty goes when a neighbour is freed
-        k.store(arena + _TOP, k.maximum(k.load(arena + _TOP), end))
-        k.store(_words_at(start) + _ARENA, arena)
-        k.store(_words_at(start) + _END, end)
+        kernel.store(gap, end)  # one that is now empty goes when a neighbour is freed
+        kernel.store(arena + _TOP, kernel.maximum(kernel.load(arena + _TOP), end))
+        kernel.store(_words_at(start) + _ARENA, arena)
+        kernel.store(_words_at(start) + _END, end)
         fields = {words.data: data, words.context: data, words.deleter: deleter, words.size: size}
         for word, value in fields.items():
-            k.store(storage + word, value)
-    return k
+            kernel.store(storage + word, value)
+    return kernel
 
 
-def _tightest_gap(k: Kernel, arena: Value, length: Value) -> Value:
+def _tightest_gap(kernel: Kernel, arena: Value, length: Value) -> Value:
     none = (1 << 63) - 1
-    best, least = k.variable(arena), k.variable(none)
-    with k.loop(0, k.load(arena + _GAP_COUNT)) as number:
+    best, least = kernel.variable(arena), kernel.variable(none)
+    with kernel.loop(0, kernel.load(arena + _GAP_COUNT)) as number:
         gap = arena + (number * 2 + _GAPS)
-        room = k.load(gap + 1) - k.load(gap)
-        with k.when((room >= length) & (room < least.get())):
+        room = kernel.load(gap + 1) - kernel.load(gap)
+        with kernel.when((room >= length) & (room < least.get())):
             best.set(gap)
             least.set(room)
-    k.fail_if(least.get().equals(none))
+    kernel.fail_if(least.get().equals(none))
     return best.get()
 
 
-def _collect(k: Kernel, arena: Value) -> None:
+def _collect(kernel: Kernel, arena: Value) -> None:
     """Make a gap of each freed block, together with the gaps that it touches."""
-    block = k.variable(k.instruction(f"atomicrmw xchg {arena + _FREED}, i64 0 acquire", "i64"))
-    with k.repeat() as leave_if:
+    block = kernel.variable(
+        kernel.instruction(f"atomicrmw xchg {arena + _FREED}, i64 0 acquire", "i64")
+    )
+    with kernel.repeat() as leave_if:
         leave_if(block.get().equals(0))
         header = _words_at(block.get())
-        start, end = k.variable(block.get()), k.variable(k.load(header + _END))
-        block.set(k.load(header + _NEXT_FREED))
-        kept = k.variable(0)
+        start, end = kernel.variable(block.get()), kernel.variable(kernel.load(header + _END))
+        block.set(kernel.load(header + _NEXT_FREED))
+        kept = kernel.variable(0)
 
         def keep(low: Value, high: Value) -> None:
             gap = arena + (kept.get() * 2 + _GAPS)
-            k.store(gap, low)
-            k.store(gap + 1, high)
+            kernel.store(gap, low)
+            kernel.store(gap + 1, high)
             kept.set(kept.get() + 1)
 
-        with k.loop(0, k.load(arena + _GAP_COUNT)) as number:
-            low, high = (k.load(arena + (number * 2 + _GAPS + n)) for n in range(2))
-            with k.when(high.equals(start.get()) | low.equals(end.get())) as otherwise:
-                start.set(k.minimum(low, start.get()))
-                end.set(k.maximum(high, end.get()))
+        with kernel.loop(0, kernel.load(arena + _GAP_COUNT)) as number:
+            low, high = (kernel.load(arena + (number * 2 + _GAPS + n)) for n in range(2))
+            with kernel.when(high.equals(start.get()) | low.equals(end.get())) as otherwise:
+                start.set(kernel.minimum(low, start.get()))
+                end.set(kernel.maximum(high, end.get()))
                 otherwise()
                 keep(low, high)
         keep(start.get(), end.get())
-        k.store(arena + _GAP_COUNT, kept.get())
+        kernel.store(arena + _GAP_COUNT, kept.get())
 
 
 def _deleter() -> Function:
     """Adds a block to the list of freed ones. It needs neither a lock nor Python."""
-    f = Function("deleter", "void", ["ptr"])
-    header = (f.parameters[0] + -_HEADER_BYTES).pointing_to("ptr")
-    head = f.load(header + _ARENA).pointing_to("ptr") + _FREED
-    with f.repeat() as leave_if:
-        first = f.instruction(f"load atomic ptr, {head} monotonic, align 8", "ptr")
-        f.store(header + _NEXT_FREED, first)
-        pair = f.instruction(f"cmpxchg {head}, {first}, {header} release monotonic", "{ptr, i1}")
-        leave_if(f.instruction(f"extractvalue {pair}, 1", "i1"))
-    return f
+    function = Function("deleter", "void", ["ptr"])
+    header = (function.parameters[0] + -_HEADER_BYTES).pointing_to("ptr")
+    head = function.load(header + _ARENA).pointing_to("ptr") + _FREED
+    with function.repeat() as leave_if:
+        first = function.instruction(f"load atomic ptr, {head} monotonic, align 8", "ptr")
+        function.store(header + _NEXT_FREED, first)
+        pair = function.instruction(
+            f"cmpxchg {head}, {first}, {header} release monotonic", "{ptr, i1}"
+        )
+        leave_if(function.instruction(f"extractvalue {pair}, 1", "i1"))
+    return function

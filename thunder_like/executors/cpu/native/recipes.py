@@ -115,47 +115,55 @@ def _base_and_offset(argument: Any) -> tuple[int, int]:
 @functools.cache
 def _sequence_kernel() -> Callable[..., None]:
     """Its tasks are the shares of every step, so it is right for a team of any size."""
-    k = Kernel(host_target())
-    step, team, shared = k.variable(k.pointer("i64")), k.integer(), k.pointer("i64")
-    arguments = k.instruction(f"alloca i64, {k.integer()}", "ptr", pointee="i64")
-    bases = k.parameters[0].pointing_to("i64") + 4  # the arguments that follow
-    expected = k.variable(0)
-    with k.repeat() as leave_if:
+    kernel = Kernel(host_target())
+    step, team, shared = (
+        kernel.variable(kernel.pointer("i64")),
+        kernel.integer(),
+        kernel.pointer("i64"),
+    )
+    arguments = kernel.instruction(f"alloca i64, {kernel.integer()}", "ptr", pointee="i64")
+    bases = kernel.parameters[0].pointing_to("i64") + 4  # the arguments that follow
+    expected = kernel.variable(0)
+    with kernel.repeat() as leave_if:
         header = step.get()
-        kernel = k.load(header.pointing_to("ptr") + _KERNEL)
-        leave_if(kernel.equals(0))
+        entry = kernel.load(header.pointing_to("ptr") + _KERNEL)
+        leave_if(entry.equals(0))
         tasks, shares, waits, count = (
-            k.load(header + n) for n in (_TASKS, _SHARES, _WAITS, _COUNT)
+            kernel.load(header + n) for n in (_TASKS, _SHARES, _WAITS, _COUNT)
         )
-        with k.loop(0, k.select(k.first < shares, count, 0)) as position:
-            base, offset = (k.load(header + (position * 2 + _HEADER_WORDS + n)) for n in range(2))
-            k.store(arguments + position, k.load(bases + base) + offset)
-        with k.when(waits.differs(0)):
+        with kernel.loop(0, kernel.select(kernel.first < shares, count, 0)) as position:
+            base, offset = (
+                kernel.load(header + (position * 2 + _HEADER_WORDS + n)) for n in range(2)
+            )
+            kernel.store(arguments + position, kernel.load(bases + base) + offset)
+        with kernel.when(waits.differs(0)):
             expected.set(expected.get() + team)
-            _meet(k, shared + _ARRIVED, expected.get())
+            _meet(kernel, shared + _ARRIVED, expected.get())
         has_failed = _read_shared(shared + _FAILED).differs(0)
-        with k.loop(k.first, k.select(has_failed, 0, k.minimum(k.last, shares))) as share:
+        with kernel.loop(
+            kernel.first, kernel.select(has_failed, 0, kernel.minimum(kernel.last, shares))
+        ) as share:
             first, last = (tasks * n // shares for n in (share, share + 1))
-            with k.when(k.call(kernel, "i64", arguments, first, last, share).differs(0)):
-                k.emit(f"store atomic i64 1, {shared + _FAILED} release, align 8")
+            with kernel.when(kernel.call(entry, "i64", arguments, first, last, share).differs(0)):
+                kernel.emit(f"store atomic i64 1, {shared + _FAILED} release, align 8")
         step.set(header + (count * 2 + _HEADER_WORDS))
-    k.fail_if(_read_shared(shared + _FAILED).differs(0))
-    return compile_kernel(k)
+    kernel.fail_if(_read_shared(shared + _FAILED).differs(0))
+    return compile_kernel(kernel)
 
 
 def _read_shared(word: Value) -> Value:
     return word.function.instruction(f"load atomic i64, {word} acquire, align 8", "i64")
 
 
-def _meet(k: Kernel, arrived: Value, expected: Value) -> None:
+def _meet(kernel: Kernel, arrived: Value, expected: Value) -> None:
     """Wait until every share of the step before is done."""
-    k.instruction(f"atomicrmw add {arrived}, {k.last - k.first} acq_rel", "i64")
-    spins = k.variable(0)
-    with k.repeat() as leave_if:
+    kernel.instruction(f"atomicrmw add {arrived}, {kernel.last - kernel.first} acq_rel", "i64")
+    spins = kernel.variable(0)
+    with kernel.repeat() as leave_if:
         leave_if(_read_shared(arrived) >= expected)
         spins.set(spins.get() + 1)
-        if k.target.is_x86:
-            k.call("llvm.x86.sse2.pause", "void")
+        if kernel.target.is_x86:
+            kernel.call("llvm.x86.sse2.pause", "void")
         if os.name == "posix":  # the thread that is late may be waiting for this core
-            with k.when(spins.get() > _SPINS_BEFORE_YIELDING):
-                k.call("sched_yield", "i32")
+            with kernel.when(spins.get() > _SPINS_BEFORE_YIELDING):
+                kernel.call("sched_yield", "i32")

@@ -25,45 +25,45 @@ def dots_kernel(
     Both operands are contiguous along the sum. `numbers` holds the workers, batches, columns and
     depth, and then the strides. If `transposed`, the kernel's `left` is the last tensor.
     """
-    k = Kernel()
-    arguments, order = Arguments(k), -1 if transposed else 1
-    k.pointer("float")  # it needs no scratch memory
+    kernel = Kernel()
+    arguments, order = Arguments(kernel), -1 if transposed else 1
+    kernel.pointer("float")  # it needs no scratch memory
     workers, batches, columns, depth = (arguments.number() for _ in range(4))
     operands = [arguments.batch(dtype, None) for _ in range(1 + addends)]
     operands += [arguments.batch(dtype, axis) for axis in (1, 0)[::order]][::order]
     together = 4 if rows <= 2 or target.registers > 16 else 2
     groups = (columns + (together - 1)) // together
     tasks = batches * groups
-    with k.loop(k.first * tasks // workers, k.last * tasks // workers) as task:
+    with kernel.loop(kernel.first * tasks // workers, kernel.last * tasks // workers) as task:
         out, *extras, left, right = (operand.at(task // groups) for operand in operands)
-        chosen = [k.minimum(task % groups + groups * n, columns - 1) for n in range(together)]
-        sums = _dots(k, left, rows, [right.starting_at(0, n) for n in chosen], depth)
+        chosen = [kernel.minimum(task % groups + groups * n, columns - 1) for n in range(together)]
+        sums = _dots(kernel, left, rows, [right.starting_at(0, n) for n in chosen], depth)
         for (row, n), value in sums.items():
             for extra in extras:
                 value += extra.load(row, chosen[n])
             out.store(row, chosen[n], value)
-    return compile_kernel(k)
+    return compile_kernel(kernel)
 
 
 def _dots(
-    k: Kernel, left: Matrix, rows: int, columns: list[Matrix], depth: Value
+    kernel: Kernel, left: Matrix, rows: int, columns: list[Matrix], depth: Value
 ) -> dict[tuple[int, int], Value]:
     places = [(row, n) for row in range(rows) for n in range(len(columns))]
 
     def add_up(start: Value | int, stop: Value, lanes: int, initial: list[Value]) -> list[Value]:
-        sums = [k.variable(value) for value in initial]
-        with k.loop(start, stop, lanes) as step:
+        sums = [kernel.variable(value) for value in initial]
+        with kernel.loop(start, stop, lanes) as step:
             for column in columns if lanes > 1 else ():
-                k.prefetch(column.at(step + _BYTES_AHEAD // column.dtype.itemsize, 0))
+                kernel.prefetch(column.at(step + _BYTES_AHEAD // column.dtype.itemsize, 0))
             lefts = [left.load(row, step, lanes) for row in range(rows)]
             rights = [column.load(step, 0, lanes) for column in columns]
             for (row, n), total in zip(places, sums, strict=True):
-                total.set(k.fma(lefts[row], rights[n], total.get()))
+                total.set(kernel.fma(lefts[row], rights[n], total.get()))
         return [total.get() for total in sums]
 
-    lanes = k.target.lanes(4) * (2 if rows == 1 else 1)
-    vectors = add_up(0, depth & -lanes, lanes, [k.constant(0, "float", lanes)] * len(places))
-    scalars = add_up(depth & -lanes, depth, 1, [k.reduce(v, operator.add) for v in vectors])
+    lanes = kernel.target.lanes(4) * (2 if rows == 1 else 1)
+    vectors = add_up(0, depth & -lanes, lanes, [kernel.constant(0, "float", lanes)] * len(places))
+    scalars = add_up(depth & -lanes, depth, 1, [kernel.reduce(v, operator.add) for v in vectors])
     return dict(zip(places, scalars, strict=True))
 
 
@@ -74,8 +74,8 @@ def weighted_rows_kernel(target: Target, dtype: torch.dtype, rows: int) -> Calla
     Each worker does a part of the sum. `numbers` holds the workers, columns and depth, and then
     the strides of the operands.
     """
-    k = Kernel(target)
-    arguments, _, partial_sums = Arguments(k), k.pointer("float"), k.pointer("float")
+    kernel = Kernel(target)
+    arguments, _, partial_sums = Arguments(kernel), kernel.pointer("float"), kernel.pointer("float")
     workers, columns, depth = (arguments.number() for _ in range(3))
     left, right = (arguments.batch(dtype, axis, rank=2).at() for axis in (None, 1))
     streams = 4 if rows < 4 or target.registers > 16 else 3
@@ -86,28 +86,30 @@ def weighted_rows_kernel(target: Target, dtype: torch.dtype, rows: int) -> Calla
 
         def add(column: Value, lanes: int) -> None:
             for source in sources if lanes > 1 else ():
-                k.prefetch(source.at(0, column + _BYTES_AHEAD // dtype.itemsize))
+                kernel.prefetch(source.at(0, column + _BYTES_AHEAD // dtype.itemsize))
             values = [source.load(0, column, lanes) for source in sources]
             for row, (first, *others) in enumerate(weights):
                 total = first * values[0]
                 for weight, value in zip(others, values[1:], strict=True):
-                    total = k.fma(weight, value, total)
+                    total = kernel.fma(weight, value, total)
                 sums.store(row, column, sums.load(row, column, lanes) + total)
 
-        along_row(k, columns, add)
+        along_row(kernel, columns, add)
 
-    with k.loop(k.first, k.last) as worker:
+    with kernel.loop(kernel.first, kernel.last) as worker:
         sums = Matrix(partial_sums + worker * rows * columns, torch.float32, columns)
         along_row(
-            k, columns * rows, lambda n, lanes: sums.store(0, n, k.constant(0, "float", lanes))
+            kernel,
+            columns * rows,
+            lambda n, lanes: sums.store(0, n, kernel.constant(0, "float", lanes)),
         )
         first, last = (n * depth // workers for n in (worker, worker + 1))
         length = (last - first) // streams
-        with k.loop(first, first + length) as step:
+        with kernel.loop(first, first + length) as step:
             add_rows(sums, [step + length * n for n in range(streams)])
-        with k.loop(first + length * streams, last) as step:
+        with kernel.loop(first + length * streams, last) as step:
             add_rows(sums, [step])
-    return compile_kernel(k)
+    return compile_kernel(kernel)
 
 
 @functools.cache
@@ -117,18 +119,18 @@ def total_kernel(target: Target, dtype: torch.dtype, addends: int) -> Callable[.
     `numbers` holds the workers, how many matrices there are, their rows and columns, and then the
     strides of the result and of the addends.
     """
-    k = Kernel(target)
-    arguments, _ = Arguments(k), k.pointer("float")
+    kernel = Kernel(target)
+    arguments, _ = Arguments(kernel), kernel.pointer("float")
     workers, count, rows, columns = (arguments.number() for _ in range(4))
     out, *extras = (arguments.batch(dtype, 1, rank=2).at() for _ in range(1 + addends))
-    partial_sums = Matrix(k.pointer("float"), torch.float32, columns)
-    with k.loop(k.first * rows // workers, k.last * rows // workers) as row:
+    partial_sums = Matrix(kernel.pointer("float"), torch.float32, columns)
+    with kernel.loop(kernel.first * rows // workers, kernel.last * rows // workers) as row:
 
         def add(column: Value, lanes: int) -> None:
-            total = k.variable(partial_sums.load(row, column, lanes))
-            with k.loop(1, count) as part:
+            total = kernel.variable(partial_sums.load(row, column, lanes))
+            with kernel.loop(1, count) as part:
                 total.set(total.get() + partial_sums.load(part * rows + row, column, lanes))
             out.store(row, column, sum((x.load(row, column, lanes) for x in extras), total.get()))
 
-        along_row(k, columns, add)
-    return compile_kernel(k)
+        along_row(kernel, columns, add)
+    return compile_kernel(kernel)

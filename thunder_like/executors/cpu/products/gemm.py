@@ -72,9 +72,9 @@ def write_gemm(variant: Variant) -> Kernel:
 class _Writer:
     def __init__(self, variant: Variant) -> None:
         self.variant, self.tile = variant, variant.tile
-        k = self.k = Kernel(variant.tile.target)
-        arguments = Arguments(k)
-        scratch = k.pointer("float")
+        kernel = self.kernel = Kernel(variant.tile.target)
+        arguments = Arguments(kernel)
+        scratch = kernel.pointer("float")
         self.sizes = Sizes(*(arguments.number() for _ in Sizes._fields))
         results = [
             arguments.batch(variant.out_dtype, int(not variant.transposed))
@@ -83,31 +83,35 @@ class _Writer:
         order = -1 if variant.transposed else 1
         unit_axes = (variant.left_unit_axis, variant.right_unit_axis)[::order]
         self.operands = results + [arguments.batch(variant.dtype, n) for n in unit_axes][::order]
-        self.slab = scratch + k.first * self.sizes.scratch_words
+        self.slab = scratch + kernel.first * self.sizes.scratch_words
         self.strips = self.slab + self.sizes.strips_offset
         self.sums = self.slab + self.sizes.sums_offset
 
     def write(self) -> Kernel:
-        k, sizes = self.k, self.sizes
+        kernel, sizes = self.kernel, self.sizes
         down = (sizes.rows + sizes.block_rows - 1) // sizes.block_rows
         across = (sizes.columns + sizes.block_columns - 1) // sizes.block_columns
         blocks = sizes.batches * down * across
-        with k.loop(k.first * blocks // sizes.workers, k.last * blocks // sizes.workers) as block:
+        with kernel.loop(
+            kernel.first * blocks // sizes.workers, kernel.last * blocks // sizes.workers
+        ) as block:
             batch = block // (down * across)
             top = block // across % down * sizes.block_rows
             start = block % across * sizes.block_columns
             *results, left, right = (operand.at(batch) for operand in self.operands)
-            self.height = k.minimum(sizes.rows - top, sizes.block_rows)
-            self.width = k.minimum(sizes.columns - start, sizes.block_columns)
-            self.depth = k.select(batch.equals(sizes.batches - 1), sizes.last_depth, sizes.depth)
+            self.height = kernel.minimum(sizes.rows - top, sizes.block_rows)
+            self.width = kernel.minimum(sizes.columns - start, sizes.block_columns)
+            self.depth = kernel.select(
+                batch.equals(sizes.batches - 1), sizes.last_depth, sizes.depth
+            )
             self.results = [result.starting_at(top, start) for result in results]
             self._block(left.starting_at(top, 0), right.starting_at(0, start))
-        return k
+        return kernel
 
     def _block(self, left: Matrix, right: Matrix) -> None:
-        k, tile = self.k, self.tile
-        with k.loop(0, self.depth, self.sizes.slab_depth) as done:
-            self.steps = k.minimum(self.depth - done, self.sizes.slab_depth)
+        kernel, tile = self.kernel, self.tile
+        with kernel.loop(0, self.depth, self.sizes.slab_depth) as done:
+            self.steps = kernel.minimum(self.depth - done, self.sizes.slab_depth)
             self.is_first, self.is_last = done.equals(0), (done + self.steps).equals(self.depth)
             position = done * (1 + tile.pairs)
             line = 64 // left.dtype.itemsize
@@ -115,34 +119,34 @@ class _Writer:
             self.fetched_per_tile = (share + (line - 1)) & -line
             panel_at = self._slab(right.starting_at(position, 0))
             together = tile.rows * STRIPS_PACKED_TOGETHER
-            with k.loop(0, self.height, together) as top:
-                count = k.minimum(self.height - top, together)
+            with kernel.loop(0, self.height, together) as top:
+                count = kernel.minimum(self.height - top, together)
                 self._strips(left.starting_at(top, position), top, count, panel_at)
         if self.variant.transposed:
             self._finish_transposed()
 
     def _slab(self, right: Matrix) -> Callable[[Value], tuple[Value, Value | int]]:
         """Pack, and return a function from a column to its panel and that panel's step."""
-        k, tile = self.k, self.tile
+        kernel, tile = self.kernel, self.tile
         if self.variant.packs_right:
-            pack(k, self.slab, right, self.steps, self.width, tile.columns, tile.pairs)
+            pack(kernel, self.slab, right, self.steps, self.width, tile.columns, tile.pairs)
             return lambda column: (self.slab + column * self.steps, tile.columns)
         whole = self.width - self.width % tile.columns
-        with k.when(whole < self.width):
+        with kernel.when(whole < self.width):
             edge = right.starting_at(0, whole)
-            pack(k, self.slab, edge, self.steps, self.width - whole, tile.columns)
+            pack(kernel, self.slab, edge, self.steps, self.width - whole, tile.columns)
         return lambda column: (
-            k.select(column < whole, right.at(0, column), self.slab),
-            k.select(column < whole, right.row_stride, k.constant(tile.columns)),
+            kernel.select(column < whole, right.at(0, column), self.slab),
+            kernel.select(column < whole, right.row_stride, kernel.constant(tile.columns)),
         )
 
     def _strips(self, left: Matrix, top: Value, count: Value, panel_at: Callable[..., Any]) -> None:
-        k, tile = self.k, self.tile
+        kernel, tile = self.kernel, self.tile
         is_widened = self.variant.packs_left and is_unit(left.column_stride)
         if self.variant.packs_left and not is_widened:
-            pack(k, self.strips, left.transposed, self.steps, count, tile.rows, tile.pairs)
-        with k.loop(0, count, tile.rows) as row:
-            height = k.minimum(count - row, tile.rows)
+            pack(kernel, self.strips, left.transposed, self.steps, count, tile.rows, tile.pairs)
+        with kernel.loop(0, count, tile.rows) as row:
+            height = kernel.minimum(count - row, tile.rows)
             if not self.variant.packs_left:
                 strip = self._strip_in_place(left.starting_at(row, 0), height)
             elif is_widened:
@@ -150,14 +154,14 @@ class _Writer:
             else:
                 first = self.strips + row * self.steps
                 strip = _Strip([first + n for n in range(tile.rows)], tile.rows)
-            with k.loop(0, self.width, tile.columns) as column:
+            with kernel.loop(0, self.width, tile.columns) as column:
                 if is_unit(left.column_stride) and not self.variant.streams_left:
                     self._fetch_part(left.starting_at(row + tile.rows, 0), column)
                 panel, panel_step = panel_at(column)
                 self._tile(strip, panel, panel_step, top + row, column, height)
 
     def _strip_in_place(self, left: Matrix, height: Value) -> _Strip:
-        k = self.k
+        kernel = self.kernel
         rows = self.tile.row_pointers(left.pointer, left.row_stride, height)
         if not self.variant.streams_left:
             return _Strip([row.pointing_to("float") for row in rows], left.column_stride)
@@ -167,30 +171,32 @@ class _Writer:
             """The rounds that use one cache line of each row take turns at the next rows."""
             first = left.at(step // UNROLL & (turns - 1), 0).pointing_to("float") + step
             for row in range(len(rows), 2 * len(rows), turns):
-                k.prefetch(first.pointing_to(left.pointer.pointee) + left.row_stride * row, level=2)
+                kernel.prefetch(
+                    first.pointing_to(left.pointer.pointee) + left.row_stride * row, level=2
+                )
 
         return _Strip([row.pointing_to("float") for row in rows], 1, fetch_following)
 
     def _fetch_part(self, following: Matrix, column: Value) -> None:
         """Spread the fetching of the next strip over the tiles of this one."""
-        k, tile = self.k, self.tile
+        kernel, tile = self.kernel, self.tile
         start = column // tile.columns * self.fetched_per_tile
-        stop = k.minimum(start + self.fetched_per_tile, self.steps * (1 + tile.pairs))
-        with k.loop(start, stop, 64 // following.dtype.itemsize) as position:
+        stop = kernel.minimum(start + self.fetched_per_tile, self.steps * (1 + tile.pairs))
+        with kernel.loop(start, stop, 64 // following.dtype.itemsize) as position:
             for row in range(tile.rows):
-                k.prefetch(following.at(row, position), level=2)
+                kernel.prefetch(following.at(row, position), level=2)
 
     def _widened_strip(self, left: Matrix, height: Value) -> _Strip:
-        k, tile = self.k, self.tile
+        kernel, tile = self.kernel, self.tile
         strip = Matrix(self.strips, torch.float32, self.sizes.slab_depth)
-        with k.loop(0, height) as row:
+        with kernel.loop(0, height) as row:
 
             def widen(step: Value, lanes: int) -> None:
                 if self.variant.streams_left:
-                    k.prefetch(left.at(row + tile.rows, step), level=2)
+                    kernel.prefetch(left.at(row + tile.rows, step), level=2)
                 strip.store(row, step, left.load(row, step, lanes))
 
-            along_row(k, self.steps, widen)
+            along_row(kernel, self.steps, widen)
         return _Strip(tile.row_pointers(self.strips, strip.row_stride, height), 1)
 
     def _tile(
@@ -202,36 +208,39 @@ class _Writer:
         column: Value,
         height: Value,
     ) -> None:
-        k, tile = self.k, self.tile
+        kernel, tile = self.kernel, self.tile
         finishes = not self.variant.transposed
         stride = self.sizes.block_columns
         place = self.sums + row * stride + column
         if finishes:
-            place = k.select(self.is_first & self.is_last, self.sums, place)
+            place = kernel.select(self.is_first & self.is_last, self.sums, place)
             out = self.results[0]
-            with k.when(self.is_last), k.loop(row, row + height) as line:
+            with kernel.when(self.is_last), kernel.loop(row, row + height) as line:
                 for start in range(0, tile.columns, LINE_WORDS):
-                    k.prefetch(out.at(line, column + start + LINE_WORDS - 1), write=True)
-        with k.loop(0, self.steps, self.sizes.part_depth) as done:
+                    kernel.prefetch(out.at(line, column + start + LINE_WORDS - 1), write=True)
+        with kernel.loop(0, self.steps, self.sizes.part_depth) as done:
             rows = [pointer + done * strip.step for pointer in strip.rows]
-            steps, fetch = k.minimum(self.steps - done, self.sizes.part_depth), strip.each_round
+            steps, fetch = (
+                kernel.minimum(self.steps - done, self.sizes.part_depth),
+                strip.each_round,
+            )
             sums = tile.multiply(
-                tile.zeros(k), rows, strip.step, panel + done * panel_step, panel_step, steps,
+                tile.zeros(kernel), rows, strip.step, panel + done * panel_step, panel_step, steps,
                 fetch and (lambda step: fetch(done + step)),
             )  # fmt: skip
             tile.accumulate(place, stride, sums, ~self.is_first | (done > 0))
         if finishes:
-            with k.when(self.is_last):
+            with kernel.when(self.is_last):
                 results = [result.starting_at(row, column) for result in self.results]
-                width = k.minimum(self.width - column, tile.columns)
+                width = kernel.minimum(self.width - column, tile.columns)
                 self.tile.finish(Matrix(place, torch.float32, stride), results, height, width)
 
     def _finish_transposed(self) -> None:
-        k, columns = self.k, self.tile.columns
+        kernel, columns = self.kernel, self.tile.columns
         sums = Matrix(self.sums, torch.float32, 1, self.sizes.block_columns)
-        with k.loop(0, self.height, columns) as top:
-            count = k.minimum(self.height - top, columns)
-            pack(k, self.slab, sums.starting_at(0, top), self.width, count, columns)
+        with kernel.loop(0, self.height, columns) as top:
+            count = kernel.minimum(self.height - top, columns)
+            pack(kernel, self.slab, sums.starting_at(0, top), self.width, count, columns)
             results = [result.transposed.starting_at(0, top) for result in self.results]
             self.tile.finish(Matrix(self.slab, torch.float32, columns), results, self.width, count)
 

@@ -15,7 +15,7 @@ _ROWS_AHEAD = 8  # the processor's own prefetcher does not follow long strides
 
 
 def pack(
-    k: Kernel,
+    kernel: Kernel,
     panels: Value,
     source: Matrix,
     steps: Value,
@@ -28,28 +28,32 @@ def pack(
     Word (step, j) goes to `panels[(j // panel_width * steps + step) * panel_width + j % ...]`.
     With `pairs`, a step is two rows of `source`: see Note [Words].
     """
-    lanes = k.target.lanes(4)
-    packer = _Packer(k, panels, source, steps, panel_width, pairs)
+    lanes = kernel.target.lanes(4)
+    packer = _Packer(kernel, panels, source, steps, panel_width, pairs)
     whole_panels = width - width % panel_width
-    if is_unit(source.column_stride) and source.dtype == torch.float32 and _has_masks(k.target):
+    if (
+        is_unit(source.column_stride)
+        and source.dtype == torch.float32
+        and _has_masks(kernel.target)
+    ):
         packer.copy(whole_panels, lanes if panel_width % lanes == 0 else panel_width)
         packer.copy_with_masks(whole_panels, width, lanes)
         return
-    with k.when(whole_panels < width), k.loop(0, steps) as step:
-        k.store(packer.place(step, whole_panels), k.constant(0, "float", panel_width))
-    done_steps = done_width = k.constant(0)
+    with kernel.when(whole_panels < width), kernel.loop(0, steps) as step:
+        kernel.store(packer.place(step, whole_panels), kernel.constant(0, "float", panel_width))
+    done_steps = done_width = kernel.constant(0)
     if is_unit(source.column_stride):
         chunk = lanes if panel_width % lanes == 0 else panel_width
         done_steps, done_width = steps, width - width % chunk
         packer.copy(whole_panels, chunk)
         if chunk < panel_width:
-            with k.loop(whole_panels, done_width, chunk) as column:
+            with kernel.loop(whole_panels, done_width, chunk) as column:
                 packer.down(column, lambda step: packer.across(step, column, chunk))
     elif is_unit(source.row_stride) and panel_width % lanes == 0:
         done_steps, done_width = steps & -lanes, width & -lanes
         packer.transpose(done_steps, done_width, lanes)
-    with k.loop(k.select(done_steps < steps, 0, done_width), width) as column:
-        first = k.select(column < done_width, done_steps, 0)
+    with kernel.loop(kernel.select(done_steps < steps, 0, done_width), width) as column:
+        first = kernel.select(column < done_width, done_steps, 0)
         packer.down(column, lambda step: packer.across(step, column, 1), first)
 
 
@@ -59,7 +63,7 @@ def _has_masks(target: Target) -> bool:
 
 @dataclass(frozen=True)
 class _Packer:
-    k: Kernel
+    kernel: Kernel
     panels: Value
     source: Matrix
     steps: Value
@@ -74,49 +78,49 @@ class _Packer:
         """The words of one step in neighbouring columns."""
         if not self.pairs:
             return self.source.load(step, column, lanes)
-        k = self.k
-        low, high = (k.load(self.source.at(step * 2 + half, column), lanes) for half in (0, 1))
+        kernel = self.kernel
+        low, high = (kernel.load(self.source.at(step * 2 + half, column), lanes) for half in (0, 1))
         return paired(low, high)
 
     def along(self, step: Value, column: Value, lanes: int) -> Value:
         """The words of neighbouring steps in one column."""
         if not self.pairs:
             return self.source.load(step, column, lanes)
-        return self.k.load(self.source.at(step * 2, column).pointing_to("float"), lanes)
+        return self.kernel.load(self.source.at(step * 2, column).pointing_to("float"), lanes)
 
     def down(self, column: Value, words: Callable[[Value], Value], first: Value | int = 0) -> None:
         place = self.place(0, column)
-        with self.k.loop(first, self.steps) as step:
-            self.k.store(place + step * self.panel_width, words(step))
+        with self.kernel.loop(first, self.steps) as step:
+            self.kernel.store(place + step * self.panel_width, words(step))
 
     def copy_with_masks(self, whole_panels: Value, width: Value, lanes: int) -> None:
         """The last panel, if it is not full."""
-        k, chunk = self.k, lanes if self.panel_width % lanes == 0 else self.panel_width
-        stop = k.select(whole_panels < width, whole_panels + self.panel_width, whole_panels)
-        with k.loop(whole_panels, stop, chunk) as column:
-            mask = k.first_lanes(width - column, chunk)
-            self.down(column, lambda step: k.load(self.source.at(step, column), chunk, mask))
+        kernel, chunk = self.kernel, lanes if self.panel_width % lanes == 0 else self.panel_width
+        stop = kernel.select(whole_panels < width, whole_panels + self.panel_width, whole_panels)
+        with kernel.loop(whole_panels, stop, chunk) as column:
+            mask = kernel.first_lanes(width - column, chunk)
+            self.down(column, lambda step: kernel.load(self.source.at(step, column), chunk, mask))
 
     def copy(self, whole_panels: Value, chunk: int) -> None:
-        k, rows_per_step = self.k, 1 + self.pairs
-        with k.loop(0, self.steps) as step:
+        kernel, rows_per_step = self.kernel, 1 + self.pairs
+        with kernel.loop(0, self.steps) as step:
             row = self.panels + step * self.panel_width
-            with k.loop(0, whole_panels, self.panel_width) as start:
+            with kernel.loop(0, whole_panels, self.panel_width) as start:
                 for offset in range(0, self.panel_width, chunk):
                     for half in range(rows_per_step if offset % 16 == 0 else 0):
                         ahead = (step + _ROWS_AHEAD) * rows_per_step + half
-                        k.prefetch(self.source.at(ahead, start + offset))
+                        kernel.prefetch(self.source.at(ahead, start + offset))
                     words = self.across(step, start + offset, chunk)
-                    k.store(row + start * self.steps + offset, words)
+                    kernel.store(row + start * self.steps + offset, words)
 
     def transpose(self, steps: Value, width: Value, lanes: int) -> None:
-        k = self.k
-        with k.loop(0, width, lanes) as column:
+        kernel = self.kernel
+        with kernel.loop(0, width, lanes) as column:
             first = self.place(0, column)
-            with k.loop(0, steps, lanes) as step:
+            with kernel.loop(0, steps, lanes) as step:
                 square = []
                 for lane in range(lanes):
-                    k.prefetch(self.source.at(step * (1 + self.pairs), column + lanes + lane))
+                    kernel.prefetch(self.source.at(step * (1 + self.pairs), column + lanes + lane))
                     square.append(self.along(step, column + lane, lanes))
-                for lane, words in enumerate(k.transpose(square)):
-                    k.store(first + (step + lane) * self.panel_width, words)
+                for lane, words in enumerate(kernel.transpose(square)):
+                    kernel.store(first + (step + lane) * self.panel_width, words)

@@ -108,22 +108,29 @@ def _plan_packing(threads: Threads, tile: Tile, right: Layout) -> Any:
     return launching(_packing_kernel(tile, unit_axis), workers, numbers, 0, [result])
 
 
-def _share(k: Kernel, sharers: Value, size: Value, unit: int) -> tuple[Value, Value]:
+def _share(kernel: Kernel, sharers: Value, size: Value, unit: int) -> tuple[Value, Value]:
     """A worker's part of `range(size)`, which is all of it if there is one sharer."""
     units = (size + (unit - 1)) // unit
-    first, last = (n * units // sharers * unit for n in (k.first, k.last))
-    return k.select(sharers > 1, first, 0), k.minimum(last, size)
+    first, last = (n * units // sharers * unit for n in (kernel.first, kernel.last))
+    return kernel.select(sharers > 1, first, 0), kernel.minimum(last, size)
 
 
 @functools.cache
 def _packing_kernel(tile: Tile, unit_axis: int | None) -> Callable[..., None]:
-    k = Kernel(tile.target)
-    arguments, _, panels = Arguments(k), k.pointer("float"), k.pointer("float")
+    kernel = Kernel(tile.target)
+    arguments, _, panels = Arguments(kernel), kernel.pointer("float"), kernel.pointer("float")
     workers, depth, columns = (arguments.number() for _ in range(3))
     right = arguments.batch(torch.float32, unit_axis, rank=2).at()
-    first, last = _share(k, workers, columns, tile.columns)
-    pack(k, panels + first * depth, right.starting_at(0, first), depth, last - first, tile.columns)
-    return compile_kernel(k)
+    first, last = _share(kernel, workers, columns, tile.columns)
+    pack(
+        kernel,
+        panels + first * depth,
+        right.starting_at(0, first),
+        depth,
+        last - first,
+        tile.columns,
+    )
+    return compile_kernel(kernel)
 
 
 def _plan_product(
@@ -148,35 +155,37 @@ def _plan_product(
 
 @functools.cache
 def _product_kernel(tile: Tile, addends: int) -> Callable[..., None]:
-    k = Kernel(tile.target)
-    arguments, _ = Arguments(k), k.pointer("float")
+    kernel = Kernel(tile.target)
+    arguments, _ = Arguments(kernel), kernel.pointer("float")
     down, across, rows, columns, depth, block_rows = (arguments.number() for _ in range(6))
     *results, left = (arguments.batch(torch.float32, 1, rank=2).at() for _ in range(2 + addends))
-    panels, sums = k.pointer("float"), k.stack("float", tile.rows * tile.columns)
-    first_row, last_row = _share(k, down, rows, tile.rows)
-    first, last = _share(k, across, columns, tile.columns)
+    panels, sums = kernel.pointer("float"), kernel.stack("float", tile.rows * tile.columns)
+    first_row, last_row = _share(kernel, down, rows, tile.rows)
+    first, last = _share(kernel, across, columns, tile.columns)
     with (
-        k.loop(first_row, last_row, block_rows) as top,
-        k.loop(first, last, tile.columns) as column,
+        kernel.loop(first_row, last_row, block_rows) as top,
+        kernel.loop(first, last, tile.columns) as column,
     ):
-        panel, bottom = panels + column * depth, k.minimum(top + block_rows, last_row)
+        panel, bottom = panels + column * depth, kernel.minimum(top + block_rows, last_row)
         # Each strip fetches its part of the next panel, a little in every round.
         strips = (bottom - top + (tile.rows - 1)) // tile.rows
         pace = (strips + (tile.columns - 1)) // strips
-        with k.loop(top, bottom, tile.rows) as row:
-            height = k.minimum(bottom - row, tile.rows)
+        with kernel.loop(top, bottom, tile.rows) as row:
+            height = kernel.minimum(bottom - row, tile.rows)
             ahead = panel + (pace * ((row - top) // tile.rows) + tile.columns) * depth
-            with k.loop(0, depth, SUM_DEPTH) as done:
+            with kernel.loop(0, depth, SUM_DEPTH) as done:
 
                 def fetch(step: Value) -> None:
                     for line in range(parts(tile.columns, 2 * LINE_WORDS // 4)):
-                        k.prefetch(ahead + (done + step) * pace + line * LINE_WORDS, level=2)
+                        kernel.prefetch(ahead + (done + step) * pace + line * LINE_WORDS, level=2)
 
                 strip = tile.row_pointers(left.at(row, done), left.row_stride, height)
-                steps, start = k.minimum(depth - done, SUM_DEPTH), panel + done * tile.columns
-                part = tile.multiply(tile.zeros(k), strip, 1, start, tile.columns, steps, fetch)
+                steps, start = kernel.minimum(depth - done, SUM_DEPTH), panel + done * tile.columns
+                part = tile.multiply(
+                    tile.zeros(kernel), strip, 1, start, tile.columns, steps, fetch
+                )
                 tile.accumulate(sums, tile.columns, part, done > 0)
             places = [x.starting_at(row, column) for x in results]
-            width = k.minimum(last - column, tile.columns)
+            width = kernel.minimum(last - column, tile.columns)
             tile.finish(Matrix(sums, torch.float32, tile.columns), places, height, width)
-    return compile_kernel(k)
+    return compile_kernel(kernel)

@@ -38,54 +38,56 @@ def is_supported(dtype: torch.dtype) -> bool:
 
 def widen(stored: Value, dtype: torch.dtype) -> Value:
     """From memory's form to the registers'."""
-    f = stored.function
+    function = stored.function
     if dtype == torch.bfloat16:
-        return f.bitcast(f.cast("zext", stored, "i32") << 16, "float")
+        return function.bitcast(function.cast("zext", stored, "i32") << 16, "float")
     if dtype == torch.float16:
-        return f.cast("fpext", stored, "float")
+        return function.cast("fpext", stored, "float")
     return stored.differs(0) if dtype == torch.bool else stored
 
 
 def narrow(value: Value, dtype: torch.dtype, is_rounded: bool = False) -> Value:
     """From the registers' form to memory's."""
-    f = value.function
+    function = value.function
     if dtype == torch.bfloat16:
-        bits = f.bitcast(value if is_rounded else rounded(value, dtype), "i32")
-        return f.cast("trunc", bits.shifted_right(16), "i16")
+        bits = function.bitcast(value if is_rounded else rounded(value, dtype), "i32")
+        return function.cast("trunc", bits.shifted_right(16), "i16")
     if dtype == torch.float16:
-        return f.cast("fptrunc", value, "half")
-    return f.cast("zext", value, "i8") if dtype == torch.bool else value
+        return function.cast("fptrunc", value, "half")
+    return function.cast("zext", value, "i8") if dtype == torch.bool else value
 
 
 def rounded(value: Value, dtype: torch.dtype) -> Value:
     """The nearest value that `dtype` has, with ties going to the even one."""
-    f = value.function
+    function = value.function
     if dtype == torch.bfloat16:
-        bits = f.bitcast(value, "i32")
+        bits = function.bitcast(value, "i32")
         nearest = (bits + 0x7FFF + (bits.shifted_right(16) & 1)) & 0xFFFF0000
-        return f.bitcast(f.select(value.differs(value), 0x7FC00000, nearest), "float")
+        return function.bitcast(function.select(value.differs(value), 0x7FC00000, nearest), "float")
     return widen(narrow(value, dtype), dtype) if dtype == torch.float16 else value
 
 
 def convert(value: Value, source: torch.dtype, target: torch.dtype) -> Value:
-    f, element = value.function, IN_REGISTERS[target]
+    function, element = value.function, IN_REGISTERS[target]
     grows = BITS[element] > BITS[value.element]
     if target == torch.bool:
         return value.differs(0)
     if element == value.element:
         pass
     elif source.is_floating_point and target.is_floating_point:
-        value = f.cast("fpext" if grows else "fptrunc", value, element)
+        value = function.cast("fpext" if grows else "fptrunc", value, element)
     elif target.is_floating_point:
-        value = f.cast("uitofp" if source in _UNSIGNED else "sitofp", value, element)
+        value = function.cast("uitofp" if source in _UNSIGNED else "sitofp", value, element)
     elif source.is_floating_point:
         # As in C++, a value out of range gives an arbitrary integer, and does no other harm.
-        whole = f.cast("fptosi", value, "i64" if target in (torch.int64, torch.uint8) else "i32")
-        value = f.instruction(f"freeze {whole}", whole.element, whole.lanes)
-        value = value if value.element == element else f.cast("trunc", value, element)
+        whole = function.cast(
+            "fptosi", value, "i64" if target in (torch.int64, torch.uint8) else "i32"
+        )
+        value = function.instruction(f"freeze {whole}", whole.element, whole.lanes)
+        value = value if value.element == element else function.cast("trunc", value, element)
     else:
         extension = "zext" if source in _UNSIGNED else "sext"
-        value = f.cast(extension if grows else "trunc", value, element)
+        value = function.cast(extension if grows else "trunc", value, element)
     return rounded(value, target)
 
 
@@ -101,11 +103,11 @@ def _extreme(ordinary: str) -> Callable[[Value, Value], Value]:
     """Zeros of opposite sign tie, as they do in eager."""
 
     def choose(left: Value, right: Value) -> Value:
-        f = left.function
-        choice = getattr(f, ordinary)
+        function = left.function
+        choice = getattr(function, ordinary)
         if not right.text.startswith("%") and right.text.count("0x7ff8") == 0:
             return choice(right, left)  # against a constant, one instruction keeps the NaN
-        return f.select(left.differs(left), left, choice(left, right))
+        return function.select(left.differs(left), left, choice(left, right))
 
     return choose
 

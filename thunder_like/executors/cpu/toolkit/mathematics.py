@@ -37,33 +37,35 @@ _LARGEST_REDUCIBLE_ANGLE = 2e5
 def library(name: str, *operands: Value) -> Value:
     """A function of the C library, through the vector version in torch if there is one."""
     first = operands[0]
-    f, single = first.function, first.element == "float"
+    function, single = first.function, first.element == "float"
     scalar_name = name + "f" * single
     if first.lanes == 1:
-        return f.call(scalar_name, first.element, *operands)
+        return function.call(scalar_name, first.element, *operands)
     features = current_target().features
     width = 512 if "avx512f" in features else 256 if "avx2" in features else 128
     lanes = width // BITS[first.element]
     vector_name = f"Sleef_{name}{'f' if single else 'd'}{lanes}_u10"
     if torch_symbol(vector_name):
-        return _in_pieces(f, vector_name, lanes, operands)
-    result = f.variable(first)
-    with f.loop(0, first.lanes) as lane:
-        value = f.call(scalar_name, first.element, *(f.extract(x, lane) for x in operands))
-        result.set(f.insert(result.get(), value, lane))
+        return _in_pieces(function, vector_name, lanes, operands)
+    result = function.variable(first)
+    with function.loop(0, first.lanes) as lane:
+        value = function.call(
+            scalar_name, first.element, *(function.extract(x, lane) for x in operands)
+        )
+        result.set(function.insert(result.get(), value, lane))
     return result.get()
 
 
-def _in_pieces(f: Function, name: str, lanes: int, operands: Sequence[Value]) -> Value:
+def _in_pieces(function: Function, name: str, lanes: int, operands: Sequence[Value]) -> Value:
     total, pieces = operands[0].lanes, []
     for start in range(0, total, lanes):
         picks = [(start + lane) % total for lane in range(lanes)]
-        parts = [f.shuffle(operand, None, picks) for operand in operands]
-        pieces.append(f.call(name, parts[0].element, *parts, lanes=lanes))
+        parts = [function.shuffle(operand, None, picks) for operand in operands]
+        pieces.append(function.call(name, parts[0].element, *parts, lanes=lanes))
     while len(pieces) > 1:
         pairs = zip(pieces[::2], pieces[1::2], strict=True)
-        pieces = [f.shuffle(low, high, range(2 * low.lanes)) for low, high in pairs]
-    return f.shuffle(pieces[0], None, range(total))
+        pieces = [function.shuffle(low, high, range(2 * low.lanes)) for low, high in pairs]
+    return function.shuffle(pieces[0], None, range(total))
 
 
 def _single_precision(inline: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -88,11 +90,11 @@ def _clamped(x: Value, low: float, high: float) -> Value:
 
 def _split_exponential(x: Value) -> tuple[Value, Value]:
     """`n` and `q` such that exp(x) = 2^n (1 + q). Only the low bits of `n` count."""
-    f = x.function
-    rounded = f.fma(x, 1 / math.log(2), _ROUNDER)
+    function = x.function
+    rounded = function.fma(x, 1 / math.log(2), _ROUNDER)
     n = rounded - _ROUNDER
-    r = f.fma(n, -_LOG_2[1], f.fma(n, -_LOG_2[0], x))
-    return f.bitcast(rounded, "i32"), f.fma(r * r, _polynomial(r, _EXPM1), r)
+    r = function.fma(n, -_LOG_2[1], function.fma(n, -_LOG_2[0], x))
+    return function.bitcast(rounded, "i32"), function.fma(r * r, _polynomial(r, _EXPM1), r)
 
 
 def _power_of_two(n: Value) -> Value:
@@ -101,65 +103,71 @@ def _power_of_two(n: Value) -> Value:
 
 @_single_precision
 def exp(x: Value) -> Value:
-    f = x.function
+    function = x.function
     n, q = _split_exponential(_clamped(x, -104.0, 89.0))
     # Scaling in two steps reaches subnormal results and infinity. Some processors are slow to
     # underflow, so the zeros that masked attention is full of are made exactly.
     half = n >> 1
     scale = _power_of_two(half)
-    return f.fma(q, scale, scale) * f.select(x < -103.972, 0.0, _power_of_two(n - half))
+    return function.fma(q, scale, scale) * function.select(
+        x < -103.972, 0.0, _power_of_two(n - half)
+    )
 
 
 @_single_precision
 def expm1(x: Value) -> Value:
-    f = x.function
+    function = x.function
     n, q = _split_exponential(_clamped(x, -20.0, 89.0))
     half = _power_of_two(n - 1)
-    return f.select(f.intrinsic("fabs", x) < 1e-10, x, f.fma(q, half, half - 0.5) * 2.0)
+    return function.select(
+        function.intrinsic("fabs", x) < 1e-10, x, function.fma(q, half, half - 0.5) * 2.0
+    )
 
 
 @_single_precision
 def tanh(x: Value) -> Value:
-    f = x.function
-    size = f.minimum(10.0, f.intrinsic("fabs", x))
+    function = x.function
+    size = function.minimum(10.0, function.intrinsic("fabs", x))
     n, q = _split_exponential(size + size)
     scale = _power_of_two(n)
-    grown = f.fma(q, scale, scale - 1.0)
-    return f.intrinsic("copysign", grown / (grown + 2.0), x)
+    grown = function.fma(q, scale, scale - 1.0)
+    return function.intrinsic("copysign", grown / (grown + 2.0), x)
 
 
 def sigmoid(x: Value) -> Value:
     if x.element != "float":
         return 1.0 / (exp(-x) + 1.0)
-    f = x.function
+    function = x.function
     n, q = _split_exponential(_clamped(-x, -20.0, 89.0))
     half = _power_of_two(n - 1)
-    return 1.0 / f.fma(f.fma(q, half, half), 2.0, 1.0)
+    return 1.0 / function.fma(function.fma(q, half, half), 2.0, 1.0)
 
 
 @_single_precision
 def erf(x: Value) -> Value:
-    f = x.function
-    size, square = f.intrinsic("fabs", x), x * x
+    function = x.function
+    size, square = function.intrinsic("fabs", x), x * x
     ratio = size * _polynomial(square, _ERF) / _polynomial(square, _ERF_BELOW)
-    return f.intrinsic("copysign", f.select(size > _ERF_END, 1.0, f.minimum(1.0, ratio)), x)
+    return function.intrinsic(
+        "copysign", function.select(size > _ERF_END, 1.0, function.minimum(1.0, ratio)), x
+    )
 
 
 def _split_logarithm(x: Value) -> tuple[Value, Value]:
     """A whole number `e` and a small `m` such that log(x) = e log(2) + m, for positive `x`."""
-    f = x.function
+    function = x.function
     subnormal = x < 2.0**-126
-    bits = f.bitcast(f.select(subnormal, x * 2.0**24, x), "i32")
+    bits = function.bitcast(function.select(subnormal, x * 2.0**24, x), "i32")
     e = (bits - 0x3F3504F3) >> 23  # the bits of sqrt(1/2)
-    fraction = f.bitcast(bits - (e << 23), "float") - 1.0
-    m = f.fma(fraction * fraction, _polynomial(fraction, _LOG1P + _LOG1P_TAIL), fraction)
-    return f.cast("sitofp", f.select(subnormal, e - 24, e), "float"), m
+    fraction = function.bitcast(bits - (e << 23), "float") - 1.0
+    m = function.fma(fraction * fraction, _polynomial(fraction, _LOG1P + _LOG1P_TAIL), fraction)
+    return function.cast("sitofp", function.select(subnormal, e - 24, e), "float"), m
 
 
 def _within_domain(x: Value, logarithm: Value) -> Value:
-    f = x.function
-    below = f.select(x.equals(0.0), f.like(-math.inf, x), math.nan)
-    return f.select(x > 0.0, f.select(x < math.inf, logarithm, x), below)
+    function = x.function
+    below = function.select(x.equals(0.0), function.like(-math.inf, x), math.nan)
+    return function.select(x > 0.0, function.select(x < math.inf, logarithm, x), below)
 
 
 @_single_precision
@@ -176,9 +184,9 @@ def log2(x: Value) -> Value:
 
 @_single_precision
 def log1p(x: Value) -> Value:
-    f, total = x.function, x + 1.0
-    lost = f.select((total > 0.0) & (total < 2.0**24), (x - (total - 1.0)) / total, 0.0)
-    return f.select(total.equals(1.0), x, log(total) + lost)
+    function, total = x.function, x + 1.0
+    lost = function.select((total > 0.0) & (total < 2.0**24), (x - (total - 1.0)) / total, 0.0)
+    return function.select(total.equals(1.0), x, log(total) + lost)
 
 
 @_single_precision
@@ -192,19 +200,21 @@ def cos(x: Value) -> Value:
 
 
 def _sine(x: Value, quarter_turns: int, name: str) -> Value:
-    f = x.function
+    function = x.function
     if not current_target().has_fma:  # which is what makes the reduction exact
         return library(name, x)
-    rounded = f.fma(x, 2 / math.pi, _ROUNDER)
+    rounded = function.fma(x, 2 / math.pi, _ROUNDER)
     n, r = rounded - _ROUNDER, x
     for part in _HALF_PI:
-        r = f.fma(n, -part, r)
-    quadrant = f.bitcast(rounded, "i32") + quarter_turns
+        r = function.fma(n, -part, r)
+    quadrant = function.bitcast(rounded, "i32") + quarter_turns
     square = r * r
-    sine = f.fma(r * square, _polynomial(square, _SIN), r)
-    size = f.select((quadrant & 1).equals(0), sine, _polynomial(square, (1.0, *_COS)))
-    result = f.variable(f.bitcast(f.bitcast(size, "i32") ^ ((quadrant & 2) << 30), "float"))
-    huge = f.intrinsic("fabs", x) > _LARGEST_REDUCIBLE_ANGLE
-    with f.when(f.any(huge), is_rare=True):
-        result.set(f.select(huge, library(name, x), result.get()))
+    sine = function.fma(r * square, _polynomial(square, _SIN), r)
+    size = function.select((quadrant & 1).equals(0), sine, _polynomial(square, (1.0, *_COS)))
+    result = function.variable(
+        function.bitcast(function.bitcast(size, "i32") ^ ((quadrant & 2) << 30), "float")
+    )
+    huge = function.intrinsic("fabs", x) > _LARGEST_REDUCIBLE_ANGLE
+    with function.when(function.any(huge), is_rare=True):
+        result.set(function.select(huge, library(name, x), result.get()))
     return result.get()

@@ -57,17 +57,17 @@ class Batch:
 class Arguments:
     """Declares a `Table` of sizes and strides as a kernel's next argument, and reads it."""
 
-    def __init__(self, k: Kernel) -> None:
-        self._k, self._table, self._count = k, k.pointer("i64"), 0
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self._table, self._count = kernel, kernel.pointer("i64"), 0
 
     def number(self) -> Value:
         self._count += 1
-        with self._k.at_entry():
-            return self._k.load(self._table + (self._count - 1))
+        with self._kernel.at_entry():
+            return self._kernel.load(self._table + (self._count - 1))
 
     def batch(self, dtype: torch.dtype, unit_axis: int | None, rank: int = 3) -> Batch:
         """The next argument is a tensor, and the next numbers are its strides."""
-        pointer = self._k.pointer(elements.IN_MEMORY[dtype])
+        pointer = self._kernel.pointer(elements.IN_MEMORY[dtype])
         *outer, row, column = (self.number() for _ in range(rank))
         strides = 1 if unit_axis == 0 else row, 1 if unit_axis == 1 else column
         return Batch(Matrix(pointer, dtype, *strides), tuple(outer))
@@ -77,33 +77,36 @@ def is_unit(stride: Value | int) -> bool:
     return isinstance(stride, int) and stride == 1
 
 
-def along_row(k: Kernel, length: Value | int, body: Callable[[Value, int], None]) -> None:
+def along_row(kernel: Kernel, length: Value | int, body: Callable[[Value, int], None]) -> None:
     """Emit `body(start, lanes)` over a row, in vectors and then in scalars."""
-    lanes = k.target.lanes(4)
+    lanes = kernel.target.lanes(4)
     whole = length & -lanes
     for first, last, step in ((0, whole, lanes), (whole, length, 1)):
         if isinstance(length, Value) or first != last:
-            with k.loop(first, last, step) as start:
+            with kernel.loop(first, last, step) as start:
                 body(start, step)
 
 
 def transposing(
-    k: Kernel,
+    kernel: Kernel,
     source: Matrix,
     height: Value | int,
     width: Value | int,
     take: Callable[[Value, Value, Value], None],
 ) -> None:
     """Emit `take(column, row, values)` over a matrix, with values that run down from `row`."""
-    lanes = k.target.lanes(4)
-    whole_height, whole_width = k.index(height & -lanes), k.index(width & -lanes)
+    lanes = kernel.target.lanes(4)
+    whole_height, whole_width = kernel.index(height & -lanes), kernel.index(width & -lanes)
     if not any(isinstance(size, int) and size < lanes for size in (height, width)):
-        with k.loop(0, whole_height, lanes) as row, k.loop(0, whole_width, lanes) as column:
+        with (
+            kernel.loop(0, whole_height, lanes) as row,
+            kernel.loop(0, whole_width, lanes) as column,
+        ):
             square = [source.load(row + n, column, lanes) for n in range(lanes)]
-            for n, values in enumerate(k.transpose(square)):
+            for n, values in enumerate(kernel.transpose(square)):
                 take(column + n, row, values)
     with (
-        k.loop(k.select(whole_width < width, 0, whole_height), height) as row,
-        k.loop(k.select(row < whole_height, whole_width, 0), width) as column,
+        kernel.loop(kernel.select(whole_width < width, 0, whole_height), height) as row,
+        kernel.loop(kernel.select(row < whole_height, whole_width, 0), width) as column,
     ):
         take(column, row, source.load(row, column))

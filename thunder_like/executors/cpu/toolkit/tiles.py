@@ -47,8 +47,10 @@ class Tile:
         step = max(self.rows * self.vectors, _BUSY_SUMS, loads, fetching) + loads / 8
         return parts(rows, self.rows) * parts(columns, self.columns) * step / 2
 
-    def zeros(self, f: Function) -> Sums:
-        return [[f.constant(0, "float", self.lanes)] * self.vectors for _ in range(self.rows)]
+    def zeros(self, function: Function) -> Sums:
+        return [
+            [function.constant(0, "float", self.lanes)] * self.vectors for _ in range(self.rows)
+        ]
 
     def row_pointers(self, first: Value, stride: Value | int, count: Value) -> list[Value]:
         """Pointers to `count` rows. The last one stands in for those that a full tile would add."""
@@ -71,17 +73,19 @@ class Tile:
 
         `each_round(n)` is emitted once for every `UNROLL` steps, which suits prefetching.
         """
-        f = panel.function
-        running = [[f.variable(value) for value in row] for row in sums]
+        function = panel.function
+        running = [[function.variable(value) for value in row] for row in sums]
 
         def take_steps(start: Value, count: int) -> None:
             values = [[variable.get() for variable in row] for row in running]
             left = [row + start * row_step for row in rows]
             right = panel + start * panel_step
             for _ in range(count):
-                vectors = [f.load(right + n * self.lanes, self.lanes) for n in range(self.vectors)]
+                vectors = [
+                    function.load(right + n * self.lanes, self.lanes) for n in range(self.vectors)
+                ]
                 for row, pointer in zip(values, left, strict=True):
-                    word = f.splat(f.load(pointer), self.lanes)
+                    word = function.splat(function.load(pointer), self.lanes)
                     row[:] = map(self.multiply_add, [word] * len(row), vectors, row)
                 left, right = [pointer + row_step for pointer in left], right + panel_step
             for variables, row in zip(running, values, strict=True):
@@ -89,33 +93,37 @@ class Tile:
                     variable.set(value)
 
         unrolled = depth & -UNROLL
-        with f.loop(0, unrolled, UNROLL) as step:
+        with function.loop(0, unrolled, UNROLL) as step:
             if each_round:
                 each_round(step)
             take_steps(step, UNROLL)
         if isinstance(depth, Value) or depth % UNROLL:
-            with f.loop(unrolled, depth) as step:
+            with function.loop(unrolled, depth) as step:
                 take_steps(step, 1)
         return [[variable.get() for variable in row] for row in running]
 
     def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
-        f = total.function
+        function = total.function
         if not self.pairs:
-            return f.fma(left, right, total)
+            return function.fma(left, right, total)
         if multiplies_pairs(self.target):
             halves = f"<{2 * self.lanes} x bfloat>"
-            operands = [f.instruction(f"bitcast {x} to {halves}", halves) for x in (left, right)]
+            operands = [
+                function.instruction(f"bitcast {x} to {halves}", halves) for x in (left, right)
+            ]
             name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * self.lanes}"
-            return f.call(name, "float", total, *operands, lanes=self.lanes)
-        words = [f.bitcast(x, "i32") for x in (left, right)]
+            return function.call(name, "float", total, *operands, lanes=self.lanes)
+        words = [function.bitcast(x, "i32") for x in (left, right)]
         for half in ([word & -0x10000 for word in words], [word << 16 for word in words]):
-            total = f.fma(f.bitcast(half[0], "float"), f.bitcast(half[1], "float"), total)
+            total = function.fma(
+                function.bitcast(half[0], "float"), function.bitcast(half[1], "float"), total
+            )
         return total
 
     def load(self, pointer: Value, stride: Value | int) -> Sums:
-        f, starts = pointer.function, range(0, self.columns, self.lanes)
-        rows = [pointer + f.index(stride) * row for row in range(self.rows)]
-        return [[f.load(row + start, self.lanes) for start in starts] for row in rows]
+        function, starts = pointer.function, range(0, self.columns, self.lanes)
+        rows = [pointer + function.index(stride) * row for row in range(self.rows)]
+        return [[function.load(row + start, self.lanes) for start in starts] for row in rows]
 
     def store(self, pointer: Value, stride: Value | int, sums: Sums) -> None:
         for row in sums:
@@ -136,8 +144,8 @@ class Tile:
 
     def finish(self, sums: Matrix, results: list[Matrix], height: Value, width: Value) -> None:
         """Write rows of at most a tile's width to the first result, adding the others."""
-        k, (out, *addends) = sums.pointer.function, results
-        assert isinstance(k, Kernel)
+        kernel, (out, *addends) = sums.pointer.function, results
+        assert isinstance(kernel, Kernel)
 
         def finish(row: Value, column: Value | int, lanes: int) -> None:
             value = sums.load(row, column, lanes)
@@ -145,13 +153,13 @@ class Tile:
                 value += addend.load(row, column, lanes)
             out.store(row, column, value)
 
-        with k.when(width.equals(self.columns)) as otherwise:
-            with k.loop(0, height) as row:
+        with kernel.when(width.equals(self.columns)) as otherwise:
+            with kernel.loop(0, height) as row:
                 for column in range(0, self.columns, self.lanes):
                     finish(row, column, self.lanes)
             otherwise()
-            with k.loop(0, height) as row:
-                along_row(k, width, functools.partial(finish, row))
+            with kernel.loop(0, height) as row:
+                along_row(kernel, width, functools.partial(finish, row))
 
 
 def multiplies_pairs(target: Target) -> bool:
@@ -180,5 +188,7 @@ def has_matrix_unit(target: Target, dtype: torch.dtype) -> bool:
 
 def paired(low: Value, high: Value) -> Value:
     """Two vectors of bfloat16 bits as one of words: see Note [Words]."""
-    k = low.function
-    return k.bitcast(k.cast("zext", low, "i32") | k.cast("zext", high, "i32") << 16, "float")
+    kernel = low.function
+    return kernel.bitcast(
+        kernel.cast("zext", low, "i32") | kernel.cast("zext", high, "i32") << 16, "float"
+    )

@@ -45,7 +45,7 @@ class Backward(GroupWriter):
         )
 
     def write(self) -> Kernel:
-        k, sizes = self.k, self.sizes
+        kernel, sizes = self.kernel, self.sizes
         to_queries, to_keys, to_values, to_scores, gradients, queries, keys, values, *rest = (
             self.tensors
         )
@@ -56,9 +56,9 @@ class Backward(GroupWriter):
             batch, shared = task // shared_heads, task % shared_heads
             self.copy_head(keys.at(batch, shared), values.at(batch, shared))
             self.clear(self.to_keys, (sizes.keys + SLACK) * 2)
-            with k.loop(shared * sizes.sharers, (shared + 1) * sizes.sharers) as head:
+            with kernel.loop(shared * sizes.sharers, (shared + 1) * sizes.sharers) as head:
                 self.start_head(batch, head)
-                with k.loop(0, self.groups) as group:
+                with kernel.loop(0, self.groups) as group:
                     self.start_group(group)
                     following = (batch * sizes.heads + head) * self.groups + group + 1
                     top, next_head = (
@@ -86,7 +86,7 @@ class Backward(GroupWriter):
                 to_keys.at(batch, shared), self.to_keys, sizes.keys, lambda x: x * self.scale
             )
             self.copy_rows(to_values.at(batch, shared), self.to_values, sizes.keys, lambda x: x)
-        return k
+        return kernel
 
     def _group(
         self,
@@ -97,7 +97,7 @@ class Backward(GroupWriter):
         out: Matrix,
         statistics: Matrix,
     ) -> None:
-        k, features = self.k, self.variant.features
+        kernel, features = self.kernel, self.variant.features
         self.copy_rows(self.query_rows, queries, self.height, lambda x: x)
         self.copy_rows(self.gradient_rows, gradient, self.height, lambda x: x)
         self.read_group(self.queries, self.query_rows, features)
@@ -105,9 +105,9 @@ class Backward(GroupWriter):
         self.read_group(self.statistic_rows, statistics, self.variant.statistics)
         self._find_centres(out)
         self.clear(self.to_queries, features)
-        reach = k.select(self.wants_scores, self.sizes.keys, self.reach())
-        with k.loop(0, reach, _CHUNK) as start:
-            count = k.minimum(reach - start, _CHUNK)
+        reach = kernel.select(self.wants_scores, self.sizes.keys, self.reach())
+        with kernel.loop(0, reach, _CHUNK) as start:
+            count = kernel.minimum(reach - start, _CHUNK)
             self.multiply_to_scores(self.weights, self.keys, self.queries, start, count)
             self.hide(self.weights, start, count)
             self.multiply_to_scores(self.to_scores, self.values, self.gradient, start, count)
@@ -115,9 +115,9 @@ class Backward(GroupWriter):
             if self.variant.mask_dtype == torch.bool:
                 self.apply_mask(self.to_scores, start, count, 0)
             elif self.variant.mask_dtype and self.variant.statistics == 2:
-                with k.when(self.wants_scores):
+                with kernel.when(self.wants_scores):
                     result = to_scores.starting_at(0, start)
-                    transposing(k, self.to_scores, count, self.height, result.store)
+                    transposing(kernel, self.to_scores, count, self.height, result.store)
             self._add_to_keys(self.to_values, self.weights, self.gradient_rows, start, count)
             self._add_to_keys(self.to_keys, self.to_scores, self.query_rows, start, count)
             self.add_to_features(self.to_queries, self.keys, self.to_scores, start, count)
@@ -125,23 +125,26 @@ class Backward(GroupWriter):
 
     def _find_centres(self, out: Matrix) -> None:
         """A query's centre is the weighted mean of the gradient of its weights."""
-        k = self.k
+        kernel = self.kernel
         self.clear(self.centres, 1)
-        with k.loop(0, self.height) as row:
-            totals = {lanes: k.variable(k.constant(0, "float", lanes)) for lanes in (1, self.lanes)}
+        with kernel.loop(0, self.height) as row:
+            totals = {
+                lanes: kernel.variable(kernel.constant(0, "float", lanes))
+                for lanes in (1, self.lanes)
+            }
 
             def add(start: Value, lanes: int) -> None:
                 left, right = (x.load(row, start, lanes) for x in (self.gradient_rows, out))
-                totals[lanes].set(k.fma(left, right, totals[lanes].get()))
+                totals[lanes].set(kernel.fma(left, right, totals[lanes].get()))
 
-            along_row(k, self.variant.features, add)
-            centre = k.reduce(totals[self.lanes].get(), operator.add) + totals[1].get()
+            along_row(kernel, self.variant.features, add)
+            centre = kernel.reduce(totals[self.lanes].get(), operator.add) + totals[1].get()
             self.centres.store(0, row, self.inspected(centre))
 
     def _softmax_gradient(self, start: Value, count: Value) -> None:
-        k = self.k
+        kernel = self.kernel
         dropout = self.dropout() if self.variant.drops else None
-        with k.loop(0, count) as key:
+        with kernel.loop(0, count) as key:
             scores = self.vectors(self.weights, key)
             for row in range(self.variant.statistics):
                 scores = list(map(operator.sub, scores, self.vectors(self.statistic_rows, row)))
@@ -161,18 +164,18 @@ class Backward(GroupWriter):
         self, total: Matrix, scores: Matrix, rows: Matrix, start: Value, count: Value
     ) -> None:
         """`total += scores @ rows`."""
-        k, tile = self.k, self.feature_tile
+        kernel, tile = self.kernel, self.feature_tile
         with (
-            k.loop(0, count, tile.rows) as key,
-            k.loop(0, self.variant.features, tile.columns) as feature,
+            kernel.loop(0, count, tile.rows) as key,
+            kernel.loop(0, self.variant.features, tile.columns) as feature,
         ):
             first, panel = scores.at(key, 0), rows.at(0, feature)
             left = [first + n * self.width for n in range(tile.rows)]
             place = total.at(start + key, feature)
             for n in range(tile.rows):
                 for column in range(0, tile.columns, LINE_WORDS):
-                    k.prefetch(place + (n * total.row_stride + column))
-            sums = tile.multiply(tile.zeros(k), left, 1, panel, rows.row_stride, self.height)
+                    kernel.prefetch(place + (n * total.row_stride + column))
+            sums = tile.multiply(tile.zeros(kernel), left, 1, panel, rows.row_stride, self.height)
             tile.add_to(place, total.row_stride, sums)
 
 

@@ -34,32 +34,32 @@ class Decoding(Writer):
         return round_up(keys + SLACK, LINE_WORDS)
 
     def write(self) -> Kernel:
-        k, sizes = self.k, self.sizes
+        kernel, sizes = self.kernel, self.sizes
         outs, statistics, queries, keys, values = self.tensors
-        with self.tasks(sizes.batches * sizes.heads) as task, k.loop(0, sizes.queries) as row:
+        with self.tasks(sizes.batches * sizes.heads) as task, kernel.loop(0, sizes.queries) as row:
             batch, head = task // sizes.heads, task % sizes.heads
             out, found, query, mask = (
                 x.at(batch, head).starting_at(row, 0)
                 for x in (outs, statistics, queries, self.masks)
             )
-            self.reach = k.select(
-                sizes.is_causal.differs(0), k.minimum(row + 1, sizes.keys), sizes.keys
+            self.reach = kernel.select(
+                sizes.is_causal.differs(0), kernel.minimum(row + 1, sizes.keys), sizes.keys
             )
             self._score(query, keys.at(batch, head // sizes.sharers), mask)
             shift, divisor = self._softmax()
             for column, value in enumerate(self.statistics(shift, mathematics.log(divisor))):
                 found.store(0, column, value)
             self._sum(out, values.at(batch, head // sizes.sharers), 1 / divisor)
-        return k
+        return kernel
 
     def _score(self, query: Matrix, keys: Matrix, mask: Matrix) -> None:
-        k, scores = self.k, self.scores
+        kernel, scores = self.kernel, self.scores
         parts = [query.load(0, start, lanes) for start, lanes in self.pieces]
-        with k.loop(0, self.reach) as key:
-            totals = {lanes: k.constant(0, "float", lanes) for _, lanes in self.pieces}
+        with kernel.loop(0, self.reach) as key:
+            totals = {lanes: kernel.constant(0, "float", lanes) for _, lanes in self.pieces}
             for part, value in zip(parts, self._row(keys, key, self.pieces), strict=True):
-                totals[part.lanes] = k.fma(part, value, totals[part.lanes])
-            first, *rest = (k.reduce(total, operator.add) for total in totals.values())
+                totals[part.lanes] = kernel.fma(part, value, totals[part.lanes])
+            first, *rest = (kernel.reduce(total, operator.add) for total in totals.values())
             scores.store(0, key, sum(rest, first) * self.scale)
         if self.variant.mask_dtype:
 
@@ -67,38 +67,38 @@ class Decoding(Writer):
                 plain, change = (x.load(0, key, lanes) for x in (scores, mask))
                 scores.store(0, key, self.masked(plain, change, self.fill))
 
-            along_row(k, self.reach, apply)
-        scores.store(0, self.reach, k.constant(-math.inf, "float", self.lanes))
+            along_row(kernel, self.reach, apply)
+        scores.store(0, self.reach, kernel.constant(-math.inf, "float", self.lanes))
 
     def _softmax(self) -> tuple[Value, Value]:
         """Leave the division for later."""
-        k, scores, lanes = self.k, self.scores, self.lanes
-        largest = k.variable(k.constant(-math.inf, "float", lanes))
-        with k.loop(0, self.reach, lanes) as key:
-            largest.set(k.maximum(scores.load(0, key, lanes), largest.get()))
-        shift = k.reduce(largest.get(), k.maximum)
-        shift = k.select(shift.equals(-math.inf), 0, shift)
-        total = k.variable(k.constant(0, "float", lanes))
-        with k.loop(0, self.reach, lanes) as key:
+        kernel, scores, lanes = self.kernel, self.scores, self.lanes
+        largest = kernel.variable(kernel.constant(-math.inf, "float", lanes))
+        with kernel.loop(0, self.reach, lanes) as key:
+            largest.set(kernel.maximum(scores.load(0, key, lanes), largest.get()))
+        shift = kernel.reduce(largest.get(), kernel.maximum)
+        shift = kernel.select(shift.equals(-math.inf), 0, shift)
+        total = kernel.variable(kernel.constant(0, "float", lanes))
+        with kernel.loop(0, self.reach, lanes) as key:
             weights = exponential(scores.load(0, key, lanes) - shift)
             total.set(total.get() + weights)
             scores.store(0, key, weights)
-        return shift, self.divisor(k.reduce(total.get(), operator.add))
+        return shift, self.divisor(kernel.reduce(total.get(), operator.add))
 
     def _sum(self, out: Matrix, values: Matrix, factor: Value) -> None:
-        k = self.k
+        kernel = self.kernel
         for first in range(0, len(self.pieces), _VECTORS_TOGETHER):
             pieces = self.pieces[first : first + _VECTORS_TOGETHER]
-            totals = [k.variable(k.constant(0, "float", lanes)) for _, lanes in pieces]
-            with k.loop(0, self.reach) as key:
+            totals = [kernel.variable(kernel.constant(0, "float", lanes)) for _, lanes in pieces]
+            with kernel.loop(0, self.reach) as key:
                 weight = self.scores.load(0, key)
                 for total, value in zip(totals, self._row(values, key, pieces), strict=True):
-                    total.set(k.fma(weight, value, total.get()))
+                    total.set(kernel.fma(weight, value, total.get()))
             for (start, _), total in zip(pieces, totals, strict=True):
                 out.store(0, start, total.get() * factor)
 
     def _row(self, head: Matrix, key: Value, pieces: list[tuple[int, int]]) -> list[Value]:
         for start, _ in pieces:
             if start * head.dtype.itemsize % 64 == 0:
-                self.k.prefetch(head.at(key + _ROWS_AHEAD, start))
+                self.kernel.prefetch(head.at(key + _ROWS_AHEAD, start))
         return [head.load(key, start, lanes) for start, lanes in pieces]

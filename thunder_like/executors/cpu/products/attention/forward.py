@@ -32,13 +32,13 @@ class Forward(GroupWriter):
         return shared_words(variant, queries, keys) + own
 
     def write(self) -> Kernel:
-        k, sizes, groups = self.k, self.sizes, self.groups
+        kernel, sizes, groups = self.kernel, self.sizes, self.groups
         outs, statistics, queries, keys, values = self.tensors
-        copied = k.variable(-1)
+        copied = kernel.variable(-1)
         with self.tasks(sizes.batches * sizes.heads * groups) as task:
             batch, head = task // groups // sizes.heads, task // groups % sizes.heads
             shared = task // groups // sizes.sharers
-            with k.when(shared.differs(copied.get())):
+            with kernel.when(shared.differs(copied.get())):
                 copied.set(shared)
                 self.copy_head(*(x.at(batch, head // sizes.sharers) for x in (keys, values)))
             self.start_head(batch, head)
@@ -57,24 +57,26 @@ class Forward(GroupWriter):
             self._group(
                 *(x.at(batch, head).starting_at(self.top, 0) for x in (outs, statistics, queries))
             )
-        return k
+        return kernel
 
     def _group_of(self, task: Value) -> Value:
         """Early and late groups alternate, so that a part of a causal head is a fair share."""
         turn = task % self.groups
-        return self.k.select((turn & 1).equals(0), turn >> 1, self.groups - 1 - (turn >> 1))
+        return self.kernel.select((turn & 1).equals(0), turn >> 1, self.groups - 1 - (turn >> 1))
 
     def _group(self, out: Matrix, statistics: Matrix, queries: Matrix) -> None:
-        k, features, vectors = self.k, self.variant.features, self.tile.vectors
+        kernel, features, vectors = self.kernel, self.variant.features, self.tile.vectors
         self.read_group(self.queries, queries, features)
         self.clear(self.out, features)
         self.largest = [
-            k.variable(k.constant(-math.inf, "float", self.lanes)) for _ in range(vectors)
+            kernel.variable(kernel.constant(-math.inf, "float", self.lanes)) for _ in range(vectors)
         ]
-        self.totals = [k.variable(k.constant(0, "float", self.lanes)) for _ in range(vectors)]
+        self.totals = [
+            kernel.variable(kernel.constant(0, "float", self.lanes)) for _ in range(vectors)
+        ]
         reach = self.reach()
-        with k.loop(0, reach, _CHUNK) as start:
-            count = k.minimum(reach - start, _CHUNK)
+        with kernel.loop(0, reach, _CHUNK) as start:
+            count = kernel.minimum(reach - start, _CHUNK)
             self.multiply_to_scores(self.scores, self.keys, self.queries, start, count)
             self.hide(self.scores, start, count)
             self._exponentiate(start, count, self._shift(start, count))
@@ -90,13 +92,15 @@ class Forward(GroupWriter):
 
     def _shift(self, start: Value, count: Value) -> list[Value]:
         """Find the largest scores so far, and scale down what was summed under smaller ones."""
-        k, earlier = self.k, [largest.get() for largest in self.largest]
-        with k.loop(0, count, 2) as key:
-            pairs = (self.vectors(self.scores, n) for n in (key, k.minimum(key + 1, count - 1)))
+        kernel, earlier = self.kernel, [largest.get() for largest in self.largest]
+        with kernel.loop(0, count, 2) as key:
+            pairs = (
+                self.vectors(self.scores, n) for n in (key, kernel.minimum(key + 1, count - 1))
+            )
             for largest, *scores in zip(self.largest, *pairs, strict=True):
-                largest.set(k.maximum(k.maximum(*scores), largest.get()))
+                largest.set(kernel.maximum(kernel.maximum(*scores), largest.get()))
         shifts = [_finite(largest.get()) for largest in self.largest]
-        with k.when(start > 0):
+        with kernel.when(start > 0):
             factors = [exponential(old - new) for old, new in zip(earlier, shifts, strict=True)]
             for total, factor in zip(self.totals, factors, strict=True):
                 total.set(total.get() * factor)
@@ -104,11 +108,11 @@ class Forward(GroupWriter):
         return shifts
 
     def _exponentiate(self, start: Value, count: Value, shifts: list[Value]) -> None:
-        k = self.k
+        kernel = self.kernel
         dropout = self.dropout() if self.variant.drops else None
         # Summing each chunk on its own keeps long rows accurate.
-        sums = [k.variable(k.constant(0, "float", self.lanes)) for _ in shifts]
-        with k.loop(0, count) as key:
+        sums = [kernel.variable(kernel.constant(0, "float", self.lanes)) for _ in shifts]
+        with kernel.loop(0, count) as key:
             scores = self.vectors(self.scores, key)
             weights = [exponential(x - shift) for x, shift in zip(scores, shifts, strict=True)]
             for total, weight in zip(sums, weights, strict=True):
@@ -120,7 +124,7 @@ class Forward(GroupWriter):
             total.set(total.get() + part.get())
 
     def _scale_out(self, factors: list[Value]) -> None:
-        with self.k.loop(0, self.variant.features) as feature:
+        with self.kernel.loop(0, self.variant.features) as feature:
             scaled = list(map(Value.__mul__, self.vectors(self.out, feature), factors))
             self.store_vectors(self.out, feature, scaled)
 

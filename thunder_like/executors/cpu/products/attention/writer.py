@@ -83,25 +83,27 @@ class Writer:
     """
 
     def __init__(self, variant: Variant, dtypes: list[torch.dtype]) -> None:
-        k = self.k = Kernel(variant.target)
-        k.hides_counters = True
+        kernel = self.kernel = Kernel(variant.target)
+        kernel.hides_counters = True
         self.variant, self.tile, self.lanes = variant, variant.tile, variant.target.lanes(4)
         self.width = self.tile.columns
-        arguments = Arguments(k)
+        arguments = Arguments(kernel)
         self.sizes = Sizes(*(arguments.number() for _ in Sizes._fields))
-        self.free = k.pointer("float") + k.first * self.sizes.scratch_words
+        self.free = kernel.pointer("float") + kernel.first * self.sizes.scratch_words
         self.tensors = [arguments.batch(dtype, 1, rank=4) for dtype in dtypes]
         self.masks = arguments.batch(variant.mask_dtype or torch.float32, 1, rank=4)
-        self.seed = k.pointer("i32")
-        self.scale, self.fill, self.chance = (k.cast("fptrunc", k.real(), "float") for _ in "abc")
+        self.seed = kernel.pointer("i32")
+        self.scale, self.fill, self.chance = (
+            kernel.cast("fptrunc", kernel.real(), "float") for _ in "abc"
+        )
 
     def buffer(self, rows: Value | int, columns: int) -> Matrix:
         start, self.free = self.free, self.free + columns * rows
         return Matrix(start, torch.float32, columns)
 
     def tasks(self, count: Value) -> contextlib.AbstractContextManager[Value]:
-        k, workers = self.k, self.sizes.workers
-        return k.loop(k.first * count // workers, k.last * count // workers)
+        kernel, workers = self.kernel, self.sizes.workers
+        return kernel.loop(kernel.first * count // workers, kernel.last * count // workers)
 
     def head(self, tensor: Batch, number: Value, sharers: Value | int = 1) -> Matrix:
         """By the number of a head of queries, counted through all batches."""
@@ -109,11 +111,11 @@ class Writer:
 
     def masked(self, scores: Value, mask: Value, fill: Value | int) -> Value:
         if self.variant.mask_dtype == torch.bool:
-            return self.k.select(mask.differs(0), fill, scores)
+            return self.kernel.select(mask.differs(0), fill, scores)
         return scores + mask
 
     def divisor(self, total: Value) -> Value:
-        return self.k.select(total.equals(0) & self.sizes.is_safe.differs(0), 1, total)
+        return self.kernel.select(total.equals(0) & self.sizes.is_safe.differs(0), 1, total)
 
     def statistics(self, shift: Value, logarithm: Value) -> list[Value]:
         return [shift, logarithm] if self.variant.statistics == 2 else [shift + logarithm]
@@ -124,38 +126,38 @@ class GroupWriter(Writer):
 
     def __init__(self, variant: Variant, dtypes: list[torch.dtype]) -> None:
         super().__init__(variant, dtypes)
-        k = self.k
+        kernel = self.kernel
         self.groups = (self.sizes.queries + (self.width - 1)) // self.width
         self.keys, self.values = self.head_buffer(), self.head_buffer()
         # For each group: how many keys the mask leaves alone, and its reach.
         self.survey = self.buffer(self.groups, LINE_WORDS).pointer.pointing_to("i64")
-        self.surveyed = k.variable(k.constant(0, "ptr"))
-        self.poison = k.variable(k.constant(0, "i32", self.lanes))
+        self.surveyed = kernel.variable(kernel.constant(0, "ptr"))
+        self.poison = kernel.variable(kernel.constant(0, "i32", self.lanes))
 
     def head_buffer(self) -> Matrix:
         return self.buffer(self.sizes.keys + SLACK, self.variant.row_words)
 
     def clear(self, buffer: Matrix, rows: Value | int) -> None:
-        with self.k.loop(0, buffer.row_stride * rows, self.lanes) as start:
-            buffer.store(0, start, self.k.constant(0, "float", self.lanes))
+        with self.kernel.loop(0, buffer.row_stride * rows, self.lanes) as start:
+            buffer.store(0, start, self.kernel.constant(0, "float", self.lanes))
 
     def copy_rows(
         self, to: Matrix, source: Matrix, count: Value, change: Callable[[Value], Value]
     ) -> None:
-        k, features = self.k, self.variant.features
-        with k.loop(0, count) as row:
+        kernel, features = self.kernel, self.variant.features
+        with kernel.loop(0, count) as row:
 
             def copy(start: Value, lanes: int) -> None:
                 if lanes > 1:
-                    k.prefetch(source.at(row + _ROWS_AHEAD, start))
+                    kernel.prefetch(source.at(row + _ROWS_AHEAD, start))
                 to.store(row, start, change(source.load(row, start, lanes)))
 
-            along_row(k, features, copy)
+            along_row(kernel, features, copy)
 
     def inspected(self, value: Value) -> Value:
         """Note whether it is finite: see Note [The reach of a group]."""
         if self.variant.mask_dtype:
-            self.poison.set(self.poison.get() | self.k.bitcast(value * 0, "i32"))
+            self.poison.set(self.poison.get() | self.kernel.bitcast(value * 0, "i32"))
         return value
 
     def copy_head(self, keys: Matrix, values: Matrix) -> None:
@@ -168,72 +170,78 @@ class GroupWriter(Writer):
             self.clear(buffer.starting_at(count, 0), self.tile.rows)
 
     def start_head(self, batch: Value, head: Value) -> None:
-        k, sizes = self.k, self.sizes
+        kernel, sizes = self.kernel, self.sizes
         self.first_query = (batch * sizes.heads + head) * sizes.queries
         self.mask = self.masks.at(batch, head)
         if self.variant.mask_dtype:
-            with k.when(self.mask.pointer.differs(self.surveyed.get())):
+            with kernel.when(self.mask.pointer.differs(self.surveyed.get())):
                 self.surveyed.set(self.mask.pointer)
-                with k.loop(0, self.groups) as group:
+                with kernel.loop(0, self.groups) as group:
                     self._survey(group)
 
     def _survey(self, group: Value) -> None:
-        k, sizes, lanes = self.k, self.sizes, self.lanes
-        plain, reach = k.variable(sizes.keys & -lanes), k.variable(1)
+        kernel, sizes, lanes = self.kernel, self.sizes, self.lanes
+        plain, reach = kernel.variable(sizes.keys & -lanes), kernel.variable(1)
 
         def added(row: Value, key: Value | int, lanes: int) -> Value:
             return self.masked(
-                k.constant(0, "float", lanes), self.mask.load(row, key, lanes), self.fill
+                kernel.constant(0, "float", lanes), self.mask.load(row, key, lanes), self.fill
             )
 
         top = group * self.width
-        with k.loop(top, k.minimum(top + self.width, sizes.queries)) as row:
-            with k.loop(0, plain.get(), lanes) as key:
-                touched = k.any(self.mask.load(row, key, lanes).differs(0))
-                plain.set(k.select(touched, k.minimum(plain.get(), key), plain.get()))
-            limit = k.select(added(row, 0, 1) > _VISIBLE, k.constant(_HIDDEN, "float"), -math.inf)
-            end = k.variable(sizes.keys)
-            with k.repeat() as leave_if:
+        with kernel.loop(top, kernel.minimum(top + self.width, sizes.queries)) as row:
+            with kernel.loop(0, plain.get(), lanes) as key:
+                touched = kernel.any(self.mask.load(row, key, lanes).differs(0))
+                plain.set(kernel.select(touched, kernel.minimum(plain.get(), key), plain.get()))
+            limit = kernel.select(
+                added(row, 0, 1) > _VISIBLE, kernel.constant(_HIDDEN, "float"), -math.inf
+            )
+            end = kernel.variable(sizes.keys)
+            with kernel.repeat() as leave_if:
                 start = end.get() - lanes
                 leave_if((start < 0) | (end.get() <= reach.get()))
-                leave_if(k.any(k.compare("ugt", added(row, start, lanes), limit)))
+                leave_if(kernel.any(kernel.compare("ugt", added(row, start, lanes), limit)))
                 end.set(start)
-            reach.set(k.maximum(reach.get(), end.get()))
-        k.store(self.survey + group * 2, plain.get())
-        k.store(self.survey + group * 2 + 1, reach.get())
+            reach.set(kernel.maximum(reach.get(), end.get()))
+        kernel.store(self.survey + group * 2, plain.get())
+        kernel.store(self.survey + group * 2 + 1, reach.get())
 
     def start_group(self, group: Value) -> None:
         self.group, self.top = group, group * self.width
-        self.height = self.k.minimum(self.sizes.queries - self.top, self.width)
+        self.height = self.kernel.minimum(self.sizes.queries - self.top, self.width)
 
     def expect(self, *matrices: Matrix) -> None:
         """Rows that will be wanted soon. Each tile fetches one, so that no time is lost waiting."""
-        self.expected, self.fetched = matrices, self.k.variable(0)
+        self.expected, self.fetched = matrices, self.kernel.variable(0)
 
     def fetch_row(self) -> None:
-        k, row = self.k, self.fetched.get()
-        with k.when(row < self.width):
+        kernel, row = self.kernel, self.fetched.get()
+        with kernel.when(row < self.width):
             self.fetched.set(row + 1)
             for matrix in self.expected:
                 for start in range(0, self.variant.features, 64 // matrix.dtype.itemsize):
-                    k.prefetch(matrix.at(row, start), level=2)
+                    kernel.prefetch(matrix.at(row, start), level=2)
 
     def reach(self) -> Value:
-        k, sizes = self.k, self.sizes
+        kernel, sizes = self.kernel, self.sizes
         reach = sizes.keys
         if self.variant.mask_dtype:
-            is_finite = k.bitcast(k.reduce(self.poison.get(), operator.or_), "float").equals(0)
-            reach = k.select(is_finite, k.load(self.survey + self.group * 2 + 1), reach)
-        return k.select(sizes.is_causal.differs(0), k.minimum(reach, self.top + self.height), reach)
+            is_finite = kernel.bitcast(
+                kernel.reduce(self.poison.get(), operator.or_), "float"
+            ).equals(0)
+            reach = kernel.select(is_finite, kernel.load(self.survey + self.group * 2 + 1), reach)
+        return kernel.select(
+            sizes.is_causal.differs(0), kernel.minimum(reach, self.top + self.height), reach
+        )
 
     def read_group(self, buffer: Matrix, source: Matrix, columns: int) -> None:
         """Each query's row becomes a lane. Lanes without a query are zero."""
-        with self.k.when(self.height < self.width):
+        with self.kernel.when(self.height < self.width):
             self.clear(buffer, columns)
-        transposing(self.k, source, self.height, columns, buffer.store)
+        transposing(self.kernel, source, self.height, columns, buffer.store)
 
     def write_group(self, result: Matrix, buffer: Matrix, rows: Value | int) -> None:
-        transposing(self.k, buffer, rows, self.height, result.store)
+        transposing(self.kernel, buffer, rows, self.height, result.store)
 
     def vectors(self, buffer: Matrix, row: Value | int) -> list[Value]:
         return [buffer.load(row, start, self.lanes) for start in range(0, self.width, self.lanes)]
@@ -245,20 +253,20 @@ class GroupWriter(Writer):
     def multiply_to_scores(
         self, scores: Matrix, head: Matrix, group: Matrix, start: Value, count: Value
     ) -> None:
-        k, tile = self.k, self.tile
-        with k.loop(0, count, tile.rows) as key:
+        kernel, tile = self.kernel, self.tile
+        with kernel.loop(0, count, tile.rows) as key:
             self.fetch_row()
             first = head.at(start + key, 0)
             rows = [first + n * head.row_stride for n in range(tile.rows)]
             depth = self.variant.features
-            sums = tile.multiply(tile.zeros(k), rows, 1, group.pointer, self.width, depth)
+            sums = tile.multiply(tile.zeros(kernel), rows, 1, group.pointer, self.width, depth)
             tile.store(scores.at(key, 0), self.width, sums)
 
     def add_to_features(
         self, total: Matrix, head: Matrix, scores: Matrix, start: Value, count: Value
     ) -> None:
         """`total += head.T @ scores`, in tiles of two heights that share out the features."""
-        k, features = self.k, self.variant.features
+        kernel, features = self.kernel, self.variant.features
         low, taller = divmod(features, parts(features, self.tile.rows))
         for height, first, last in (
             (low + 1, 0, taller * (low + 1)),
@@ -267,56 +275,62 @@ class GroupWriter(Writer):
             if first == last:
                 continue
             tile = Tile(self.tile.target, height, self.tile.vectors)
-            with k.loop(first, last, height) as feature:
+            with kernel.loop(first, last, height) as feature:
                 self.fetch_row()
                 corner, place = head.at(start, feature), total.at(feature, 0)
                 rows = [corner + n for n in range(height)]
                 sums = tile.multiply(
-                    tile.zeros(k), rows, head.row_stride, scores.pointer, self.width, count
+                    tile.zeros(kernel), rows, head.row_stride, scores.pointer, self.width, count
                 )
                 tile.add_to(place, self.width, sums)
 
     def apply_mask(self, scores: Matrix, start: Value, count: Value, fill: Value | int) -> None:
-        k = self.k
-        skipped = k.maximum(k.load(self.survey + self.group * 2) - start, 0)
+        kernel = self.kernel
+        skipped = kernel.maximum(kernel.load(self.survey + self.group * 2) - start, 0)
         part = scores.starting_at(skipped, 0)
 
         def apply(key: Value, query: Value, mask: Value) -> None:
             part.store(key, query, self.masked(part.load(key, query, mask.lanes), mask, fill))
 
-        with k.when(skipped < count):
+        with kernel.when(skipped < count):
             mask = self.mask.starting_at(self.top, start + skipped)
-            transposing(k, mask, self.height, count - skipped, apply)
+            transposing(kernel, mask, self.height, count - skipped, apply)
 
     def hide(self, scores: Matrix, start: Value, count: Value) -> None:
-        k = self.k
+        kernel = self.kernel
         if self.variant.mask_dtype:
             self.apply_mask(scores, start, count, self.fill)
-        first = k.select(self.sizes.is_causal.differs(0), k.maximum(self.top + 1 - start, 0), count)
-        with k.loop(first, count) as key:
+        first = kernel.select(
+            self.sizes.is_causal.differs(0), kernel.maximum(self.top + 1 - start, 0), count
+        )
+        with kernel.loop(first, count) as key:
             later = start + key - self.top
             values = [
-                k.select(k.first_lanes(later - n * self.lanes, self.lanes), -math.inf, value)
+                kernel.select(
+                    kernel.first_lanes(later - n * self.lanes, self.lanes), -math.inf, value
+                )
                 for n, value in enumerate(self.vectors(scores, key))
             ]
             self.store_vectors(scores, key, values)
 
     def dropout(self) -> Callable[[Value], list[Value]]:
         """A function from a key to the factors of its weights: see Note [Masks from a seed]."""
-        k = self.k
+        kernel = self.kernel
         first, keys = (
-            k.cast("trunc", x, "i32") for x in (self.first_query + self.top, self.sizes.keys)
+            kernel.cast("trunc", x, "i32") for x in (self.first_query + self.top, self.sizes.keys)
         )
         counters = [
-            (k.constant(range(start, start + self.lanes), "i32") + first) * keys
+            (kernel.constant(range(start, start + self.lanes), "i32") + first) * keys
             for start in range(0, self.width, self.lanes)
         ]
-        seed = [k.splat(k.load(self.seed + n), self.lanes) for n in range(2)]
-        limit = k.cast("fptosi", k.intrinsic("ceil", self.chance * 2**random.UNIFORM_BITS), "i32")
+        seed = [kernel.splat(kernel.load(self.seed + n), self.lanes) for n in range(2)]
+        limit = kernel.cast(
+            "fptosi", kernel.intrinsic("ceil", self.chance * 2**random.UNIFORM_BITS), "i32"
+        )
         factor = 1 / self.chance
         return lambda key: [
-            k.select(
-                random.uniform(counter + k.cast("trunc", key, "i32"), *seed) < limit, factor, 0
+            kernel.select(
+                random.uniform(counter + kernel.cast("trunc", key, "i32"), *seed) < limit, factor, 0
             )
             for counter in counters
         ]
@@ -335,12 +349,12 @@ _POWER_OF_TWO = (0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.001326
 
 def exponential(x: Value) -> Value:
     """For arguments that cannot overflow, in half the general function's time."""
-    f, (c1, c2, c3, c4, c5) = x.function, _POWER_OF_TWO
-    x = f.maximum(-88, x)  # from here on the exponent's bits are zero
-    biased = f.fma(x, math.log2(math.e), _ROUNDER)
-    rest = f.fma(x, math.log2(math.e), _ROUNDER - biased)
+    function, (c1, c2, c3, c4, c5) = x.function, _POWER_OF_TWO
+    x = function.maximum(-88, x)  # from here on the exponent's bits are zero
+    biased = function.fma(x, math.log2(math.e), _ROUNDER)
+    rest = function.fma(x, math.log2(math.e), _ROUNDER - biased)
     square = rest * rest
-    upper = f.fma(f.fma(rest, c5, c4), square, f.fma(rest, c3, c2))
-    return f.fma(upper, square, f.fma(rest, c1, 1)) * f.bitcast(
-        f.bitcast(biased, "i32") << 23, "float"
+    upper = function.fma(function.fma(rest, c5, c4), square, function.fma(rest, c3, c2))
+    return function.fma(upper, square, function.fma(rest, c1, 1)) * function.bitcast(
+        function.bitcast(biased, "i32") << 23, "float"
     )
