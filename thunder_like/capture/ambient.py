@@ -20,7 +20,8 @@ from thunder_like import torch_internals
 from thunder_like.capture import polyfills
 from thunder_like.capture.guards import Guards, Source, Stability
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, natively
-from thunder_like.capture.pure import NotPlain, Unbuildable, plain
+from thunder_like.capture.pure import plain
+from thunder_like.capture.stops import NotPlain, Unbuildable
 from thunder_like.capture.values import instance_dict, is_constant, is_tensor, type_of
 from thunder_like.interpreter import NULL, Raised
 from thunder_like.ir import Unsupported
@@ -169,7 +170,7 @@ def _warn(
     category = plain(tracer, category or UserWarning)
     if others or type_of(message) is not str or ask(tracer, _may_raise, category):
         return DECLINED
-    frames = [frame for frame in tracer.frames if frame.globals is not vars(polyfills)]
+    frames = [frame for frame in tracer.frames if id(frame.globals) not in polyfills.NAMESPACES]
     if not frames:
         return DECLINED
     frame = frames[-min(max(plain(tracer, stacklevel), 1), len(frames))]

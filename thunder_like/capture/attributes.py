@@ -9,29 +9,26 @@ import types
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from thunder_like.capture import polyfills, tensor_methods
+from thunder_like.capture import tensor_methods
+from thunder_like.capture.classes import IMMUTABLE_FLAG
 from thunder_like.capture.guards import Source
-from thunder_like.capture.handlers import (
-    DECLINED,
-    Failed,
-    handles,
-    handles_each,
-    natively,
-    substitute,
-)
+from thunder_like.capture.handlers import DECLINED, handles, handles_each, natively, substitute
 from thunder_like.capture.outside import Known
-from thunder_like.capture.pure import Unbuildable, plain
+from thunder_like.capture.polyfills import protocols
+from thunder_like.capture.pure import plain
+from thunder_like.capture.stops import Failed, Unbuildable
 from thunder_like.capture.values import (
     Varying,
     is_constant,
     is_instance,
     is_set,
+    is_symbolic,
     is_tensor,
     native_base,
     type_of,
 )
 from thunder_like.interpreter import NULL, Frame, Generator, Raised, semantics
-from thunder_like.ir import NumberProxy, Unsupported
+from thunder_like.ir import Unsupported
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer
@@ -72,7 +69,7 @@ def finish(tracer: Tracer, found: Any) -> Any:
 
 def _or_else(found: Any, otherwise: Pending) -> Any:
     if type(found) is Pending:
-        return Pending(polyfills.unless_absent, (*found, *otherwise))
+        return Pending(protocols.unless_absent, (*found, *otherwise))
     return otherwise if found is NULL else found
 
 
@@ -208,7 +205,7 @@ def _read_field(tracer: Tracer, descriptor: Any, value: Any) -> Any:
         return _dict_of(tracer, value)
     if is_tensor(value):
         return tensor_methods.read_property(tracer, value, name)
-    if type(value) is Varying or issubclass(type(value), NumberProxy):
+    if is_symbolic(value):
         value = plain(tracer, value)
     known = tracer.outside.find(value)
     if known is not None and (known, descriptor) in tracer.field_writes:
@@ -246,7 +243,7 @@ def get_attribute(tracer: Tracer, value: Any, name: Any, *default: Any) -> Any:
     if found is NULL:
         return default[0]
     return finish(
-        tracer, _or_else(found, Pending(polyfills.identity, default)) if default else found
+        tracer, _or_else(found, Pending(protocols.identity, default)) if default else found
     )
 
 
@@ -254,7 +251,7 @@ def get_attribute(tracer: Tracer, value: Any, name: Any, *default: Any) -> Any:
 def _has_attribute(tracer: Tracer, value: Any, name: Any) -> Any:
     found = _find(tracer, value, _name(tracer, name))
     if type(found) is Pending:
-        return tracer.call(polyfills.has_attribute, (value, name), {})
+        return tracer.call(protocols.has_attribute, (value, name), {})
     return found is not NULL
 
 
@@ -306,15 +303,15 @@ def _take_apart(tracer: Tracer, method: Any, value: Any, protocol: Any = 2) -> A
     if has_slots or native_base(kind) not in (object, dict, list, tuple):
         return DECLINED
     if method is object.__getstate__:
-        return tracer.call(polyfills.state_of, (value,), {})
+        return tracer.call(protocols.state_of, (value,), {})
     if lookup(kind, "__reduce__") is not object.__reduce__:
         return call_special(tracer, value, "__reduce__")
     if protocol < 2 or lookup(kind, "__getnewargs_ex__") is not NULL:
         return DECLINED
-    return tracer.call(polyfills.reduce_object, (value,), {})
+    return tracer.call(protocols.reduce_object, (value,), {})
 
 
-substitute(functools.cached_property.__get__, polyfills.read_cached)
+substitute(functools.cached_property.__get__, protocols.read_cached)
 
 
 @handles(super)
@@ -349,10 +346,10 @@ def _set_plainly(tracer: Tracer, value: Any, name: Any, item: Any = NULL) -> Fra
                 raise Raised(
                     AttributeError(f"property '{name}' of '{kind.__name__}' has no setter")
                 )
-            return tracer.call(polyfills.discarding, (function, *args), {})
-        return tracer.call(polyfills.discarding, (setter, found, *args), {})
+            return tracer.call(protocols.discarding, (function, *args), {})
+        return tracer.call(protocols.discarding, (setter, found, *args), {})
     elif issubclass(kind, type):
-        if item is NULL or name.startswith("__") or value.__flags__ & 1 << 8:
+        if item is NULL or name.startswith("__") or value.__flags__ & IMMUTABLE_FLAG:
             raise Unsupported(f"the class {value.__name__} is changed")
         tracer.classes.writes[value, name] = item
     elif not _has_dict(value):

@@ -15,9 +15,10 @@ import torch
 import torch.utils.checkpoint
 
 from thunder_like import torch_internals
-from thunder_like.capture import polyfills
 from thunder_like.capture.attributes import get_attribute
-from thunder_like.capture.handlers import Earlier, handles
+from thunder_like.capture.handlers import handles
+from thunder_like.capture.polyfills import torch_parts
+from thunder_like.capture.stops import Earlier
 from thunder_like.capture.tensor_methods import read_property
 from thunder_like.capture.torch_calls import call_torch
 from thunder_like.capture.values import is_instance, is_singleton, is_tensor
@@ -47,12 +48,12 @@ def as_a_whole(tracer: Tracer, what: str) -> Iterator[None]:
 def finish_call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
     depth = len(tracer.frames)
     call = function, tuple(args), kwargs or {}
-    tracer.frames.append(tracer.call(polyfills.call_or_give_up, call, {}))
+    tracer.frames.append(tracer.call(torch_parts.call_or_give_up, call, {}))
     tracer.run(depth)
     return tracer.frames[-1].stack.pop()
 
 
-@handles(polyfills.give_up)
+@handles(torch_parts.give_up)
 def _give_up(tracer: Tracer, error: BaseException) -> None:
     raise Unsupported(f"it raises {type(error).__name__}")
 
@@ -136,7 +137,7 @@ def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
             raise Unsupported("it is given keyword arguments")
         needs = tuple([_needs_gradient(tracer, argument) for argument in args])
         inputs = tuple(proxy_of(tracer, x) for x, need in zip(args, needs, strict=True) if need)
-        context = polyfills.FunctionContext(needs)
+        context = torch_parts.FunctionContext(needs)
         with _switched_off(tracer, (torch_internals.set_grad_enabled,)):
             result = _forward(tracer, kind, context, args)
         results = tracer.sequences.items(result) if type(result) is tuple else [result]

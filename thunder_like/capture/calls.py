@@ -16,7 +16,9 @@ from thunder_like.capture import ambient, polyfills
 from thunder_like.capture.attributes import call_special, field, get_attribute
 from thunder_like.capture.handlers import DECLINED, HANDLERS, handles, handles_each, natively
 from thunder_like.capture.libraries import runs_natively
-from thunder_like.capture.pure import NotPlain, call_pure, is_pure, plain
+from thunder_like.capture.polyfills import protocols
+from thunder_like.capture.pure import call_pure, is_pure, plain
+from thunder_like.capture.stops import NotPlain
 from thunder_like.capture.torch_calls import call_torch, is_torch_operation
 from thunder_like.capture.values import DESCRIPTOR_TYPES, is_singleton, type_of
 from thunder_like.interpreter import (
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer
 
 # Our own helpers never change, so they leave no guards.
-OWN_NAMESPACES = {id(vars(module)) for module in (polyfills, semantics, machine)}
+OWN_NAMESPACES = polyfills.NAMESPACES | {id(vars(module)) for module in (semantics, machine)}
 _HEAP_TYPE_FLAG = 1 << 9
 # The built-in types whose instances `rebuilding` can make, or leave to a break.
 _CONSTRUCTIBLE = (
@@ -160,13 +162,13 @@ def _instantiate(tracer: Tracer, kind: type, /, *args: Any, **kwargs: Any) -> An
     allocator = lookup(kind, "__new__")
     if type(allocator) is types.BuiltinFunctionType and allocator is not tuple.__new__:
         _require_constructible(allocator.__self__)
-        is_inherited = lookup(kind, "__init__") is lookup(_native_base(kind), "__init__")
+        is_inherited = lookup(kind, "__init__") is lookup(_first_built_in(kind), "__init__")
         if is_inherited and issubclass(kind, BaseException):
             return natively(kind, *args, **kwargs)
-    return tracer.call(polyfills.construct, (kind, *args), kwargs)
+    return tracer.call(protocols.construct, (kind, *args), kwargs)
 
 
-def _native_base(kind: type) -> type:
+def _first_built_in(kind: type) -> type:
     return next(base for base in kind.__mro__ if not base.__flags__ & _HEAP_TYPE_FLAG)
 
 
@@ -275,7 +277,7 @@ def _handled_exception(tracer: Tracer, function: Any) -> Any:
 @handles_each(functools.partial, types.MethodType, staticmethod, classmethod)
 def _wrap_callable(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kind is functools.partial and args and type(args[0]) is functools.partial:
-        args = (polyfills.forward_call, *args)  # or the two would be merged, unguarded
+        args = (protocols.forward_call, *args)  # or the two would be merged, unguarded
     return natively(kind, *args, **kwargs)
 
 
@@ -315,7 +317,7 @@ def _use_getter(tracer: Tracer, method: Any, getter: Any, value: Any) -> Any:
         keys = tracer.outside.load(keys, known.reaching(f"{known.name}.__reduce__()[1]", ".keys"))
     is_attribute = method.__objclass__ is operator.attrgetter
     return tracer.call(
-        polyfills.get_attributes if is_attribute else polyfills.get_items, (keys, value), {}
+        protocols.get_attributes if is_attribute else protocols.get_items, (keys, value), {}
     )
 
 

@@ -10,7 +10,7 @@ from thunder_like.capture.values import is_constant
 from thunder_like.interpreter import NULL
 from thunder_like.interpreter.semantics import class_attribute
 
-_IMMUTABLE_FLAG = 1 << 8
+IMMUTABLE_FLAG = 1 << 8
 _VERSION_TAG_OFFSET = 48 * ctypes.sizeof(ctypes.c_void_p)
 
 
@@ -89,7 +89,7 @@ class Classes:
     def _guarded(self, kind: type, name: str) -> Any:
         found, guards = class_attribute(kind, name), self._outside.guards
         is_code = found is NULL or callable(found) or hasattr(type(found), "__get__")
-        if not kind.__flags__ & _IMMUTABLE_FLAG:
+        if not kind.__flags__ & IMMUTABLE_FLAG:
             if not (is_code or found is None):
                 expression = f"class_attribute({guards.constant(kind)}, {name!r})"
                 source = Source(expression, f"{kind.__name__}.{name}", Stability.IN_LIBRARY)

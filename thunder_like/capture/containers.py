@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_like.capture import polyfills, sequences
+from thunder_like.capture import sequences
 from thunder_like.capture.dictionaries import MAPPING_ITERATORS, MAPPINGS, VIEWS
 from thunder_like.capture.handlers import (
     DECLINED,
@@ -21,7 +21,9 @@ from thunder_like.capture.handlers import (
     natively,
     substitute,
 )
-from thunder_like.capture.pure import NotPlain, call_pure, computed, plain
+from thunder_like.capture.polyfills import iterators, protocols
+from thunder_like.capture.pure import call_pure, computed, plain
+from thunder_like.capture.stops import NotPlain
 from thunder_like.capture.values import (
     Varying,
     View,
@@ -42,13 +44,13 @@ _SETS = (set, frozenset)
 _SEQUENCE_ITERATORS = methods(sequences.BASES, "__iter__")
 
 _POLYFILLS: dict[Any, Any] = {
-    enumerate: polyfills.enumerate_, zip: polyfills.zip_, map: polyfills.map_,
-    filter: polyfills.filter_, any: polyfills.any_, all: polyfills.all_, sorted: polyfills.sorted_,
-    functools.reduce: polyfills.reduce, list.sort: polyfills.sort, list.remove: polyfills.remove,
-    vars(itertools.chain)["from_iterable"]: polyfills.chain_from,
+    enumerate: iterators.enumerate_, zip: iterators.zip_, map: iterators.map_,
+    filter: iterators.filter_, any: iterators.any_, all: iterators.all_, sorted: iterators.sorted_,
+    functools.reduce: iterators.reduce, list.sort: iterators.sort, list.remove: iterators.remove,
+    vars(itertools.chain)["from_iterable"]: iterators.chain_from,
     # These have polyfills of the same name.
-    **{kind: vars(polyfills)[name] for name, kind in vars(itertools).items()
-       if isinstance(kind, type) and name in vars(polyfills) and name[0] != "_"},
+    **{kind: vars(iterators)[name] for name, kind in vars(itertools).items()
+       if isinstance(kind, type) and name in vars(iterators) and name[0] != "_"},
 }  # fmt: skip
 for _function, _polyfill in _POLYFILLS.items():
     substitute(_function, _polyfill)
@@ -81,7 +83,7 @@ def _takes_items(position: int, *functions: Any) -> Any:
             items = ready_items(tracer, args[position])
             if items is None:
                 later = functools.partial(function, **kwargs) if kwargs else function
-                return tracer.call(polyfills.collecting, (later, position, args), {})
+                return tracer.call(protocols.collecting, (later, position, args), {})
             return handler(
                 tracer, function, *args[:position], items, *args[position + 1 :], **kwargs
             )
@@ -150,7 +152,7 @@ def _call_unpacked(tracer: Tracer, first: Any, second: Any, args: Any, kwargs: A
     function, kwargs = second if first is NULL else first, {} if kwargs is NULL else kwargs
     items = ready_items(tracer, args)
     if items is None or type(kwargs) is not dict:
-        return tracer.call(polyfills.call_with_copies, (function, args, kwargs), {})
+        return tracer.call(protocols.call_with_copies, (function, args, kwargs), {})
     keywords = dict(tracer.mappings.items(kwargs))
     if not all(type(key) is str for key in keywords):
         raise Raised(TypeError("keywords must be strings"))
@@ -163,7 +165,7 @@ def _fold(tracer: Tracer, function: Any, items: list[Any], start: Any = NULL) ->
     if is_constant((start, *items)) or is_instance(start, str | bytes):
         return natively(function, items, start=start)
     step = operator.add if function is sum else operator.mul
-    return tracer.call(polyfills.reduce, (step, items, start), {})
+    return tracer.call(iterators.reduce, (step, items, start), {})
 
 
 @_takes_items(1, str.join)
@@ -220,7 +222,7 @@ def _rearrange(tracer: Tracer, method: Any, sequence: Any, *args: Any) -> Any:
 def _place(tracer: Tracer, method: Any, sequence: Any, *args: Any) -> Any:
     indices, item = [_index(tracer, argument) for argument in args[:-1]], args[-1]
     if indices and type(indices[0]) is slice and (item := ready_items(tracer, item)) is None:
-        return tracer.call(polyfills.collecting, (method, 2, (sequence, *args)), {})
+        return tracer.call(protocols.collecting, (method, 2, (sequence, *args)), {})
     return natively(method, tracer.sequences.contents(sequence, changing=True), *indices, item)
 
 
@@ -267,8 +269,8 @@ def _search(tracer: Tracer, method: Any, sequence: Any, *args: Any) -> Any:
     except NotPlain:
         if len(args) != 1:
             raise
-    searches = {"__contains__": polyfills.contains, "index": polyfills.index_of}
-    return tracer.call(searches.get(name, polyfills.count_of), (items, *args), {})
+    searches = {"__contains__": iterators.contains, "index": iterators.index_of}
+    return tracer.call(searches.get(name, iterators.count_of), (items, *args), {})
 
 
 @handles_each(*methods((list, tuple), "__eq__ __ne__"))
@@ -276,7 +278,7 @@ def _equal(tracer: Tracer, method: Any, left: Any, right: Any) -> Any:
     if not is_instance(right, method.__objclass__):
         return NotImplemented
     operands = tracer.sequences.items(left), tracer.sequences.items(right)
-    return tracer.call(polyfills.sequences_equal, (*operands, method.__name__ == "__eq__"), {})
+    return tracer.call(iterators.sequences_equal, (*operands, method.__name__ == "__eq__"), {})
 
 
 @handles(*_SEQUENCE_ITERATORS)
@@ -284,13 +286,13 @@ def _iterate(tracer: Tracer, sequence: Any) -> Any:
     base = sequences.base_of(sequence)
     if base in _SETS:
         arguments = sequence, base, tracer.sequences.items(sequence), "keys"
-        return tracer.call(polyfills.iterate_mapping, arguments, {})
-    return tracer.call(polyfills.iterate_sequence, (sequence, base), {})
+        return tracer.call(iterators.iterate_mapping, arguments, {})
+    return tracer.call(iterators.iterate_sequence, (sequence, base), {})
 
 
 @handles(range.__iter__)
 def _iterate_range(tracer: Tracer, numbers: range) -> Any:
-    return tracer.call(polyfills.iterate_range, (numbers.start, numbers.stop, numbers.step), {})
+    return tracer.call(iterators.iterate_range, (numbers.start, numbers.stop, numbers.step), {})
 
 
 @handles(*methods((list, deque, *MAPPINGS, *VIEWS), "__reversed__"))
@@ -298,7 +300,7 @@ def _iterate_backwards(tracer: Tracer, container: Any) -> Any:
     items = container if type(container) is list else ready_items(tracer, container)
     if items is None:
         return DECLINED
-    return tracer.call(polyfills.iterate_backwards, (items, tracer.sequences.length(items)), {})
+    return tracer.call(iterators.iterate_backwards, (items, tracer.sequences.length(items)), {})
 
 
 # Sets
@@ -332,7 +334,7 @@ def _set_algebra(tracer: Tracer, method: Any, members: Any, *others: Any) -> Any
         if name.startswith("__") and method.__objclass__ in _SETS and not is_instance(other, _SETS):
             return NotImplemented
         if (items := ready_items(tracer, other)) is None:
-            return tracer.call(polyfills.collecting, (method, position, (members, *others)), {})
+            return tracer.call(protocols.collecting, (method, position, (members, *others)), {})
         operands.append(set(map(tracer.mappings.key, items)))
     if type(members) is View:
         keys = set(map(tracer.mappings.key, ready_items(tracer, members) or ()))

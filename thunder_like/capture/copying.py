@@ -8,9 +8,15 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 from thunder_like.capture.handlers import handles
-from thunder_like.capture.values import SymbolicSize, Varying, is_constant, is_singleton, type_of
+from thunder_like.capture.values import (
+    SymbolicSize,
+    is_constant,
+    is_singleton,
+    is_symbolic,
+    type_of,
+)
 from thunder_like.interpreter import NULL
-from thunder_like.ir import NumberProxy, Unsupported
+from thunder_like.ir import Unsupported
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer
@@ -30,9 +36,7 @@ def _deep_copy(tracer: Tracer, value: Any, memo: Any = None) -> Any:
 
 def _copy(tracer: Tracer, value: Any, copies: dict[int, Any]) -> Any:
     kind = type(value)
-    is_immutable = kind in (Varying, SymbolicSize, types.FunctionType) or issubclass(
-        kind, NumberProxy
-    )
+    is_immutable = kind in (SymbolicSize, types.FunctionType) or is_symbolic(value)
     if is_immutable or is_constant(value) or (is_singleton(value) and kind is not types.ModuleType):
         return value
     if id(value) in copies:

@@ -7,9 +7,10 @@ import types
 from collections import OrderedDict, defaultdict
 from typing import TYPE_CHECKING, Any
 
-from thunder_like.capture import mappings, polyfills
+from thunder_like.capture import mappings
 from thunder_like.capture.attributes import call_special
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, methods, substitute
+from thunder_like.capture.polyfills import iterators, protocols, updates
 from thunder_like.capture.values import View, is_instance
 from thunder_like.interpreter import NULL, Raised, semantics
 
@@ -22,15 +23,15 @@ _PARTS = ("keys", "values", "items")
 VIEWS = tuple(type(getattr(kind(), part)()) for kind in (dict, OrderedDict) for part in _PARTS)
 
 _POLYFILLS: dict[Any, Any] = {
-    dict.__init__: polyfills.update,
-    OrderedDict.__init__: polyfills.update_ordered,
-    OrderedDict.update: polyfills.update_ordered,
-    OrderedDict.copy: polyfills.copy_ordered,
-    defaultdict.__init__: polyfills.initialize_defaultdict,
-    defaultdict.__missing__: polyfills.fill_missing,
-    vars(collections)["_count_elements"]: polyfills.count_elements,
-    **dict.fromkeys(methods(MAPPINGS, "fromkeys"), polyfills.from_keys),
-    **dict.fromkeys(methods((dict, OrderedDict), "__ior__"), polyfills.merge_into),
+    dict.__init__: updates.update,
+    OrderedDict.__init__: updates.update_ordered,
+    OrderedDict.update: updates.update_ordered,
+    OrderedDict.copy: updates.copy_ordered,
+    defaultdict.__init__: updates.initialize_defaultdict,
+    defaultdict.__missing__: updates.fill_missing,
+    vars(collections)["_count_elements"]: updates.count_elements,
+    **dict.fromkeys(methods(MAPPINGS, "fromkeys"), updates.from_keys),
+    **dict.fromkeys(methods((dict, OrderedDict), "__ior__"), updates.merge_into),
 }
 for _function, _polyfill in _POLYFILLS.items():
     substitute(_function, _polyfill)
@@ -123,8 +124,8 @@ def _update(tracer: Tracer, function: Any, /, *args: Any, **more: Any) -> Any:
     target, *sources = ({}, *args) if function is dict else args
     if len(sources) > 1 or any(type(source) is not dict for source in sources):
         if function is dict:
-            return tracer.call(polyfills.construct, (dict, *args), more)
-        return tracer.call(polyfills.update, args, more) if function is dict.update else DECLINED
+            return tracer.call(protocols.construct, (dict, *args), more)
+        return tracer.call(updates.update, args, more) if function is dict.update else DECLINED
     for key, value in (*(tracer.mappings.items(*sources) if sources else ()), *more.items()):
         if function is semantics.merge_keywords and tracer.mappings.contains(target, key):
             raise Raised(TypeError(f"got multiple values for keyword argument '{key}'"))
@@ -144,7 +145,7 @@ def _iterate_mapping(tracer: Tracer, source: Any) -> Any:
         return DECLINED
     mapping, part = (source.mapping, source.part) if type(source) is View else (source, "keys")
     arguments = mapping, mappings.base_of(mapping), tracer.mappings.keys(mapping), part
-    return tracer.call(polyfills.iterate_mapping, arguments, {})
+    return tracer.call(iterators.iterate_mapping, arguments, {})
 
 
 @handles(*methods(VIEWS, "__len__"))
@@ -156,14 +157,14 @@ def _count_view(tracer: Tracer, view: Any) -> Any:
 def _is_in_view(tracer: Tracer, view: Any, item: Any) -> Any:
     if type(view) is View and view.part == "keys":
         return tracer.mappings.contains(view.mapping, item)
-    return tracer.call(polyfills.contains, (view, item), {})
+    return tracer.call(iterators.contains, (view, item), {})
 
 
 @handles(*methods((dict, OrderedDict), "__or__"))
 def _merge(tracer: Tracer, mapping: Any, other: Any) -> Any:
     if not is_instance(other, dict):
         return NotImplemented
-    return tracer.call(polyfills.merged, (mappings.base_of(mapping), mapping, other), {})
+    return tracer.call(updates.merged, (mappings.base_of(mapping), mapping, other), {})
 
 
 @handles(OrderedDict.move_to_end)
@@ -185,4 +186,4 @@ def _equal(tracer: Tracer, method: Any, left: Any, right: Any) -> Any:
     if (list(first) != list(second)) if is_ordered else (first.keys() != second.keys()):
         return not is_equality
     values = list(first.values()), [second[key] for key in first]
-    return tracer.call(polyfills.sequences_equal, (*values, is_equality), {})
+    return tracer.call(iterators.sequences_equal, (*values, is_equality), {})

@@ -20,18 +20,6 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 HANDLERS: dict[int, tuple[Any, Callable[..., Any]]] = {}
 
 
-class Failed(Unsupported):
-    """A call failed while it was traced. Only running it natively shows whose fault that is."""
-
-
-class Earlier(Exception):
-    """The segment must end at this step. See Note [Breaking earlier]."""
-
-    def __init__(self, step: int, reason: str, failed: bool = False) -> None:
-        super().__init__(reason)
-        self.step, self.failed = step, failed
-
-
 def handles(*functions: Any) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         HANDLERS.update({id(function): (function, handler) for function in functions})

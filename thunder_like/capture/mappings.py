@@ -11,18 +11,25 @@ from typing import Any
 
 import torch
 
+from thunder_like import torch_internals
 from thunder_like.capture.classes import Classes
 from thunder_like.capture.guards import Source
 from thunder_like.capture.outside import Known, Outside
 from thunder_like.capture.sequences import Sequences, load_length, load_members
-from thunder_like.capture.values import SymbolicSize, Varying, is_constant, is_singleton
+from thunder_like.capture.values import (
+    SymbolicSize,
+    Varying,
+    is_constant,
+    is_singleton,
+    is_symbolic,
+)
 from thunder_like.interpreter import NULL, Raised
 from thunder_like.ir import NumberProxy, Unsupported
 from thunder_like.ir.numbers import specialize
 from thunder_like.ir.printing import tuple_text
 
 # Their contents are a module's attributes, as far as paths are concerned.
-_MODULE_TABLES = ("._modules", "._parameters", "._buffers")
+_MODULE_TABLES = tuple(f".{name}" for name in torch_internals.MODULE_TABLES)
 _PLAIN = (dict, collections.OrderedDict)
 
 
@@ -44,7 +51,7 @@ class Overlay:
 
     def changes(self) -> list[tuple[Any, Any]]:
         """The writes, without those that later ones make pointless."""
-        if any(_is_symbolic(key) for key, _ in self.writes):
+        if any(is_symbolic(key) for key, _ in self.writes):
             return self.writes  # any two keys could turn out to be equal
         removed: dict[Any, Any] = {}
         final: dict[Any, Any] = {}
@@ -55,10 +62,6 @@ class Overlay:
             else:
                 final[key] = value
         return [*removed.items(), *final.items()]
-
-
-def _is_symbolic(key: Any) -> bool:
-    return type(key) is Varying or issubclass(type(key), NumberProxy)
 
 
 class Mappings:
@@ -130,7 +133,7 @@ class Mappings:
         overlay = self._overlay(mapping)
         if overlay is not None:
             overlay.known.is_changed = True
-            overlay.writes.append((key if _is_symbolic(key) else self.key(key), value))
+            overlay.writes.append((key if is_symbolic(key) else self.key(key), value))
         elif value is NULL:
             base_of(mapping).__delitem__(mapping, self.key(key))
         else:
@@ -185,7 +188,7 @@ class Mappings:
     @staticmethod
     def _symbolic_key(overlay: Overlay, key: Any) -> Varying | None:
         """A loop over the keys can close only if the lookup is left to run time."""
-        if overlay.writes or not _is_symbolic(key):
+        if overlay.writes or not is_symbolic(key):
             return None
         return key if type(key) is Varying else Varying(f"({key.text})", key.hint)
 

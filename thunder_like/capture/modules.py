@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.capture import ambient, polyfills
+from thunder_like.capture import ambient
 from thunder_like.capture.attributes import get_attribute
 from thunder_like.capture.handlers import DECLINED, handles
+from thunder_like.capture.polyfills import protocols
 from thunder_like.interpreter import Frame
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def _call_module(tracer: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> A
     tracer.guards.forbid(" or ".join(conditions), f"{known.source.path} now has a hook")
     forward = get_attribute(tracer, module, "forward")
     if type(forward) is Frame:
-        return tracer.call(polyfills.call_forward, (module, args, kwargs), {})
+        return tracer.call(protocols.call_forward, (module, args, kwargs), {})
     return tracer.call(forward, args, kwargs)
 
 
@@ -52,13 +53,11 @@ def _get_member(tracer: Tracer, module: Any, name: Any) -> Any:
     if known is None or type(name) is not str:
         return DECLINED
     tables = {key: namespace.get(key) for key in torch_internals.MODULE_TABLES}
+    has_written = tracer.mappings.has_written
     for key, table in tables.items():
-        is_changed = tracer.mappings.has_written(namespace, key) or tracer.mappings.has_written(
-            table
-        )
-        if type(table) is not dict or is_changed:
+        if type(table) is not dict or has_written(namespace, key) or has_written(table):
             return DECLINED
-        if name in table and not any(map(tracer.mappings.has_written, tables.values())):
+        if name in table and not any(map(has_written, tables.values())):
             source = known.reaching(f"{known.name}[{key!r}][{name!r}]", f".{name}")
             return tracer.outside.load(table[name], source)
     return DECLINED

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from thunder_like.capture import polyfills
 from thunder_like.capture.attributes import call_special
 from thunder_like.capture.containers import ready_items
 from thunder_like.capture.guards import Source
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, methods, natively
-from thunder_like.capture.pure import NotPlain, call_pure, computed, plain
+from thunder_like.capture.polyfills import iterators, protocols
+from thunder_like.capture.pure import call_pure, computed, plain
+from thunder_like.capture.stops import NotPlain
 from thunder_like.capture.torch_calls import call_torch, is_operand
 from thunder_like.capture.values import (
     Varying,
@@ -149,7 +150,7 @@ def _attempt(tracer: Tracer, attempts: list[Any], left: Any, right: Any, symbol:
         if result is not NotImplemented:
             return result
         del attempts[0]
-    return tracer.call(polyfills.first_implemented, (attempts, left, right, symbol), {})
+    return tracer.call(protocols.first_implemented, (attempts, left, right, symbol), {})
 
 
 @handles(object.__eq__)
@@ -159,7 +160,7 @@ def _objects_equal(tracer: Tracer, left: Any, right: Any) -> Any:
 
 @handles(object.__ne__)
 def _objects_unequal(tracer: Tracer, left: Any, right: Any) -> Any:
-    return tracer.call(polyfills.not_equal, (left, right), {})
+    return tracer.call(protocols.not_equal, (left, right), {})
 
 
 @handles(*methods(object, "__lt__ __le__ __gt__ __ge__"))
@@ -195,18 +196,18 @@ def _truth(tracer: Tracer, value: Any = False) -> Any:
         return call_pure(tracer, bool, (value,), {})
     method = tracer.classes.lookup(type_of(value), "__bool__")
     if type(method) is types.FunctionType and not is_tensor(value):
-        return tracer.call(polyfills.then, (polyfills.require_bool, method, value), {})
+        return tracer.call(protocols.then, (protocols.require_bool, method, value), {})
     if method is not NULL:
         return call_special(tracer, value, "__bool__")
     method = tracer.classes.lookup(type_of(value), "__len__")
     if type(method) is types.WrapperDescriptorType:
         return bool(call_special(tracer, value, "__len__"))
-    return method is NULL or tracer.call(polyfills.then, (bool, len, value), {})
+    return method is NULL or tracer.call(protocols.then, (bool, len, value), {})
 
 
 @handles(operator.not_)
 def _not(tracer: Tracer, value: Any) -> Any:
-    return tracer.call(polyfills.then, (functools.partial(operator.is_, False), bool, value), {})
+    return tracer.call(protocols.then, (functools.partial(operator.is_, False), bool, value), {})
 
 
 @handles_each(*_UNARY)
@@ -256,7 +257,7 @@ def _extreme(tracer: Tracer, function: Any, *args: Any, **options: Any) -> Any:
         )
     iterable = (ready_items(tracer, args[0]) or args[0]) if len(args) == 1 else args
     return tracer.call(
-        polyfills.extreme, (operator.lt if smallest else operator.gt, iterable), options
+        iterators.extreme, (operator.lt if smallest else operator.gt, iterable), options
     )
 
 
@@ -337,15 +338,15 @@ def _change_item(tracer: Tracer, function: Any, container: Any, *args: Any) -> A
 def _contains(tracer: Tracer, container: Any, item: Any) -> Any:
     method = tracer.classes.lookup(type_of(container), "__contains__")
     if method is NULL:
-        return tracer.call(polyfills.contains, (container, item), {})
+        return tracer.call(iterators.contains, (container, item), {})
     if type(method) is types.FunctionType:
-        return tracer.call(polyfills.then, (bool, method, container, item), {})
+        return tracer.call(protocols.then, (bool, method, container, item), {})
     return call_special(tracer, container, "__contains__", item)
 
 
-@handles(polyfills.sorting_order)
+@handles(iterators.sorting_order)
 def _sorting_order(tracer: Tracer, *args: Any) -> Any:
-    return natively(polyfills.sorting_order, *plain(tracer, args, comparing=True))
+    return natively(iterators.sorting_order, *plain(tracer, args, comparing=True))
 
 
 @handles(semantics.reraised)
@@ -359,18 +360,18 @@ def _reraised(tracer: Tracer, error: Any) -> Any:
 def _iterate(tracer: Tracer, iterable: Any, *sentinel: Any) -> Frame | Any:
     lookup, kind = tracer.classes.lookup, type_of(iterable)
     if sentinel:
-        return tracer.call(polyfills.iterate_calls, (iterable, *sentinel), {})
+        return tracer.call(iterators.iterate_calls, (iterable, *sentinel), {})
     if kind is Generator:
         return iterable
     if lookup(kind, "__iter__") is NULL and lookup(kind, "__getitem__") is not NULL:
-        return tracer.call(polyfills.iterate_by_index, (iterable,), {})
+        return tracer.call(iterators.iterate_by_index, (iterable,), {})
     return call_special(tracer, iterable, "__iter__")
 
 
 @handles(next)
 def _next(tracer: Tracer, iterator: Any, *default: Any) -> Any:
     if default:
-        return tracer.call(polyfills.next_or, (iterator, *default), {})
+        return tracer.call(iterators.next_or, (iterator, *default), {})
     if type(iterator) is Generator:
         return tracer.resumed(tracer.generator(iterator), None)
     return call_special(tracer, iterator, "__next__")
@@ -382,5 +383,5 @@ def _reversed(tracer: Tracer, sequence: Any) -> Any:
         return call_special(tracer, sequence, "__reversed__")
     if tracer.classes.lookup(type_of(sequence), "__getitem__") is NULL:
         return DECLINED
-    backwards = functools.partial(polyfills.iterate_backwards, sequence)
-    return tracer.call(polyfills.then, (backwards, len, sequence), {})
+    backwards = functools.partial(iterators.iterate_backwards, sequence)
+    return tracer.call(protocols.then, (backwards, len, sequence), {})

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.capture import polyfills
 from thunder_like.capture.guards import Source
 from thunder_like.capture.handlers import DECLINED, handles, substitute
+from thunder_like.capture.polyfills import torch_parts
 from thunder_like.capture.values import is_tensor
 from thunder_like.ir import BoundSymbol, NumberProxy, Tag, Trace
 from thunder_like.ir.dataflow import free_proxies
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _MOST_COUNTER_LINES = 8
 
-substitute(torch_internals.group_tensors, polyfills.group_tensors)
+substitute(torch_internals.group_tensors, torch_parts.group_tensors)
 
 
 class _NoRange(contextlib.ContextDecorator):

@@ -15,6 +15,7 @@ import torch
 from thunder_like.capture import sequences
 from thunder_like.capture.guards import Source
 from thunder_like.capture.handlers import natively
+from thunder_like.capture.stops import NotPlain
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
     SymbolicSize,
@@ -23,11 +24,12 @@ from thunder_like.capture.values import (
     is_constant,
     is_scalar,
     is_singleton,
+    is_symbolic,
     numpy_types,
     type_of,
 )
 from thunder_like.interpreter import NULL
-from thunder_like.ir import NumberProxy, Unsupported
+from thunder_like.ir import NumberProxy
 from thunder_like.ir.numbers import current, hint, specialize
 from thunder_like.ir.printing import tuple_text
 
@@ -49,10 +51,6 @@ _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _LONGEST_EXPRESSION = 400  # Python cannot parse very deep ones
 _NUMPY_IMPURE = re.compile(r"^_|save|load|file|text|txt|buffer|dump|empty|print|seterr|ctypes|show")
 _NUMPY_MODULES = ("numpy", "numpy.linalg", "numpy.fft", "numpy._core._multiarray_umath")
-
-
-class NotPlain(Unsupported):
-    """Native code could run the program's own code on this value, or would see a stand-in."""
 
 
 def is_pure(function: Any) -> bool:
@@ -185,7 +183,7 @@ def _spelled(tracer: Tracer, values: Any, symbols: list[Any]) -> tuple[list[str]
         kind = type(value)
         if is_constant(value):
             expression = tracer.guards.literal(value)
-        elif kind is Varying or issubclass(kind, NumberProxy):
+        elif is_symbolic(value):
             symbols.append(value)
             expression, value = (
                 (value.expression, value.hint) if kind is Varying else (value.text, hint(value))
@@ -199,34 +197,3 @@ def _spelled(tracer: Tracer, values: Any, symbols: list[Any]) -> tuple[list[str]
         expressions.append(expression)
         hints.append(value)
     return expressions, hints
-
-
-class Arrays:
-    """NumPy arrays that the segment has made from constants."""
-
-    def __init__(self) -> None:
-        self._shared: list[Any] = []
-
-    def share(self, array: Any) -> None:
-        """A tensor has been made of it, and from now on they could change each other."""
-        self._shared.append(array)
-
-    def use(self, array: Any) -> Any:
-        if self.is_shared(array):
-            raise Unbuildable(array, "a NumPy array is used after a tensor was made of it")
-        return array
-
-    def is_shared(self, array: Any) -> bool:
-        return any(_owner(array) is _owner(other) for other in self._shared)
-
-
-def _owner(array: Any) -> Any:
-    return array if getattr(array, "base", None) is None else array.base
-
-
-class Unbuildable(Unsupported):
-    """A fresh value cannot leave the trace, so the call that made it must run natively."""
-
-    def __init__(self, value: Any, reason: str) -> None:
-        super().__init__(reason)
-        self.identity = id(value)

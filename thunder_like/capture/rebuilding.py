@@ -14,7 +14,7 @@ from thunder_like.capture import mappings, sequences
 from thunder_like.capture.calls import OWN_NAMESPACES
 from thunder_like.capture.guards import Source
 from thunder_like.capture.outside import Known
-from thunder_like.capture.pure import Unbuildable
+from thunder_like.capture.stops import Unbuildable
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
     SymbolicSize,
@@ -23,11 +23,11 @@ from thunder_like.capture.values import (
     instance_dict,
     is_constant,
     is_set,
+    is_symbolic,
     native_base,
     numpy_types,
 )
 from thunder_like.interpreter import NULL, UNBOUND, Deferred, Frame, Generator, semantics
-from thunder_like.ir import NumberProxy
 from thunder_like.ir.printing import Listing, tuple_text
 from thunder_like.ops.recording import TracedTensor
 
@@ -90,7 +90,7 @@ class Epilogue:
             return tracer.guards.literal(value)
         if kind is Deferred:
             return self._keep(value.origin)
-        if kind is Varying or issubclass(kind, NumberProxy):
+        if is_symbolic(value):
             return self._keep(
                 Source(value.expression if kind is Varying else value.text, "computed")
             )
@@ -190,9 +190,8 @@ class Epilogue:
         )
         blank = types.FunctionType(code, namespace, closure=closure)
         for name in _FUNCTION_FIELDS:
-            if (item := getattr(function, name)) is not getattr(blank, name) and not _is_empty(
-                item
-            ):
+            item = getattr(function, name)
+            if item is not getattr(blank, name) and not _is_empty(item):
                 self._later(setattr, function, name, item)
         self._fill_attributes(function)
         return self._assign(function, f"{self._constant(types.FunctionType)}({parts})")

@@ -19,12 +19,11 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.capture import polyfills
 from thunder_like.capture.guards import Source, changed
-from thunder_like.capture.handlers import Earlier, Failed
 from thunder_like.capture.history import History
-from thunder_like.capture.pure import Unbuildable
+from thunder_like.capture.polyfills import protocols
 from thunder_like.capture.rebuilding import Epilogue
+from thunder_like.capture.stops import Earlier, Failed, Unbuildable
 from thunder_like.capture.torch_calls import grouped_by_call
 from thunder_like.capture.tracer import Tracer
 from thunder_like.interpreter import Frame, Operation, decode
@@ -63,7 +62,7 @@ class Capture:
 
 
 def entry_frame(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
-    return Frame(decode(polyfills.enter.__code__), vars(polyfills), [function, args, kwargs], [])
+    return Frame(decode(protocols.enter.__code__), vars(protocols), [function, args, kwargs], [])
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.capture import polyfills
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, substitute
+from thunder_like.capture.polyfills import iterators
 from thunder_like.capture.torch_calls import call_torch, require_no_offset
 from thunder_like.capture.values import is_tensor, type_of
 from thunder_like.interpreter import NULL
@@ -97,7 +97,7 @@ def _iterate(tracer: Tracer, tensor: Any) -> Any:
     if not read_property(tracer, tensor, "ndim"):
         return DECLINED
     rows = call_torch(tracer, torch.Tensor.unbind, (tensor,), {})
-    return tracer.call(polyfills.iterate_sequence, (rows, tuple), {})
+    return tracer.call(iterators.iterate_sequence, (rows, tuple), {})
 
 
 @handles(torch.Tensor.tolist)
@@ -116,7 +116,7 @@ def _construct(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call_torch(tracer, kind, args, kwargs)
 
 
-@handles(*(type(kind).__instancecheck__ for kind in [torch.FloatTensor]))
+@handles(type(torch.FloatTensor).__instancecheck__)
 def _has_legacy_type(tracer: Tracer, kind: Any, value: Any) -> Any:
     name = f"{kind.__module__}.{kind.__name__}"
     return is_tensor(value) and call_torch(tracer, torch.Tensor.type, (value,), {}) == name

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,20 +10,17 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.capture.guards import Source, Stability
 from thunder_like.capture.outside import Known, Outside
-from thunder_like.ir import NumberProxy, Size, TensorProxy, Unsupported
+from thunder_like.capture.tensor_checks import (
+    Input,
+    OverlapCheck,
+    WeightCheck,
+    describer,
+    metadata_check,
+    overlaps,
+)
+from thunder_like.ir import Size, TensorProxy, Unsupported
 from thunder_like.ir.numbers import hint
-from thunder_like.ir.strides import last_offset
-from thunder_like.ops.dtypes import FLOATS
 from thunder_like.ops.recording import Recorder, TracedTensor
-
-
-@dataclass(eq=False)
-class Input:
-    known: Known
-    proxy: TensorProxy
-    wrapper: TracedTensor
-    first_use: int  # steps of the tracer
-    first_write: int | None = None
 
 
 class Tensors:
@@ -79,8 +73,8 @@ class Tensors:
 
     def check_now(self, entry: Input) -> None:
         """Guard a static tensor ahead of the others, so that the prologue can compute with it."""
-        check = self._guards.constant(_tensor_check([entry]), "tensor_is_as_traced")
-        self._guards.forbid(f"not {check}({entry.known.name})", _describer([entry]))
+        check = self._guards.constant(metadata_check([entry]), "tensor_is_as_traced")
+        self._guards.forbid(f"not {check}({entry.known.name})", describer([entry]))
 
     def require_same(self, entry: Input, expression: str, value: Any) -> None:
         source = entry.known.reaching(f"{entry.known.name}.{expression}", f".{expression}")
@@ -104,22 +98,20 @@ class Tensors:
             guards.forbid(f"{guards.constant(torch_internals.unusual_mode)}()", "a mode is active")
             return {}
         names = ", ".join(entry.known.name for entry in entries)
-        check = _tensor_check(entries)
+        check = metadata_check(entries)
         condition = f"not {guards.constant(check, 'tensors_are_as_traced')}({names})"
-        guards.add_located(condition, None, _describer(entries))
+        guards.add_located(condition, None, describer(entries))
         for entry in entries:
             if entry.proxy.variables:
                 expression, strides = f"{entry.known.name}.stride()", entry.proxy.strides
-                guards.forbid(f"{expression} != {strides}", _describer([entry]))
+                guards.forbid(f"{expression} != {strides}", describer([entry]))
         written = [index for index, entry in enumerate(entries) if entry.first_write is not None]
         if written and len(entries) > 1:
-            check = guards.constant(_OverlapCheck(written, entries), "writes_overlap")
+            check = guards.constant(OverlapCheck(written, entries), "writes_overlap")
             guards.add_located(f"{check}({names})", None, lambda _: "inputs now share memory")
         frozen = [entry for entry in entries if freeze and self._can_freeze(entry)]
         if frozen:
-            check = guards.constant(
-                _WeightCheck([e.known.value for e in frozen]), "weights_changed"
-            )
+            check = guards.constant(WeightCheck([e.known.value for e in frozen]), "weights_changed")
             names = ", ".join(entry.known.name for entry in frozen)
             guards.add_located(f"{check}({names})", None, lambda _: "a frozen weight has changed")
         return {entry.proxy: entry.known.value for entry in frozen}
@@ -140,9 +132,7 @@ class Tensors:
             source = Source(f"{known.name}.{method}({dim})", path, stability)
             if not (history.is_symbolic(source, value) or forced) or value < 2:
                 return value
-            self._guards.forbid(
-                f"{known.name}.ndim != {tensor.ndim}", _describer([(known, tensor)])
-            )
+            self._guards.forbid(f"{known.name}.ndim != {tensor.ndim}", describer([(known, tensor)]))
             return self._outside.number(value, source._replace(path=path.rpartition(" of")[0]), 2)  # type: ignore[return-value]
 
         shape = [number("size", dim, size, dim in marked) for dim, size in enumerate(tensor.shape)]
@@ -160,119 +150,5 @@ class Tensors:
         return TensorProxy(*metadata, requires_grad=tensor.requires_grad, name=known.name)
 
 
-def _tensor_check(entries: list[Input]) -> Any:
-    def static(numbers: Sequence[Size]) -> list[Any]:
-        return [None if isinstance(number, NumberProxy) else number for number in numbers]
-
-    return torch_internals.TensorGuards(
-        *(entry.known.value for entry in entries),
-        dynamic_dims_sizes=[static(entry.proxy.shape) for entry in entries],
-        dynamic_dims_strides=[static(entry.proxy.strides) for entry in entries],
-    ).check
-
-
 def _is_parameter(known: Known) -> bool:
     return type(known.value) is torch.nn.Parameter
-
-
-def _span(tensor: torch.Tensor) -> tuple[Any, int, int]:
-    reach = last_offset(tensor.shape, tensor.stride())
-    start = tensor.data_ptr()
-    return tensor.get_device(), start, start + (reach + 1) * tensor.itemsize
-
-
-def overlaps(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    """The positions of each two tensors whose ranges of memory meet."""
-    spans = sorted((*_span(x), index) for index, x in enumerate(tensors) if x.numel())
-    pairs = []
-    for position, (device, _, end, index) in enumerate(spans):
-        for other in itertools.islice(spans, position + 1, None):
-            if other[0] != device or other[1] >= end:
-                break
-            pairs.append((index, other[3]))
-    return pairs
-
-
-class _OverlapCheck:
-    """Whether an input that is written shares memory with another."""
-
-    def __init__(self, written: list[int], entries: list[Input]) -> None:
-        self._written = set(written)
-        is_static = not any(entry.proxy.variables for entry in entries)
-        spans = [_span(entry.known.value) for entry in entries]
-        self._sizes = [end - start for _, start, end in spans] if is_static else None
-
-    def __call__(self, *tensors: torch.Tensor) -> bool:
-        if self._sizes is not None:
-            spans = sorted(zip(map(torch.Tensor.data_ptr, tensors), self._sizes, strict=True))
-            if all(a + size <= b for (a, size), (b, _) in itertools.pairwise(spans)):
-                return False
-        return any(not self._written.isdisjoint(pair) for pair in overlaps(tensors))
-
-
-class _WeightCheck:
-    def __init__(self, weights: list[torch.Tensor]) -> None:
-        self._references = list(map(weakref.ref, weights))
-        # Batch norm updates its running statistics without moving their version counters.
-        self._statistics = [
-            position
-            for position, x in enumerate(weights)
-            if type(x) is torch.Tensor and x.ndim == 1 and x.dtype in FLOATS and x.is_cpu
-        ]
-        self._state, self._bytes = self._state_of(weights), self._bytes_of(weights)
-
-    def __call__(self, *weights: torch.Tensor) -> bool:
-        same = all(x is reference() for x, reference in zip(weights, self._references, strict=True))
-        if not same or self._state_of(weights) != self._state:
-            return True
-        return bool(self._statistics) and not self._bytes.equal(self._bytes_of(weights))
-
-    def _bytes_of(self, weights: Sequence[torch.Tensor]) -> torch.Tensor:
-        vectors = [weights[position] for position in self._statistics] or [torch.empty(0)]
-        with torch_internals.without_autocast():
-            return torch.cat(vectors).view(torch.uint8)
-
-    @staticmethod
-    def _state_of(weights: Sequence[torch.Tensor]) -> Any:
-        return torch_internals.versions(weights), list(map(torch.Tensor.data_ptr, weights))
-
-
-def _facts(tensor: Any) -> dict[str, Any]:
-    if not torch_internals.is_ordinary(tensor):
-        return {"kind": "unusual"}
-    names = ("shape", "dtype", "device", "requires_grad")
-    facts = {"kind": "ordinary", **{name: getattr(tensor, name) for name in names}}
-    return facts | {"stride()": tensor.stride(), "is_inference()": tensor.is_inference()}
-
-
-def _describer(entries: Sequence[Any]) -> Callable[[dict[str, Any]], str]:
-    before = []
-    for entry in entries:
-        known, like = (entry.known, entry.proxy) if type(entry) is Input else entry
-        facts = _facts(known.value)
-        if type(like) is TensorProxy:
-            facts |= {"shape": like.shape, "stride()": like.strides}
-        before.append((known.name, known.path, facts, _facts(known.value)))
-
-    def describe(names: dict[str, Any]) -> str:
-        seen: dict[int, str] = {}
-        for name, path, facts, hints in before:
-            for fact, now in _facts(names[name]).items():
-                if not _fits(now, facts[fact], names):
-                    old, now = (list(x) if isinstance(x, tuple) else x for x in (hints[fact], now))
-                    return f"{path}.{fact} was {old}, and is now {now}"
-            if seen.setdefault(id(names[name]), path) != path:
-                return f"{path} is now the same tensor as {seen[id(names[name])]}"
-        return "a mode of torch's has changed"
-
-    return describe
-
-
-def _fits(value: Any, expected: Any, names: dict[str, Any]) -> bool:
-    if isinstance(expected, tuple):
-        return len(value) == len(expected) and all(
-            map(_fits, value, expected, itertools.repeat(names))
-        )
-    return bool(
-        value == (eval(expected.text, names) if isinstance(expected, NumberProxy) else expected)
-    )

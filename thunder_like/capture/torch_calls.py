@@ -12,8 +12,8 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.capture.guards import Source
-from thunder_like.capture.handlers import Failed
-from thunder_like.capture.pure import NotPlain, call_pure, plain
+from thunder_like.capture.pure import call_pure, plain
+from thunder_like.capture.stops import Failed, NotPlain
 from thunder_like.capture.values import (
     Varying,
     is_constant,

@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-import os
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from thunder_like.capture import calls
 from thunder_like.capture.ambient import Modes
+from thunder_like.capture.arrays import Arrays
 from thunder_like.capture.classes import Classes
 from thunder_like.capture.guards import Guards, Source, Stability
 from thunder_like.capture.history import History
+from thunder_like.capture.locations import locate
 from thunder_like.capture.mappings import Mappings
 from thunder_like.capture.outside import Known, Outside
-from thunder_like.capture.pure import Arrays
 from thunder_like.capture.sequences import Sequences
 from thunder_like.capture.tensors import Tensors
 from thunder_like.capture.values import is_constant
-from thunder_like.interpreter import UNBOUND, Code, Frame, Generator, Interpreter, semantics
+from thunder_like.interpreter import UNBOUND, Frame, Generator, Interpreter, semantics
 from thunder_like.ir import BoundSymbol, Location, Unsupported
 from thunder_like.ir.symbols import Builder
 
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MATCHING = (
     semantics.exception_matches, semantics.read_global, semantics.build_tuple, getattr,
     operator.truth,
 )  # fmt: skip
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 def slots(frame: Frame) -> list[Any]:
@@ -45,25 +40,6 @@ def frame_key(frame: Frame | None) -> Any:
         return None
     unbound = tuple([value is UNBOUND for value in (*frame.variables, *frame.stack)])
     return frame.code, id(frame.globals), frame.position, frame.generator is None, unbound
-
-
-@functools.lru_cache(maxsize=8192)
-def _interest(code: Code) -> int:
-    """People want to see their own line; failing that, torch's; and never ours."""
-    file = code.original.co_filename
-    if file.startswith((_OWN_FOLDER, "<frozen")) or file.endswith("contextlib.py"):
-        return 0
-    return 1 if file.startswith(_TORCH_FOLDER) else 2
-
-
-def locate(frames: Sequence[Frame]) -> Location | None:
-    best, interest = None, 0
-    for frame in reversed(frames):
-        if _interest(frame.code) > interest:
-            best, interest = frame, _interest(frame.code)
-            if interest == 2:
-                break
-    return None if best is None else Location(best.code.original.co_filename, best.line)
 
 
 class Tracer(Interpreter):

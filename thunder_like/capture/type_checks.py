@@ -8,9 +8,10 @@ import types
 import typing
 from typing import TYPE_CHECKING, Any
 
-from thunder_like.capture import polyfills
 from thunder_like.capture.handlers import handles, handles_each, natively
-from thunder_like.capture.pure import Unbuildable, call_pure, plain
+from thunder_like.capture.polyfills import iterators, protocols
+from thunder_like.capture.pure import call_pure, plain
+from thunder_like.capture.stops import Unbuildable
 from thunder_like.capture.values import DESCRIPTOR_TYPES, is_instance, type_of
 from thunder_like.interpreter import NULL, Generator, semantics
 from thunder_like.ir import Unsupported
@@ -31,7 +32,7 @@ def _visible_type(value: Any) -> type:
         return types.MethodWrapperType if is_slot else types.BuiltinMethodType
     if type(value) is not Generator:
         return type_of(value)
-    is_polyfill = value.frame is not None and value.frame.globals is vars(polyfills)
+    is_polyfill = value.frame is not None and value.frame.globals is vars(iterators)
     return collections.abc.Iterator if is_polyfill else types.GeneratorType
 
 
@@ -52,13 +53,13 @@ def _is_instance(tracer: Tracer, value: Any, kinds: Any) -> Any:
     if type(kinds) is tuple or typing.get_origin(kinds) in (types.UnionType, typing.Union):
         options = tracer.sequences.items(kinds) if type(kinds) is tuple else list(kinds.__args__)
         if any(_is_custom_check(tracer, option) for option in options):
-            return tracer.call(polyfills.is_any_instance, (value, options), {})
+            return tracer.call(protocols.is_any_instance, (value, options), {})
         return any(_is_instance(tracer, value, option) for option in options)
     if kind is kinds:
         return True
     if _is_custom_check(tracer, kinds):
         checker = tracer.classes.lookup(type(kinds), "__instancecheck__")
-        return tracer.call(polyfills.then, (bool, checker, kinds, value), {})
+        return tracer.call(protocols.then, (bool, checker, kinds, value), {})
     if is_instance(kinds, type):
         return _instance_check(tracer, kinds, value)
     return natively(issubclass, kind, plain(tracer, kinds))

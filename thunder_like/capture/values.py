@@ -69,6 +69,11 @@ def is_instance(value: Any, kinds: Any) -> bool:
     return issubclass(type_of(value), kinds)
 
 
+def is_symbolic(value: Any) -> bool:
+    """Whether it stands in for a number or a string."""
+    return type(value) is Varying or issubclass(type(value), NumberProxy)
+
+
 def is_tensor(value: Any) -> bool:
     return torch.Tensor in type(value).__mro__
 

@@ -1,0 +1,29 @@
+"""The ways in which tracing comes to a stop, beyond a plain `Unsupported`."""
+
+from typing import Any
+
+from thunder_like.ir import Unsupported
+
+
+class Failed(Unsupported):
+    """A call failed while it was traced. Only running it natively shows whose fault that is."""
+
+
+class Earlier(Exception):
+    """The segment must end at this step. See Note [Breaking earlier]."""
+
+    def __init__(self, step: int, reason: str, failed: bool = False) -> None:
+        super().__init__(reason)
+        self.step, self.failed = step, failed
+
+
+class NotPlain(Unsupported):
+    """Native code could run the program's own code on this value, or would see a stand-in."""
+
+
+class Unbuildable(Unsupported):
+    """A fresh value cannot leave the trace, so the call that made it must run natively."""
+
+    def __init__(self, value: Any, reason: str) -> None:
+        super().__init__(reason)
+        self.identity = id(value)
