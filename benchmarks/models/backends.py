@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -54,7 +53,8 @@ class _Flattened(torch.nn.Module):
 
 class _OnnxSession:
     def __init__(self, job: Job, module: torch.nn.Module, example: Inputs) -> None:
-        runtime = importlib.import_module("onnxruntime")
+        from benchmarks.onnx_sessions import open_session  # only this backend needs the package
+
         tensors = dict(steps.named_tensors(example, "input"))
         batch = [{0: torch.export.Dim.AUTO} if x.ndim else None for x in tensors.values()]
         with torch.no_grad():
@@ -66,13 +66,7 @@ class _OnnxSession:
                 dynamic_shapes=(tuple(batch),) if job.dynamic else None,
                 verbose=False,
             )
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        # Spinning after a run would take the cores from the eager step that is timed next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = runtime.InferenceSession(
-            program.model_proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        self._session = open_session(program)
         self._names = [x.name for x in self._session.get_inputs()]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

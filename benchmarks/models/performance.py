@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import resource
-import statistics
 import sys
 import tempfile
 import time
@@ -12,7 +11,7 @@ from typing import Any
 
 from benchmarks.models import backends, steps
 from benchmarks.models.jobs import Job
-from benchmarks.models.suites import Inputs
+from benchmarks.timing import median_seconds
 
 
 def measure(job: Job) -> dict[str, Any]:
@@ -34,9 +33,8 @@ def measure(job: Job) -> dict[str, Any]:
     peak = _peak_megabytes() - before  # eager has not run yet
 
     eager(inputs)
-    # In turns, so that a change in the machine's speed falls on both.
-    pairs = [(_seconds(eager, inputs), _seconds(step, inputs)) for _ in range(job.repeats)]
-    eager_seconds, seconds = map(statistics.median, zip(*pairs, strict=True))
+    rivals = {"eager": lambda: eager(inputs), "backend": lambda: step(inputs)}
+    eager_seconds, seconds = median_seconds(rivals, job.repeats).values()
     return {
         "status": "pass",
         "batch_size": model.batch_size,
@@ -47,12 +45,6 @@ def measure(job: Job) -> dict[str, Any]:
         "compile_seconds": max(0.0, warming - seconds * (len(warm_ups) + 1)),
         "peak_megabytes": peak,
     }
-
-
-def _seconds(step: steps.Step, inputs: Inputs) -> float:
-    start = time.perf_counter()
-    step(inputs)
-    return time.perf_counter() - start
 
 
 def _peak_megabytes() -> float:

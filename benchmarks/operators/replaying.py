@@ -14,6 +14,7 @@ import torch
 import thunder_like
 from benchmarks.operators.database import Call, TensorSpec, has_bound
 from thunder_like import torch_internals
+from thunder_like.ir.proxies import leaves
 from thunder_like.ir.strides import last_offset
 
 aten = torch.ops.aten
@@ -38,7 +39,7 @@ def find(name: str) -> Any:
 
 
 def specs(call: Call) -> list[TensorSpec]:
-    return [x for x in _leaves([call.args, [*call.kwargs.values()]]) if isinstance(x, TensorSpec)]
+    return [x for x in leaves((call.args, call.kwargs)) if isinstance(x, TensorSpec)]
 
 
 def is_view_or_constructor(call: Call) -> bool:
@@ -46,11 +47,6 @@ def is_view_or_constructor(call: Call) -> bool:
     if not specs(call) or name in _NOT_WORK or name.startswith("new_") or name.endswith("_like"):
         return True
     return bool(operator) and (operator.is_view or torch.Tag.inplace_view in operator.tags)
-
-
-def _leaves(value: Any) -> list[Any]:
-    is_nested = isinstance(value, list | tuple)
-    return [leaf for item in value for leaf in _leaves(item)] if is_nested else [value]
 
 
 def _strides(spec: TensorSpec) -> tuple[int, ...]:
@@ -117,8 +113,8 @@ class Replay:
 
     def _outcome(self, function: Callable[..., Any]) -> list[Any]:
         args, kwargs = self.arguments()
-        tensors = [x for x in _leaves([args, [*kwargs.values()]]) if isinstance(x, torch.Tensor)]
-        return [*_leaves(function(*args, **kwargs)), *tensors]
+        tensors = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        return [*leaves(function(*args, **kwargs)), *tensors]
 
     def _is_random(self) -> bool:
         if torch.Tag.nondeterministic_seeded not in self._operator.tags:

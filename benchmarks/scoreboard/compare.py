@@ -31,25 +31,25 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from benchmarks.arguments import positive
+
+SYSTEMS = ("eager", "inductor", "ours", "inductor-frozen", "ours-frozen", "onnxruntime")
 BURST_SECONDS = 0.4
 SAMPLE_ELEMENTS = 4096
 
 
 def exported_to_onnx(model: Any) -> Callable[..., Any]:
     """Run a model's inference in ONNX Runtime, exporting it on the first call."""
-    import onnxruntime
     import torch
+
+    from benchmarks.onnx_sessions import open_session
 
     sessions: list[Any] = []
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if not sessions:
-            exported: Any = torch.onnx.export(model, args, kwargs=kwargs, verbose=False)
-            options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = torch.get_num_threads()
-            options.add_session_config_entry("session.force_spinning_stop", "1")
             sessions.append(
-                onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)
+                open_session(torch.onnx.export(model, args, kwargs=kwargs, verbose=False))
             )
         inputs = zip(sessions[0].get_inputs(), [*args, *kwargs.values()], strict=True)
         return torch.from_numpy(sessions[0].run(None, {i.name: x.numpy() for i, x in inputs})[0])
@@ -261,18 +261,20 @@ def main() -> None:
     )
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument(
-        "--systems",
-        default="eager,inductor,ours",
-        help="also: ours-frozen, inductor-frozen, onnxruntime",
+        "--systems", default="eager,inductor,ours", help=f"some of {', '.join(SYSTEMS)}"
     )
     parser.add_argument("--workloads", default=str(Path(__file__).with_name("workloads.py")))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=positive, default=7)
     parser.add_argument("--cache")
     parser.add_argument("--json")
     options = parser.parse_args()
     systems = list(dict.fromkeys(["eager", *options.systems.split(",")]))
+    workloads = runpy.run_path(options.workloads)["WORKLOADS"]
+    for chosen, known in ((systems, SYSTEMS), (options.names, workloads)):
+        if unknown := [name for name in chosen if name not in known]:
+            parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
     table = {}
-    for name in options.names or runpy.run_path(options.workloads)["WORKLOADS"]:
+    for name in options.names or workloads:
         with tempfile.TemporaryDirectory() as empty:
             cache = os.path.abspath(options.cache or empty)
             table[name] = measure(options.workloads, name, systems, options.rounds, cache)
