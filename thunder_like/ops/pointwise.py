@@ -27,7 +27,8 @@ def _by_prim(name: str) -> Callable[..., Any]:
     return functools.partial(call, getattr(prims, name))
 
 
-for _name in ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tanh", "erf"):
+_LOGARITHMS = ("log", "log1p", "log2", "log10")
+for _name in ("sqrt", "rsqrt", "exp", "expm1", *_LOGARITHMS, "sin", "cos", "tanh", "erf"):
     elementwise(*overloads(_name), floating=True)(_by_prim(_name))
 for _name in ("neg", "bitwise_not"):
     elementwise(*overloads(_name))(_by_prim(_name))
@@ -41,7 +42,6 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "bitwise_and", "bitwise_or", "
 elementwise(aten.abs.default)(lambda x: x.abs() if x.dtype.is_signed else x)
 elementwise(aten.frac.default)(lambda x: x - x.trunc())
 elementwise(aten.reciprocal.default, floating=True)(lambda x: 1.0 / x)
-elementwise(aten.log10.default, floating=True)(lambda x: x.log2() * math.log10(2))
 elementwise(aten.tan.default, floating=True)(lambda x: x.sin() / x.cos())
 elementwise(aten.isnan.default)(lambda x: x.ne(x))
 elementwise(aten.logical_not.default)(lambda x: ~x.to(torch.bool))

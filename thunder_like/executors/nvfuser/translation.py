@@ -36,9 +36,9 @@ _DTYPES = {
     torch.int32: "Int32",
     torch.bool: "Bool",
 }
-_SAME_NAMES = """abs neg sqrt rsqrt exp expm1 log log1p log2 sin cos tanh sigmoid erf floor ceil
-    trunc round bitwise_not add sub mul div pow maximum minimum bitwise_and bitwise_or bitwise_xor
-    eq ne lt le gt ge where"""
+_SAME_NAMES = """abs neg sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tanh sigmoid erf floor
+    ceil trunc round bitwise_not add sub mul div pow maximum minimum bitwise_and bitwise_or
+    bitwise_xor eq ne lt le gt ge where"""
 _ELEMENTWISE: dict[Symbol, str] = {
     **{getattr(prims, name): name for name in _SAME_NAMES.split()},
     prims.quotient: "div",

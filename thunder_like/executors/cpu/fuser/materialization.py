@@ -18,7 +18,8 @@ from thunder_like.ops import prims
 # Costs are roughly in vector instructions.
 MEMORY_COST = 4
 _COSTS = {"div": 4, "sqrt": 6, "rsqrt": 10, "exp": 15, "expm1": 15, "tanh": 18, "sigmoid": 18}
-_COSTS |= {"erf": 20, "log": 24, "log2": 24, "log1p": 34, "sin": 24, "cos": 24, "pow": 100}
+_COSTS |= {"erf": 20, "log1p": 34, "pow": 100}
+_COSTS |= dict.fromkeys(("log", "log2", "log10", "sin", "cos"), 24)
 _MOST_RECOMPUTED = 45
 _MOST_INLINED = 400
 _DEEPEST = 60  # evaluation recurses

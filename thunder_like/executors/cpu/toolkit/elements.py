@@ -122,7 +122,8 @@ _COMMON: _Table = {
 }
 _FLOAT: _Table = _COMMON | {
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc")},
-    **{name: getattr(mathematics, name) for name in ("exp", "expm1", "log", "log1p", "log2")},
+    **{name: getattr(mathematics, name) for name in ("log", "log1p", "log2", "log10")},
+    **{name: getattr(mathematics, name) for name in ("exp", "expm1")},
     **{name: getattr(mathematics, name) for name in ("sin", "cos", "tanh", "sigmoid", "erf")},
     "abs": _intrinsic("fabs"),
     "round": _intrinsic("nearbyint"),

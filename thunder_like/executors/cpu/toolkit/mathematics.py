@@ -28,6 +28,7 @@ _COS = (-0.5, 0.0416666158, -0.001388659, 2.4375071e-05)
 
 # Each constant as a sum of parts, whose multiples can be subtracted one by one without loss.
 _LOG_2 = (0.693359375, math.log(2) - 0.693359375)
+_LOG10_2 = (0.301025390625, math.log10(2) - 0.301025390625)
 _HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
 # Adding this rounds to a whole number, which then stands in the low bits of the sum.
 _ROUNDER = 1.5 * 2**23
@@ -180,6 +181,14 @@ def log(x: Value) -> Value:
 def log2(x: Value) -> Value:
     e, m = _split_logarithm(x)
     return _within_domain(x, x.function.fma(m, 1 / math.log(2), e))
+
+
+@_single_precision
+def log10(x: Value) -> Value:
+    """Exact for the powers of ten, which a multiple of `log2` is not. Programs count digits so."""
+    e, m = _split_logarithm(x)
+    small = x.function.fma(e, _LOG10_2[1], m * math.log10(math.e))
+    return _within_domain(x, x.function.fma(e, _LOG10_2[0], small))
 
 
 @_single_precision
