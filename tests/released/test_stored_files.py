@@ -1,0 +1,28 @@
+"""Files that earlier releases wrote must keep opening. Never write these again: add new ones.
+
+Commit bde3428 wrote `jitted.pt` with `torch.save`, and `reproducer.txt` with `minify`.
+"""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.checking import compiled_lines
+from thunder_like.tools.minifying.checking import WrongResult
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("kind", ["module", "method", "function"])
+def test_what_was_jitted_and_saved_loads_and_compiles(kind):
+    saved, x, eager_results = torch.load(HERE / "jitted.pt", weights_only=False)
+    for _ in range(2):
+        torch.testing.assert_close(saved[kind](x), eager_results[kind])
+    assert compiled_lines(saved[kind])
+
+
+def test_a_reproducer_still_shows_its_fault():
+    with pytest.raises(WrongResult, match="differs in 19 of 20 elements"):
+        runpy.run_path(str(HERE / "reproducer.txt"))
