@@ -4,11 +4,9 @@ import pytest
 from hypothesis import given, note
 from hypothesis import strategies as st
 
-from tests.ops.calls import CALLS, draw_call
+from tests.ops.calls import CALLS, draw_call, one_line
 from tests.ops.comparing import assert_same_metadata, assert_same_values, tensors
-from tests.ops.conftest import examples  # noqa: F401
-from tests.ops.drawing import Draw
-from tests.ops.test_rules import one_line
+from tests.ops.drawing import Draw, examples
 from thunder_like.executors.cpu import CpuExecutor
 from thunder_like.ir import Tag
 from thunder_like.ir.proxies import tensors_in
@@ -20,7 +18,7 @@ _OPERATORS = [o for o in CALLS if symbol_for(o).decompose and not symbol_for(o).
 
 
 @pytest.mark.parametrize("operator", _OPERATORS, ids=str)
-def test_operator(operator, examples):  # noqa: F811
+def test_operator(operator):
     @examples(3)
     @given(st.data())
     def check(data):

@@ -10,9 +10,8 @@ import pytest
 import torch
 
 from tests.cuda.simulation import simulated_gpu
-from tests.ops.conftest import examples
 
-__all__ = ["examples", "simulated_gpu"]
+__all__ = ["simulated_gpu"]
 
 _IS_INSTALLED = importlib.util.find_spec("nvfuser_direct") is not None
 

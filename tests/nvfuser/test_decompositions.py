@@ -9,14 +9,14 @@ from tests.cuda.simulation import on_gpu
 from tests.nvfuser.evaluating import Evaluating
 from tests.ops.calls import CALLS, draw_call
 from tests.ops.comparing import described, eager_error, map_tensors, tensors
-from tests.ops.drawing import Draw
+from tests.ops.drawing import Draw, examples
 from thunder_like.ops.recording import record
 from thunder_like.ops.registry import symbol_for
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("operator", [x for x in CALLS if symbol_for(x).decompose], ids=str)
-def test_what_the_checker_accepts_can_be_built_and_evaluated(operator, examples):
+def test_what_the_checker_accepts_can_be_built_and_evaluated(operator):
     executor = Evaluating()
 
     @examples(3)

@@ -4,7 +4,12 @@ import math
 
 import torch
 
+from tests.ops.comparing import map_tensors
 from tests.ops.drawing import DTYPES, FLOATS, INTEGERS
+from thunder_like.ir import Names, Trace, building
+from thunder_like.ir.proxies import leaves, tensors_in
+from thunder_like.ops import symbol_for
+from thunder_like.ops.recording import proxy_like
 
 aten = torch.ops.aten
 CALLS = {}
@@ -38,6 +43,15 @@ def draw_call(operator, draw):
     draw.special = draw.special and not any(part in name for part in _FINITE_ONLY)
     *args, last = CALLS[operator](draw)
     return (args, last) if isinstance(last, dict) else ([*args, last], {})
+
+
+def one_line(operator, args, kwargs):
+    """A trace of one call, whose inputs are the tensors among the arguments."""
+    names = Names()
+    arguments = map_tensors(lambda x: proxy_like(x, names.numbered("x")), args)
+    with building(names) as built:
+        output = symbol_for(operator)(*arguments, **kwargs)
+    return Trace("call", tensors_in(arguments), built.lines, tuple(leaves(output)), names)
 
 
 def overloads(names, overload="Scalar"):

@@ -1,15 +1,30 @@
 """Draws operands: shapes, dtypes, strides, broadcasting and special values."""
 
 import math
+import os
 
 import torch
-from hypothesis import assume
+from hypothesis import HealthCheck, Phase, assume, settings
 from hypothesis import strategies as st
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 DTYPES = (*FLOATS, *INTEGERS, torch.bool)
 _SPECIAL = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 3, -3, 0.5, 2.5, 30])
+
+
+def examples(count):
+    """Settings for a property test. `OPERATOR_TEST_SCALE` multiplies its number of examples."""
+    scale = float(os.environ.get("OPERATOR_TEST_SCALE", 1))
+    return settings(
+        max_examples=max(round(count * scale), 1),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate, Phase.shrink],
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
 
 
 class Draw:

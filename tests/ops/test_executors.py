@@ -15,7 +15,7 @@ from tests.ops.comparing import (
     map_tensors,
     tensors,
 )
-from tests.ops.drawing import Draw
+from tests.ops.drawing import Draw, examples
 from thunder_like.ops.registry import EXPANSIONS, symbol_for
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -41,7 +41,7 @@ def check_operator(operator, draw, **options):
 
 
 @pytest.mark.parametrize("operator", CALLS, ids=str)
-def test_torch_executor(operator, examples):
+def test_torch_executor(operator):
     @examples(1)
     @given(st.data())
     def check(data):
@@ -54,7 +54,7 @@ def test_torch_executor(operator, examples):
 @pytest.mark.parametrize(
     "operator", [x for x in CALLS if symbol_for(x).decompose or x in EXPANSIONS], ids=str
 )
-def test_cpu_executor(operator, examples):
+def test_cpu_executor(operator):
     @examples(1)
     @given(st.data())
     def check(data):
@@ -65,7 +65,7 @@ def test_cpu_executor(operator, examples):
 
 
 @pytest.mark.slow
-def test_torch_compile_executor(examples):
+def test_torch_compile_executor():
     """Inductor takes seconds over each region, so a few operators share one."""
     aten = torch.ops.aten
     operators = [aten.addcmul.default, aten._log_softmax.default, aten.flip.default]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import thunder_like
 from tests.ops.comparing import assert_like_eager, copied, described, eager_error
-from tests.ops.drawing import Draw
+from tests.ops.drawing import Draw, examples
 from tests.ops.programs import define, draw_inputs, draw_program
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -46,7 +46,7 @@ def check_program(draw, executor, dynamic):
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "symbolic"])
 @pytest.mark.parametrize(("executor", "count"), [("torch", 30), ("cpu", 15)])
-def test_any_call_that_passes_the_guards_equals_eager(executor, count, dynamic, examples):
+def test_any_call_that_passes_the_guards_equals_eager(executor, count, dynamic):
     outcomes = []
 
     @examples(count)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, note
 from hypothesis import strategies as st
 
-from tests.ops.calls import CALLS, draw_call
+from tests.ops.calls import CALLS, draw_call, one_line
 from tests.ops.comparing import (
     assert_same_metadata,
     assert_same_values,
@@ -12,22 +12,12 @@ from tests.ops.comparing import (
     map_tensors,
     tensors,
 )
-from tests.ops.drawing import Draw
-from thunder_like.ir import Names, Tag, Trace, building
+from tests.ops.drawing import Draw, examples
+from thunder_like.ir import Tag
 from thunder_like.ir.proxies import leaves, tensors_in
-from thunder_like.ops import symbol_for
 from thunder_like.ops.lowering import lower_to_prims, prims_of
-from thunder_like.ops.recording import proxy_like
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
-
-
-def one_line(operator, args, kwargs):
-    names = Names()
-    arguments = map_tensors(lambda x: proxy_like(x, names.numbered("x")), args)
-    with building(names) as built:
-        output = symbol_for(operator)(*arguments, **kwargs)
-    return Trace("call", tensors_in(arguments), built.lines, tuple(leaves(output)), names)
 
 
 def run_as_prims(trace, args):
@@ -64,7 +54,7 @@ def check_rules(operator, args, kwargs):
 
 
 @pytest.mark.parametrize("operator", CALLS, ids=str)
-def test_rules_agree_with_eager(operator, examples):
+def test_rules_agree_with_eager(operator):
     @examples(5)
     @given(st.data())
     def check(data):
