@@ -1,10 +1,17 @@
-"""Comparisons that many tests share."""
+"""Operands and comparisons that many tests share."""
 
 import copy
 
 import torch
 
 import thunder_like
+from thunder_like.ir.strides import strides_in_order
+
+
+def leaf(*shape, dtype=torch.float32, order=None):
+    """Random values that need a gradient, with the dimensions in memory in the given order."""
+    strides = strides_in_order(shape, order or range(len(shape)))
+    return torch.empty_strided(shape, strides, dtype=dtype).normal_().requires_grad_()
 
 
 def assert_same(got, want, where="result"):

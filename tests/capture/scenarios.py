@@ -13,6 +13,11 @@ from tests.interpreter.corpus import snapshot
 X = torch.tensor([1.0, 2.0, 3.0])
 
 
+class Holder:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
 def compare(scenario, most_compilations=None, **options):
     compiled = []
 

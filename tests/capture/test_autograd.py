@@ -1,3 +1,5 @@
+"""Custom functions, checkpoints, hooks, optimizers and `torch.func` in a traced program."""
+
 import pytest
 import torch
 from torch import nn
@@ -5,7 +7,7 @@ from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import thunder_like
-from tests.checking import assert_like_eager, compiled_lines, gradients
+from tests.checking import assert_like_eager, compiled_lines, gradients, leaf
 
 STRENGTH = 1.0
 
@@ -107,6 +109,64 @@ def test_backward_sees_state_as_it_is_when_it_runs():
             calls.append("between")
             results.append(torch.autograd.grad(y.sum(), x))
         return results, list(calls)
+
+    assert compiled_lines(assert_like_eager(scenario))
+
+
+class Affine(Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        return x * 2, y * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first + (second + 1), second.exp()
+
+
+class AuxiliaryLoss(Function):
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch.ones_like(gradient)
+
+
+def with_auxiliary_loss(x, y):
+    hidden = x * y
+    return AuxiliaryLoss.apply(hidden, hidden.sin()), hidden.cos()
+
+
+@pytest.mark.parametrize("function", [lambda x, y: Affine.apply(x, y), with_auxiliary_loss])
+def test_unused_result_beside_a_backward_that_is_not_linear(function):
+    def scenario(jit):
+        tensors, jitted = [leaf(3), leaf(3)], jit(function)
+        return [torch.autograd.grad(jitted(*tensors)[used].sum(), tensors) for used in (0, 1)]
+
+    assert_like_eager(scenario, fullgraph=True)
+
+
+class PartlyConstant(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        with torch.no_grad():
+            factor = 3 * x
+        return gradient * factor * x
+
+
+def test_no_grad_in_a_backward_holds_for_the_second_derivative():
+    def scenario(jit):
+        x, function = leaf(3), jit(lambda x: PartlyConstant.apply(x.sin()).sum())
+        for _ in range(2):
+            torch.autograd.grad(function(x), x, create_graph=True)[0].sum().backward()
+        return x.grad
 
     assert compiled_lines(assert_like_eager(scenario))
 

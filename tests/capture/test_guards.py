@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import gc
 import logging
 import math
 import os
@@ -12,18 +13,15 @@ import re
 import sys
 import threading
 import types
+import weakref
 
 import numpy
 import pytest
 import torch
 
-from tests.capture.scenarios import X, calls, scenario, setting, with_breaks
+import thunder_like
+from tests.capture.scenarios import Holder, X, calls, compare, scenario, setting, with_breaks
 from tests.interpreter.corpus import attempt
-
-
-class Holder:
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
 
 
 @scenario
@@ -190,7 +188,7 @@ def test_the_contents_of_containers(read):
                 (getattr(items, "extend", None) or items.update)(kind(contents))
                 yield f(items)
 
-    scenario(run)()
+    compare(run, fullgraph=True)
 
 
 @scenario
@@ -494,3 +492,33 @@ def test_sizes_in_messages(jit):
     f = jit(f)
     for size in (2, 3, 4, 5):
         yield f(torch.ones(size, 2))
+
+
+def uses_everything(model, x, options):
+    def run(y):
+        return model(y) * options.scale
+
+    try:
+        options.absent  # noqa: B018
+    except AttributeError:
+        options.latest = {model: run(x), x: x.shape}
+    for parameter in model.parameters():
+        if options.has_break and parameter.sum() > 0:
+            x = x + 1
+    return options.apply(x)
+
+
+@pytest.mark.parametrize("has_break", [False, True])
+def test_the_cache_keeps_nothing_alive(has_break):
+    jitted = thunder_like.jit(uses_everything, executors=["torch"], fullgraph=not has_break)
+    for size in (2, 3, 4):
+        model, x = torch.nn.Linear(3, 3), torch.ones(size, 3)
+        options = Holder(scale=torch.ones(3), has_break=has_break, apply=model.forward)
+        result = jitted(model, x, options)
+        references = [weakref.ref(y) for y in (model, model.weight, x, options.scale, result)]
+        gc.disable()
+        try:
+            del model, x, options, result
+            assert [reference() for reference in references] == [None] * 5
+        finally:
+            gc.enable()

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import thunder_like
-from tests.capture import test_guards, test_guards_effects
+from tests.capture import test_effects, test_guards
 from tests.capture.scenarios import compare
 from tests.interpreter.corpus import PROGRAMS, attempt, snapshot
 from thunder_like.capture import BreakKind, segment
@@ -53,7 +53,7 @@ def test_breaks_at_random_instructions(name, force_breaks):
 
 SCENARIOS = {
     name: test.scenario
-    for name, test in (vars(test_guards) | vars(test_guards_effects)).items()
+    for name, test in (vars(test_guards) | vars(test_effects)).items()
     if hasattr(test, "scenario") and name != "test_iterators_that_are_kept"
 }
 

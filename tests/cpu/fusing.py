@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 from tests.ops.comparing import assert_like_eager
 from thunder_like.executors.selection import resolve
 from thunder_like.ir import Tag, TensorProxy
@@ -74,9 +72,3 @@ def assert_fuses(function, *args, symbolic=(), unfused=()):
     assert fused.regions
     assert fused.unfused <= set(unfused)
     return fused
-
-
-def leaf(*shape, dtype=torch.float32, order=None):
-    """Random values that need a gradient, with the dimensions in memory in the given order."""
-    strides = strides_in_order(shape, order or range(len(shape)))
-    return torch.empty_strided(shape, strides, dtype=dtype).normal_().requires_grad_()

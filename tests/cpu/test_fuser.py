@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import thunder_like
+from tests.checking import leaf
 from tests.cpu import processors
-from tests.cpu.fusing import Fused, assert_fuses, leaf
+from tests.cpu.fusing import Fused, assert_fuses
 from tests.cpu.processors import assembly, with_vector_bytes
 from tests.ops.comparing import assert_like_eager
 from thunder_like.executors.cpu.fuser import arrangement, fusion, plans
@@ -269,6 +270,15 @@ def test_a_write_waits_for_the_readers_of_what_it_overwrites(update):
         return before, x + y
 
     assert_fuses(function, torch.randn(131, 131), torch.randn(131, 131))
+
+
+def test_an_overwritten_input_gets_whole_vectors():
+    jitted = thunder_like.jit(lambda x: x.relu_(), fullgraph=True)
+    for x in torch.randn(2, 1001):
+        want = x.relu()
+        assert torch.equal(jitted(x), want) and torch.equal(x, want)
+    (region,) = thunder_like.regions(thunder_like.last_traces(jitted)[-1]).values()
+    assert "store volatile" in region.code
 
 
 def test_a_result_takes_the_place_of_an_operand_only_if_that_is_spent():

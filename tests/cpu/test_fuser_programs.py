@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.cpu.fusing import Fused, leaf
+from tests.checking import leaf
+from tests.cpu.fusing import Fused
 from tests.cpu.processors import with_vector_bytes
 from tests.ops.comparing import assert_like_eager
 from thunder_like.executors.cpu.native import using_target

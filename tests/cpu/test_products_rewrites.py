@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import thunder_like
-from tests.cpu.fusing import Fused, leaf
+from tests.checking import leaf
+from tests.cpu.fusing import Fused
 from tests.cpu.processors import LOOKALIKES
 from tests.ops.comparing import assert_like_eager, assert_same_values
 from thunder_like.executors.cpu.native import using_target

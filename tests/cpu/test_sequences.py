@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import thunder_like
-from tests.cpu.fusing import Fused, leaf
+from tests.checking import leaf
+from tests.cpu.fusing import Fused
 from tests.ops.comparing import assert_like_eager
 from thunder_like.executors.cpu import sequences as joining
 from thunder_like.executors.cpu.native.recipes import compile_sequence

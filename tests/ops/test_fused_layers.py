@@ -33,6 +33,17 @@ def test_an_encoder_layer_in_inference_is_taken_apart(activation, norm_first, ma
     assert "native_layer_norm" in text
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+@torch.no_grad()
+def test_an_encoder_layer_in_inference_on_the_default_executors(norm_first, masked):
+    options = {"activation": "gelu", "batch_first": True, "norm_first": norm_first}
+    layer = nn.TransformerEncoderLayer(8, 2, 16, **options).double().eval()
+    mask = torch.arange(5) > torch.tensor([[2], [4]]) if masked else None
+    text = traced(layer, [torch.randn(2, 5, 8).double()], {"src_key_padding_mask": mask})
+    assert "aten._transformer_encoder_layer" not in text
+
+
 @pytest.mark.parametrize("need_weights", [False, True])
 @torch.no_grad()
 def test_self_attention_in_inference(need_weights):
@@ -44,6 +55,13 @@ def test_self_attention_in_inference(need_weights):
     assert (
         "_native_multi_head_attention" in traced(attend, [torch.randn(3, 5, 8)])
     ) == need_weights
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@torch.no_grad()
+def test_self_attention_in_inference_without_a_mask(need_weights):
+    layer = nn.MultiheadAttention(8, 2, batch_first=True).double().eval()
+    traced(layer, [torch.randn(3, 5, 8).double()] * 3, {"need_weights": need_weights})
 
 
 @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell])

@@ -2,6 +2,7 @@
 
 import collections.abc
 import copy
+import itertools
 import random
 import warnings
 
@@ -46,6 +47,40 @@ def test_a_data_dependent_loop_closes():
 
     f = assert_like_eager(scenario)
     assert len(set(programs(f))) <= 4 < 40 < len(programs(f))
+
+
+NUMBERS = list(range(30))
+LOOPS = {
+    "range": lambda: range(30),
+    "list": lambda: NUMBERS,
+    "tuple": lambda: tuple(NUMBERS),
+    "reversed": lambda: reversed(NUMBERS),
+    "enumerate": lambda: (i + n for i, n in enumerate(NUMBERS)),
+    "zip": lambda: itertools.starmap(max, zip(NUMBERS, range(30), strict=True)),
+    "strings": lambda: (len(key) + n for key, n in {f"key{n}": n for n in range(30)}.items()),
+    "integer keys": lambda: dict(enumerate(NUMBERS)).values(),
+    "tensor": lambda: torch.arange(30),
+    "native": lambda: itertools.dropwhile(bool, NUMBERS),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop_with_a_break_closes(name):
+    def f(x):
+        parts = []
+        for item in LOOPS[name]():
+            x = x + item
+            if x.sum() > 50:
+                x = x - 40
+            parts.append(x)
+        return torch.stack(parts)
+
+    jitted, x = thunder_like.jit(f, executors=["torch"]), torch.tensor([1.0, 2.0, 3.0])
+    with warnings.catch_warnings(action="error"):
+        for _ in range(2):
+            assert torch.equal(jitted(x), f(x))
+    assert len(set(thunder_like.last_prologue_traces(jitted))) <= 14
+    assert any("add" in str(trace) for trace in thunder_like.last_traces(jitted))
 
 
 def test_effects_before_an_error_are_kept_and_later_ones_are_not():

@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import traceback
+import warnings
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ import thunder_like
 from tests.checking import assert_like_eager, compiled_lines
 from thunder_like import cache_hits, cache_misses, jit
 from thunder_like.ir.proxies import leaves
+from thunder_like.runtime import compiler
 
 
 class Scaled(nn.Module):
@@ -160,6 +162,25 @@ def test_mistake_raises_eagers_error_at_the_users_line(fullgraph, other):
     assert f._jit_compiler.latest[0].stop is None
 
 
+def fail_deep_inside(x, after_a_break):
+    if after_a_break and x.sum() > 0:
+        x = x + 1
+    return sorted([x], key=lambda y: y.view(7))
+
+
+@pytest.mark.parametrize("after_a_break", [False, True])
+def test_a_traceback_shows_the_users_lines(after_a_break):
+    def lines(function):
+        with pytest.raises(RuntimeError, match="invalid for input") as caught:
+            function(torch.ones(3), after_a_break)
+        entries = traceback.extract_tb(caught.value.__traceback__)
+        assert entries[-1].filename == __file__
+        return [(entry.name, entry.lineno) for entry in entries if entry.filename == __file__]
+
+    jitted = thunder_like.jit(fail_deep_inside)
+    assert lines(jitted) == lines(jitted) == lines(fail_deep_inside)
+
+
 def test_fullgraph_names_the_line_that_breaks():
     def branching(x):
         return x if x.sum() > 0 else -x
@@ -190,6 +211,19 @@ def test_hostile_names_stay_text():
         return [f(torch.ones(2), torch.ones(2)) for _ in range(2)]
 
     assert_like_eager(scenario, fullgraph=True)
+
+
+def test_an_unknown_python_warns_once_and_runs_natively(monkeypatch):
+    monkeypatch.setattr(compiler, "IS_SUPPORTED", False)
+    first, second = jit(lambda x: x + 1), jit(nn.ReLU())
+    x = torch.tensor([1.0, 2.0, 3.0])
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        results = first(x), first(x), second(x)
+    assert ["version of Python" in str(warning.message) for warning in caught] == [True]
+    assert [result.tolist() for result in results] == [[2, 3, 4], [2, 3, 4], [1, 2, 3]]
+    assert thunder_like.last_traces(first) == []
+    with pytest.raises(thunder_like.GraphBreakError, match="version of Python"):
+        jit(lambda x: x, fullgraph=True)(x)
 
 
 def test_import_is_light():

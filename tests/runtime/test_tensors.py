@@ -9,13 +9,9 @@ import torch
 from torch import nn
 
 import thunder_like
-from tests.checking import assert_like_eager, compiled_lines, gradients
+from tests.checking import assert_like_eager, compiled_lines, gradients, leaf
 
 SCENARIOS = []
-
-
-def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
 
 
 def scenario(function):
@@ -269,6 +265,34 @@ def test_like_eager(function):
     assert compiled_lines(assert_like_eager(function))
 
 
+def test_equal_gradients_each_get_their_own_memory():
+    def run(jit):
+        tensors, function = (
+            [leaf(3) for _ in range(4)],
+            jit(lambda a, b, c, d: (a + b + c + d).sin().sum()),
+        )
+        for _ in range(2):
+            function(*tensors).backward()
+        return [x.grad for x in tensors]
+
+    assert_like_eager(run, fullgraph=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_data_is_replaced_between_the_forward_and_the_backward(dynamic):
+    def run(jit):
+        x, weight, function = leaf(3, 4), leaf(3, 4), jit(lambda x, weight: (x * weight).sum())
+        first, second = function(x, weight), function(x, weight)
+        weight.data = weight.data.t().contiguous().t()
+        first.backward()
+        weight.data = torch.empty(0)
+        with pytest.raises(RuntimeError):
+            second.backward()
+        return x.grad
+
+    assert_like_eager(run, fullgraph=True, dynamic=dynamic)
+
+
 def test_saved_tensors_die_with_the_backward_and_breaks_keep_nothing():
     def function(x):
         y = x.exp()
@@ -287,16 +311,3 @@ def test_saved_tensors_die_with_the_backward_and_breaks_keep_nothing():
             assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
-
-
-def test_frozen_weights_are_folded_again_when_they_change():
-    def run(jit):
-        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).double().eval()
-        f, x, results = jit(model), torch.randn(1, 3, 5, 5).double(), []
-        with torch.no_grad():
-            for _ in range(2):
-                results += [f(x), f(x)]
-                model.load_state_dict({k: v + 1 for k, v in model.state_dict().items()})
-        return results
-
-    assert thunder_like.cache_misses(assert_like_eager(run, freeze=True, fullgraph=True)) == 2

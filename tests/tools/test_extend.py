@@ -12,7 +12,7 @@ from thunder_like import cache_misses, jit, last_backward_traces, last_traces
 from thunder_like.extend import OperatorExecutor
 
 aten = torch.ops.aten
-_PAGE = pathlib.Path(__file__).parents[1] / "docs" / "extending.md"
+_PAGE = pathlib.Path(__file__).parents[2] / "docs" / "extending.md"
 _EXAMPLES = re.findall(
     r"^## ([^\n]*)\n(?:(?!^## ).)*?^```python\n(.*?)^```", _PAGE.read_text(), re.M | re.S
 )

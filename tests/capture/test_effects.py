@@ -1,30 +1,19 @@
-"""What a call changes, how often it is compiled, and what its cache keeps."""
+"""Whatever a call changes or returns is as eager leaves it, and costs few compilations."""
 
 import collections
 import contextlib
 import copy
 import dataclasses
-import gc
 import io
 import itertools
 import math
 import random
-import traceback
-import warnings
-import weakref
 
 import pytest
 import torch
 
-import thunder_like
-from tests.capture.scenarios import X, calls, scenario, with_breaks
+from tests.capture.scenarios import Holder, X, calls, compare, scenario, with_breaks
 from tests.interpreter.corpus import attempt
-from thunder_like.runtime import compiler
-
-
-class Holder:
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
 
 
 @scenario(most_compilations=2)
@@ -159,7 +148,7 @@ def test_arguments_that_become_one_object(make, change, read):
                 b = a if is_shared else make()
                 yield f(a, b), a, b
 
-    scenario(run)()
+    compare(run, fullgraph=True)
 
 
 @scenario
@@ -246,98 +235,3 @@ def test_native_code_sees_effects_in_order(jit):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         yield from calls(jit(f), lambda: None)
     yield output.getvalue()
-
-
-NUMBERS = list(range(30))
-LOOPS = {
-    "range": lambda: range(30),
-    "list": lambda: NUMBERS,
-    "tuple": lambda: tuple(NUMBERS),
-    "reversed": lambda: reversed(NUMBERS),
-    "enumerate": lambda: (i + n for i, n in enumerate(NUMBERS)),
-    "zip": lambda: itertools.starmap(max, zip(NUMBERS, range(30), strict=True)),
-    "strings": lambda: (len(key) + n for key, n in {f"key{n}": n for n in range(30)}.items()),
-    "integer keys": lambda: dict(enumerate(NUMBERS)).values(),
-    "tensor": lambda: torch.arange(30),
-    "native": lambda: itertools.dropwhile(bool, NUMBERS),
-}
-
-
-@pytest.mark.parametrize("name", LOOPS)
-def test_a_loop_with_a_break_closes(name):
-    def f(x):
-        parts = []
-        for item in LOOPS[name]():
-            x = x + item
-            if x.sum() > 50:
-                x = x - 40
-            parts.append(x)
-        return torch.stack(parts)
-
-    jitted = thunder_like.jit(f, executors=["torch"])
-    with warnings.catch_warnings(action="error"):
-        for _ in range(2):
-            assert torch.equal(jitted(X), f(X))
-    assert len(set(thunder_like.last_prologue_traces(jitted))) <= 14
-    assert any("add" in str(trace) for trace in thunder_like.last_traces(jitted))
-
-
-def fail_deep_inside(x, after_a_break):
-    if after_a_break and x.sum() > 0:
-        x = x + 1
-    return sorted([x], key=lambda y: y.view(7))
-
-
-@pytest.mark.parametrize("after_a_break", [False, True])
-def test_a_traceback_shows_the_users_lines(after_a_break):
-    def lines(function):
-        with pytest.raises(RuntimeError, match="invalid for input") as caught:
-            function(X, after_a_break)
-        entries = traceback.extract_tb(caught.value.__traceback__)
-        assert entries[-1].filename == __file__
-        return [(entry.name, entry.lineno) for entry in entries if entry.filename == __file__]
-
-    jitted = thunder_like.jit(fail_deep_inside)
-    assert lines(jitted) == lines(jitted) == lines(fail_deep_inside)
-
-
-def uses_everything(model, x, options):
-    def run(y):
-        return model(y) * options.scale
-
-    try:
-        options.absent  # noqa: B018
-    except AttributeError:
-        options.latest = {model: run(x), x: x.shape}
-    for parameter in model.parameters():
-        if options.has_break and parameter.sum() > 0:
-            x = x + 1
-    return options.apply(x)
-
-
-@pytest.mark.parametrize("has_break", [False, True])
-def test_the_cache_keeps_nothing_alive(has_break):
-    jitted = thunder_like.jit(uses_everything, executors=["torch"], fullgraph=not has_break)
-    for size in (2, 3, 4):
-        model, x = torch.nn.Linear(3, 3), torch.ones(size, 3)
-        options = Holder(scale=torch.ones(3), has_break=has_break, apply=model.forward)
-        result = jitted(model, x, options)
-        references = [weakref.ref(y) for y in (model, model.weight, x, options.scale, result)]
-        gc.disable()
-        try:
-            del model, x, options, result
-            assert [reference() for reference in references] == [None] * 5
-        finally:
-            gc.enable()
-
-
-def test_an_unknown_python_warns_once_and_runs_natively(monkeypatch):
-    monkeypatch.setattr(compiler, "IS_SUPPORTED", False)
-    first, second = thunder_like.jit(lambda x: x + 1), thunder_like.jit(torch.nn.ReLU())
-    with warnings.catch_warnings(record=True, action="default") as caught:
-        results = first(X), first(X), second(X)
-    assert ["version of Python" in str(warning.message) for warning in caught] == [True]
-    assert [result.tolist() for result in results] == [[2, 3, 4], [2, 3, 4], [1, 2, 3]]
-    assert thunder_like.last_traces(first) == []
-    with pytest.raises(thunder_like.GraphBreakError, match="version of Python"):
-        thunder_like.jit(lambda x: x, fullgraph=True)(X)
