@@ -1,8 +1,7 @@
 """Operands and comparisons that many tests share."""
 
-import copy
-
 import torch
+from torch import nn
 
 import thunder_like
 from thunder_like.ir.strides import strides_in_order
@@ -12,6 +11,10 @@ def leaf(*shape, dtype=torch.float32, order=None):
     """Random values that need a gradient, with the dimensions in memory in the given order."""
     strides = strides_in_order(shape, order or range(len(shape)))
     return torch.empty_strided(shape, strides, dtype=dtype).normal_().requires_grad_()
+
+
+def small_network():
+    return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
 
 
 def assert_same(got, want, where="result"):
@@ -47,15 +50,22 @@ def assert_like_eager(scenario, **options):
     return jitted[0] if len(jitted) == 1 else jitted
 
 
-def twins(module, **options):
-    """A jitted copy of a module, and the module."""
-    return thunder_like.jit(copy.deepcopy(module), **options), module
-
-
 def gradients(module):
     found = {name: parameter.grad for name, parameter in module.named_parameters()}
     module.zero_grad()
     return found
+
+
+def saved_for_backward(function, x):
+    """The bytes of each storage that autograd holds after a call, by address, and the result."""
+    sizes = {}
+
+    def pack(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        return sizes, function(x)
 
 
 def compiled_lines(jitted):

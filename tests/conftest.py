@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -13,3 +14,16 @@ pytest.register_assert_rewrite("tests.checking", "tests.cpu.fusing", "tests.ops.
 def _seeded():
     if torch := sys.modules.get("torch"):  # the interpreter's tests run without it
         torch.manual_seed(0)
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """Faults of the compiler fall back with a warning, as they do for users."""
+    monkeypatch.setenv("THUNDER_LIKE_STRICT", "0")
+
+
+@pytest.fixture
+def without_cycle_collector():
+    gc.disable()
+    yield
+    gc.enable()

@@ -7,7 +7,7 @@ from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import thunder_like
-from tests.checking import assert_like_eager, compiled_lines, gradients, leaf
+from tests.checking import assert_like_eager, compiled_lines, gradients, leaf, saved_for_backward
 
 STRENGTH = 1.0
 
@@ -53,10 +53,6 @@ class Split(Function):
         return first * weight + total, (product * x).sum(0) if ctx.needs_input_grad[1] else None
 
 
-def leaves(*shapes):
-    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-
-
 @pytest.mark.parametrize(
     "function",
     [
@@ -70,7 +66,7 @@ def test_custom_function_is_one_trace_and_twice_differentiable(function):
     def scenario(jit):
         f, results = jit(function), []
         for rows in (3, 3, 4, 5):
-            x, w = leaves((rows, 2), (2,))
+            x, w = leaf(rows, 2, dtype=torch.float64), leaf(2, dtype=torch.float64)
             first = torch.autograd.grad(f(x, w).square().sum(), (x, w))
             (slope,) = torch.autograd.grad(f(x, w).square().sum(), x, create_graph=True)
             results.append((first, torch.autograd.grad(slope.square().sum(), (x, w))))
@@ -103,7 +99,7 @@ def test_backward_sees_state_as_it_is_when_it_runs():
         f, results = jit(lambda x: Logged.apply(Late.apply(x.sin()).cos()).tanh()), []
         for strength in (2.0, 3.0):
             STRENGTH = 1.0
-            (x,) = leaves(3)
+            x = leaf(3, dtype=torch.float64)
             y = f(x)
             STRENGTH = strength
             calls.append("between")
@@ -171,18 +167,6 @@ def test_no_grad_in_a_backward_holds_for_the_second_derivative():
     assert compiled_lines(assert_like_eager(scenario))
 
 
-def saved_bytes(function, x):
-    sizes = {}
-
-    def pack(tensor):
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        y = function(x)
-    return sum(sizes.values()), y
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoint_is_compiled_and_saves_memory(reentrant):
     blocks = [nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8)) for _ in range(3)]
@@ -195,14 +179,14 @@ def test_checkpoint_is_compiled_and_saves_memory(reentrant):
 
     f = thunder_like.jit(checkpointed, fullgraph=True)
     x = torch.randn(512, 8, dtype=torch.float64, requires_grad=True)
-    plain_bytes, y = saved_bytes(thunder_like.jit(model, fullgraph=True), x)
+    plain, y = saved_for_backward(thunder_like.jit(model, fullgraph=True), x)
     y.square().sum().backward()
     want = gradients(model)
     for _ in range(2):
-        few_bytes, y = saved_bytes(f, x)
+        few, y = saved_for_backward(f, x)
         y.square().sum().backward()
         torch.testing.assert_close(gradients(model), want)
-        assert few_bytes < plain_bytes / 4
+        assert sum(few.values()) < sum(plain.values()) / 4
 
 
 def test_checkpoint_repeats_its_effects_as_eager_does():
@@ -275,9 +259,10 @@ def test_dual_tensors_keep_their_tangents():
         f(x)
         with torch.autograd.forward_ad.dual_level():
             y = f(torch.autograd.forward_ad.make_dual(x, x))
-            return tuple(torch.autograd.forward_ad.unpack_dual(y)), f(x)
+            inside = tuple(torch.autograd.forward_ad.unpack_dual(y)), f(x)
+        return inside, f(x)
 
-    assert_like_eager(scenario)
+    assert compiled_lines(assert_like_eager(scenario))
 
 
 def test_module_and_parameter_hooks_added_later_fire():
@@ -311,7 +296,7 @@ def test_checkpoints_around_jitted_blocks_and_over_a_sequence(reentrant):
         whole = jit(lambda x: checkpoint_sequential(model, 2, x, use_reentrant=reentrant))
         results = []
         for rows in (2, 2, 3):
-            (x,) = leaves((rows, 3))
+            x = leaf(rows, 3, dtype=torch.float64)
             whole(checkpoint(block, x, use_reentrant=reentrant)).sum().backward()
             results.append((x.grad, gradients(model)))
         return results

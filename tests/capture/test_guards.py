@@ -5,7 +5,6 @@ import contextvars
 import dataclasses
 import enum
 import functools
-import gc
 import logging
 import math
 import os
@@ -509,6 +508,7 @@ def uses_everything(model, x, options):
 
 
 @pytest.mark.parametrize("has_break", [False, True])
+@pytest.mark.usefixtures("without_cycle_collector")
 def test_the_cache_keeps_nothing_alive(has_break):
     jitted = thunder_like.jit(uses_everything, executors=["torch"], fullgraph=not has_break)
     for size in (2, 3, 4):
@@ -516,9 +516,5 @@ def test_the_cache_keeps_nothing_alive(has_break):
         options = Holder(scale=torch.ones(3), has_break=has_break, apply=model.forward)
         result = jitted(model, x, options)
         references = [weakref.ref(y) for y in (model, model.weight, x, options.scale, result)]
-        gc.disable()
-        try:
-            del model, x, options, result
-            assert [reference() for reference in references] == [None] * 5
-        finally:
-            gc.enable()
+        del model, x, options, result
+        assert [reference() for reference in references] == [None] * 5

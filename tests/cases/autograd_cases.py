@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.cases.parts import error_name, new_leaf, new_mlp, take_grads
+from tests.checking import gradients, leaf, small_network
+from tests.interpreter.corpus import attempt
 
 # Custom autograd functions
 
@@ -27,7 +28,7 @@ def custom_backward_replaces_the_true_derivative(jit):
 
     f, out = jit(lambda x, strength: Quantize.apply(x, strength) * x), []
     for strength in (2.0, 2.0, -3.0):
-        x = new_leaf(6)
+        x = leaf(6)
         out.append(torch.autograd.grad(f(x, strength).sum(), x))
     return out
 
@@ -51,7 +52,7 @@ def custom_function_that_writes_in_place_joins_the_graph(jit):
         return hidden.square().sum()
 
     f = jit(run)
-    return [(y := f(x), torch.autograd.grad(y, x)) for x in (new_leaf(3), new_leaf(3), new_leaf(3))]
+    return [(y := f(x), torch.autograd.grad(y, x)) for x in (leaf(3), leaf(3), leaf(3))]
 
 
 # Activation checkpointing
@@ -59,12 +60,12 @@ def custom_function_that_writes_in_place_joins_the_graph(jit):
 
 def checkpointed_block_gives_parameter_gradients(jit):
     """Parameters used only inside a checkpointed block get their gradients."""
-    model, out = new_mlp(), []
+    model, out = small_network(), []
     f = jit(lambda x: checkpoint(model, x * 2, use_reentrant=False).square().sum())
     for _ in range(3):
-        x = new_leaf(2, 3)
+        x = leaf(2, 3)
         f(x).backward()
-        out.append((x.grad, take_grads(model)))
+        out.append((x.grad, gradients(model)))
     return out
 
 
@@ -88,7 +89,7 @@ def checkpointed_dropout_recomputes_the_same_mask(jit):
 
 def forward_hook_added_and_removed_later_is_seen(jit):
     """A hook is put on an inner layer after two calls and then taken off."""
-    model, seen = new_mlp(), []
+    model, seen = small_network(), []
     f, x = jit(model), torch.randn(2, 3)
 
     def record_and_negate(module, args, output):
@@ -112,7 +113,7 @@ def intermediate_hook_and_retain_grad_work(jit):
 
     f, out = jit(run), []
     for _ in range(3):
-        x = new_leaf(4)
+        x = leaf(4)
         loss, hidden = f(x)
         loss.backward()
         out.append((x.grad, hidden.grad))
@@ -142,14 +143,14 @@ def tied_embedding_trains_as_one_parameter(jit):
 
 def gradient_penalty_reaches_parameters(jit):
     """A loss built from an input gradient is differentiated again."""
-    model, out = new_mlp(), []
+    model, out = small_network(), []
     f = jit(model)
     for _ in range(3):
-        x = new_leaf(2, 3)
+        x = leaf(2, 3)
         y = f(x)
         (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
         (y.mean() + slope.square().sum()).backward()
-        out.append((slope, take_grads(model)))
+        out.append((slope, gradients(model)))
     return out
 
 
@@ -165,7 +166,7 @@ def graph_can_be_retained_after_plain_steps(jit):
         y[:, 0].mean().backward(retain_graph=retain)
         if retain:
             y[:, 1].mean().backward()
-        out.append(take_grads(model))
+        out.append(gradients(model))
     return out
 
 
@@ -173,10 +174,10 @@ def backward_through_freed_graph_raises(jit):
     """A second backward without retain_graph raises and leaves the gradient alone."""
     f, out = jit(lambda x: x.tanh().square().sum()), []
     for _ in range(3):
-        x = new_leaf(3)
+        x = leaf(3)
         loss = f(x)
         loss.backward()
-        out.append((error_name(loss.backward), x.grad))
+        out.append((attempt(loss.backward), x.grad))
     return out
 
 
@@ -189,7 +190,7 @@ def unused_head_keeps_grad_none(jit):
     f, out = jit(lambda x: [head(x) for head in heads]), []
     for used in (0, 0, 1):
         f(torch.randn(2, 3))[used].sum().backward()
-        out.append(take_grads(heads))
+        out.append(gradients(heads))
     return out
 
 
@@ -204,7 +205,7 @@ def no_grad_block_and_detach_cut_the_graph(jit):
 
     f, out = jit(run), []
     for _ in range(3):
-        student, teacher = new_leaf(3), new_leaf(3)
+        student, teacher = leaf(3), leaf(3)
         results = f(student, teacher)
         results[0].backward()
         out.append((results, student.grad, teacher.grad))

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.cases.parts import INF, NAN, error_name, new_leaf, new_mlp, take_grads
+from tests.checking import gradients, leaf, small_network
+from tests.interpreter.corpus import attempt
 
 # Random numbers
 
@@ -90,7 +91,12 @@ def nan_wins_in_extrema(jit):
 
     f, clean = jit(extrema), torch.randn(3, 19)
     dirty = clean.clone()
-    dirty[0, 2], dirty[1, 18], dirty[2, 0], dirty[2, 7] = NAN, NAN, INF, -INF
+    dirty[0, 2], dirty[1, 18], dirty[2, 0], dirty[2, 7] = (
+        torch.nan,
+        torch.nan,
+        torch.inf,
+        -torch.inf,
+    )
     return f(clean), f(dirty), f(dirty.flip(1))
 
 
@@ -103,7 +109,7 @@ def where_gradient_keeps_nan_from_the_unselected_branch(jit):
         return unguarded + guarded
 
     f, out = jit(roots), []
-    for values in ([1.0, 4.0, 9.0], [-1.0, 0.0, 4.0], [0.0, INF, -INF]):
+    for values in ([1.0, 4.0, 9.0], [-1.0, 0.0, 4.0], [0.0, torch.inf, -torch.inf]):
         a, b = (torch.tensor(values, requires_grad=True) for _ in range(2))
         y = f(a, b)
         out.append((y, torch.autograd.grad(y.sum(), (a, b))))
@@ -115,12 +121,12 @@ def where_gradient_keeps_nan_from_the_unselected_branch(jit):
 
 def empty_batch_flows_forward_and_backward(jit):
     """A batch with no rows gives empty outputs, a NaN mean and zero gradients."""
-    model, out = new_mlp(), []
+    model, out = small_network(), []
     f = jit(lambda x: (y := model(x), y.sum(0), y.mean(), y.argmax(1)))
     for rows in (2, 0, 0, 1):
         results = f(torch.randn(rows, 3))
         results[1].sum().backward()
-        out.append((results, take_grads(model)))
+        out.append((results, gradients(model)))
     return out
 
 
@@ -190,7 +196,7 @@ def dropped_module_is_collected(jit):
     """No global cache keeps a module or its parameters after the wrapper is gone."""
 
     def train_briefly():
-        model = new_mlp()
+        model = small_network()
         f = jit(model)
         for _ in range(2):
             f(torch.randn(2, 3)).sum().backward()
@@ -227,7 +233,7 @@ def scheduled_float_reaches_operator_options(jit):
 
 def state_dict_is_interchangeable_with_the_original(jit):
     """The wrapper has the plain module's keys and loads its checkpoints."""
-    f, donor, x = jit(new_mlp()), new_mlp(), torch.randn(2, 3)
+    f, donor, x = jit(small_network()), small_network(), torch.randn(2, 3)
     before = f(x), f(x), list(f.state_dict())
     report = f.load_state_dict(donor.state_dict(), strict=False)
     return before, report.missing_keys, report.unexpected_keys, f(x)
@@ -235,7 +241,7 @@ def state_dict_is_interchangeable_with_the_original(jit):
 
 def deep_copy_has_its_own_parameters(jit):
     """A copy made after two calls computes with, and trains, only its own weights."""
-    f, x = jit(new_mlp()), torch.randn(2, 3)
+    f, x = jit(small_network()), torch.randn(2, 3)
     before = f(x), f(x)
     twin = copy.deepcopy(f)
     with torch.no_grad():
@@ -270,16 +276,16 @@ def bad_index_raises_on_a_warm_call(jit):
     f = jit(lambda ids: F.embedding(ids, table) * 2)
     good = torch.tensor([0, 3])
     out = [f(good), f(good)]
-    return out, error_name(f, torch.tensor([0, 4])), error_name(f, torch.tensor([-1, 0])), f(good)
+    return out, attempt(f, torch.tensor([0, 4])), attempt(f, torch.tensor([-1, 0])), f(good)
 
 
 def writes_that_autograd_forbids_raise(jit):
     """Writing to a leaf raises at once, and overwriting a saved input raises in backward."""
     halve, wave = jit(lambda t: t.div_(2)), jit(lambda t: t.sin().sum())
-    out = [halve(torch.ones(3)), halve(torch.ones(3)), error_name(halve, new_leaf(3))]
+    out = [halve(torch.ones(3)), halve(torch.ones(3)), attempt(halve, leaf(3))]
     for _ in range(2):
-        hidden = new_leaf(3) * 2
+        hidden = leaf(3) * 2
         loss = wave(hidden)
         hidden.add_(1)
-        out.append(error_name(loss.backward))
+        out.append(attempt(loss.backward))
     return out

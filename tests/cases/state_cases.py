@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.cases.parts import buffer_copies, new_leaf, new_mlp, take_grads
+from tests.checking import gradients, leaf, small_network
 
 _GAIN = 1.0
 
@@ -69,10 +69,10 @@ def changed_stride_is_seen(jit):
 def changed_dtype_and_requires_grad_are_seen(jit):
     """One shape arrives with other dtypes, then needing a gradient."""
     f = jit(lambda a: (a * a).sum(0) / 2)
-    a, leaf = torch.arange(6.0).view(2, 3), new_leaf(2, 3)
-    out = [f(t) for t in (a, a, a.double(), a.int(), leaf)]
+    a, tracked = torch.arange(6.0).view(2, 3), leaf(2, 3)
+    out = [f(t) for t in (a, a, a.double(), a.int(), tracked)]
     out[-1].sum().backward()
-    return out, leaf.grad
+    return out, tracked.grad
 
 
 def autocast_state_is_seen(jit):
@@ -113,7 +113,7 @@ def train_eval_switch_is_seen(jit):
 
 def replaced_parameter_is_used(jit):
     """A parameter is replaced, another has its data swapped and a third is removed."""
-    model = new_mlp()
+    model = small_network()
     f, x = jit(model), torch.randn(2, 3)
     out = [f(x), f(x)]
     old = model[0].weight
@@ -123,7 +123,7 @@ def replaced_parameter_is_used(jit):
     out.append(f(x))
     model[2].bias = None
     f(x).sum().backward()
-    return out, old.grad, take_grads(model)
+    return out, old.grad, gradients(model)
 
 
 def changed_module_attribute_is_seen(jit):
@@ -186,6 +186,10 @@ def outputs_alias_only_what_eager_aliases(jit):
 # Running statistics
 
 
+def _buffer_copies(module):
+    return {name: b.clone() for name, b in module.named_buffers()}
+
+
 def batch_norm_statistics_follow_training(jit):
     """Statistics advance once per training call and stand still in eval mode."""
     model = nn.Sequential(nn.BatchNorm2d(2), nn.ReLU(inplace=True))
@@ -194,7 +198,7 @@ def batch_norm_statistics_follow_training(jit):
         model.train(training)
         y = f(torch.randn(3, 2, 2, 2) + 1)
         y.square().mean().backward()
-        out.append((y, buffer_copies(model), take_grads(model)))
+        out.append((y, _buffer_copies(model), gradients(model)))
     return out
 
 
@@ -202,7 +206,7 @@ def batch_norm_cumulative_average_uses_its_counter(jit):
     """Without a momentum the update factor changes on every call."""
     norm = nn.BatchNorm1d(3, momentum=None)
     f = jit(norm)
-    return [(f(torch.randn(5, 3) + step), buffer_copies(norm)) for step in range(4)]
+    return [(f(torch.randn(5, 3) + step), _buffer_copies(norm)) for step in range(4)]
 
 
 # Python side effects
@@ -299,7 +303,7 @@ def boolean_mask_selects_varying_counts(jit):
 
     f, out = jit(pick), []
     for threshold in (0.0, 0.5, -9.0, 9.0):
-        x = new_leaf(2, 3)
+        x = leaf(2, 3)
         chosen, places, marked = f(x, torch.tensor(threshold))
         (chosen.sum() + marked.sum()).backward()
         out.append((chosen, places, marked, x.grad))

@@ -12,7 +12,7 @@ CASES = {
     name: case
     for module in (state_cases, autograd_cases, numerics_cases)
     for name, case in vars(module).items()
-    if inspect.isfunction(case) and case.__module__ == module.__name__
+    if inspect.isfunction(case) and case.__module__ == module.__name__ and not name.startswith("_")
 }
 # These need a real value or a real tensor part of the way through. All others are one trace.
 WITH_BREAKS = {

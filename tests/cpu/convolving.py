@@ -13,7 +13,7 @@ def tensors(*shapes, grad=True):
     return [(torch.randn(shape) / 2).requires_grad_(grad) for shape in shapes]
 
 
-def assert_same(jitted, function, inputs, **close):
+def compare_call(jitted, function, inputs, close=CLOSE):
     """Results with their strides, and the gradients of the inputs that need one."""
     results = jitted(*inputs), function(*inputs)
     actual, expected = (list(y) if isinstance(y, tuple) else [y] for y in results)
@@ -30,7 +30,7 @@ def assert_same(jitted, function, inputs, **close):
 def compare(function, *inputs, close=CLOSE, **options):
     jitted = thunder_like.jit(function, fullgraph=True, **options)
     for _ in range(2):
-        assert_same(jitted, function, inputs, **close)
+        compare_call(jitted, function, inputs, close)
     return jitted
 
 

@@ -65,10 +65,15 @@ class Fused:
         return [region.loop_ir.count("\n\nkernel") for region in self.regions]
 
 
-def assert_fuses(function, *args, symbolic=(), unfused=()):
+def compare(function, *args, symbolic=()):
     fused = Fused(function, *args, symbolic=symbolic)
     for _ in range(2):
         assert_like_eager(fused, function, args)
+    return fused
+
+
+def assert_fuses(function, *args, symbolic=(), unfused=()):
+    fused = compare(function, *args, symbolic=symbolic)
     assert fused.regions
     assert fused.unfused <= set(unfused)
     return fused

@@ -1,8 +1,10 @@
 """Other processors: real ones to compile for, and lookalikes whose code this one can run."""
 
+import contextlib
 from dataclasses import astuple, replace
 
 import pytest
+import torch
 
 from thunder_like.executors.cpu.native import Target, compiler, current_target
 
@@ -10,12 +12,23 @@ _X86 = "x86_64-unknown-linux-gnu"
 SSE = Target(_X86, "x86-64-v2", frozenset({"sse4.2"}), 16)
 AVX2 = Target(_X86, "x86-64-v3", SSE.features | {"avx2", "fma", "f16c"}, 32)
 AVX512 = Target(_X86, "x86-64-v4", AVX2.features | {"avx512f", "avx512bw", "avx512vl"}, 64)
+AVX512_BFLOAT16 = replace(AVX512, features=AVX512.features | {"avx512bf16"})
 NEON = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}), 16)
 
 
 def with_vector_bytes(vector_bytes, kind=Target):
     """Runs on this processor, since LLVM splits vectors that are too wide."""
     return replace(kind(*astuple(current_target())), vector_bytes=vector_bytes)
+
+
+@contextlib.contextmanager
+def using_threads(count):
+    usual = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
 
 
 def assembly(code, target):

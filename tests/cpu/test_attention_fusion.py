@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.checking import leaf
-from tests.cpu.fusing import Fused
+from tests.cpu.fusing import Fused, compare
 from tests.ops.comparing import assert_like_eager
 from thunder_like.executors.cpu import products
 
@@ -26,9 +26,7 @@ def operands(heads=4, shared=4, length=LENGTH):
 
 
 def check(function, *args, fuses=True, **options):
-    fused = Fused(lambda *xs: (function(*xs),), *args, **options)
-    for _ in range(2):
-        assert_like_eager(fused, lambda *xs: (function(*xs),), args)
+    fused = compare(lambda *xs: (function(*xs),), *args, **options)
     assert ("cpu_attention" in names(fused)) == fuses
     assert ("cpu_bmm" in names(fused)) != fuses
     return fused

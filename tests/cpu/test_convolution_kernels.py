@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.cpu import processors
-from tests.cpu.processors import assembly, with_vector_bytes
+from tests.cpu.processors import assembly, using_threads, with_vector_bytes
 from thunder_like.executors.cpu.convolution import (
     direct,
     functions,
@@ -116,12 +116,8 @@ LARGE = [
 @pytest.mark.parametrize(("shape", "weight_shape", "settings"), LARGE)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_work_in_many_blocks(shape, weight_shape, settings, threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with using_threads(threads):
         check(image(shape), image(weight_shape, "first"), settings)
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("vector_bytes", sorted({16, 32, 64} - {current_target().vector_bytes}))
@@ -174,11 +170,8 @@ def test_winograd_rounds_about_as_little_as_eager(case):
         assert torch.equal(actual, again)
 
 
-PAIRS = replace(processors.AVX512, features=processors.AVX512.features | {"avx512bf16"})
-
-
 @pytest.mark.parametrize(
-    ("other", "instruction"), [(PAIRS, "vdpbf16ps"), (processors.NEON, "fmla")]
+    ("other", "instruction"), [(processors.AVX512_BFLOAT16, "vdpbf16ps"), (processors.NEON, "fmla")]
 )
 def test_code_for_other_processors(other, instruction, monkeypatch):
     listings = []

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunder_like
-from tests.cpu.convolving import CLOSE, assert_same, calls, compare, forward_text, tensors
+from tests.cpu.convolving import calls, compare, compare_call, forward_text, tensors
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +82,7 @@ def test_half_precision_keeps_eagers_roundings_unless_frozen():
 def test_a_long_network_runs_as_one_sequence(freeze):
     model = nn.Sequential(*(Block(FUSED["scaled"], groups) for groups in (1, 20, 5) * 6))
     jitted = compare(model, images(), freeze=freeze, dynamic=not freeze)
-    assert_same(jitted, model, [images(3)], **CLOSE)
+    compare_call(jitted, model, [images(3)])
     assert "cpu_sequence" in forward_text(jitted)
 
 
@@ -90,7 +90,7 @@ def test_without_freezing_a_write_through_data_is_seen():
     model, x = Block(FUSED["residual"]), images()
     jitted = compare(model, x)
     model.convolution.weight.data.neg_(), model.norm.running_mean.data.add_(1)
-    assert_same(jitted, model, [x], **CLOSE)
+    compare_call(jitted, model, [x])
     assert thunder_like.cache_misses(jitted) == 1
 
 
@@ -98,7 +98,7 @@ def test_frozen_weights_with_varying_sizes():
     model = Block(FUSED["residual"])
     jitted = thunder_like.jit(model, fullgraph=True, freeze=True, dynamic=True)
     for batch in (2, 5, 3):
-        assert_same(jitted, model, [images(batch)], **CLOSE)
+        compare_call(jitted, model, [images(batch)])
     assert thunder_like.cache_misses(jitted) == 1
     assert "aten.rsqrt" not in forward_text(jitted)
 
@@ -116,7 +116,7 @@ def test_a_folded_result_is_new_on_every_call():
     model = Derived(lambda x, weight: (x * weight.softmax(0).t(), weight.exp()))
     jitted = compare(model, *tensors((6, 6), grad=False), freeze=True)
     jitted(torch.ones(6, 6))[1].zero_()
-    assert_same(jitted, model, [torch.ones(6, 6)], **CLOSE)
+    compare_call(jitted, model, [torch.ones(6, 6)])
     assert not calls(forward_text(jitted), "aten.exp")
 
 

@@ -11,7 +11,7 @@ import thunder_like
 from tests.checking import leaf
 from tests.cpu import processors
 from tests.cpu.fusing import Fused, assert_fuses
-from tests.cpu.processors import assembly, with_vector_bytes
+from tests.cpu.processors import assembly, using_threads, with_vector_bytes
 from tests.ops.comparing import assert_like_eager
 from thunder_like.executors.cpu.fuser import arrangement, fusion, plans
 from thunder_like.executors.cpu.native import current_target, target, using_target
@@ -64,7 +64,7 @@ def test_layer_norm(any_width):
 @pytest.mark.parametrize("order", [None, CHANNELS_LAST], ids=["contiguous", "channels-last"])
 @pytest.mark.parametrize("shape", [(4, 24, 15, 15), (2, 3, 150, 150), (2, 5, 3, 3)], ids=str)
 def test_batch_norm(shape, order):
-    assert_fuses(batch_norm(F.silu), *batch_norm_operands(shape, order, torch.float32))
+    assert_fuses(batch_norm(F.silu), *batch_norm_operands(shape, order))
 
 
 @pytest.mark.parametrize("activation", [F.relu, F.hardswish])
@@ -177,13 +177,10 @@ def test_variance_is_accurate_beside_a_large_mean_and_an_outlier(shape):
 def test_results_do_not_depend_on_the_number_of_threads_at_run_time():
     operands = [x.detach() for x in gated_norm_operands(500, 200)]
     fused = Fused(lambda *xs: (gated_norm(*xs)[0].sum(0), xs[0].sum()), *operands)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
+    results = []
+    for count in (1, 3):
+        with using_threads(count):
             results.append(fused(*operands))
-    finally:
-        torch.set_num_threads(threads)
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

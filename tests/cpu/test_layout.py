@@ -8,10 +8,10 @@ from torch import nn
 import thunder_like
 from tests.cpu.convolving import (
     CLOSE,
-    assert_same,
     backward_text,
     calls,
     compare,
+    compare_call,
     forward_text,
     tensors,
 )
@@ -143,7 +143,7 @@ def test_symbolic_batch_and_image_sizes():
     model = block()
     jitted = thunder_like.jit(model, fullgraph=True, dynamic=True)
     for shape in [(2, 5, 8, 10), (3, 5, 12, 8), (7, 5, 16, 14)]:
-        assert_same(jitted, model, tensors(shape), **CLOSE)
+        compare_call(jitted, model, tensors(shape))
     assert thunder_like.cache_misses(jitted) == 1
     assert len(calls(forward_text(jitted), "cpu_convolution")) == 3
 

@@ -16,7 +16,7 @@ from thunder_like.executors.cpu import native
 from thunder_like.executors.cpu.native import Kernel, cache, compile_kernel, compiler, pool
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and fork")
-_OFFSETS = itertools.count(1)
+_LINK_NUMBERS = itertools.count(1)
 
 
 def adding_kernel(offset):
@@ -94,7 +94,7 @@ def compilations(monkeypatch):
             return False
 
     monkeypatch.setattr(compiler, "_loaded", Forgetful())
-    monkeypatch.setattr(compiler, "_link", lambda key, *a: link(f"{key}{next(_OFFSETS)}", *a))
+    monkeypatch.setattr(compiler, "_link", lambda key, *a: link(f"{key}{next(_LINK_NUMBERS)}", *a))
     monkeypatch.setattr(compiler, "compile_object", lambda *a: jobs.append(a) or compile_object(*a))
     return jobs
 

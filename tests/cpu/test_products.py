@@ -1,7 +1,6 @@
 """The product kernels, on whole numbers so that every sum is exact in any order."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -127,11 +126,7 @@ def test_pairs_of_bfloat16(left, right, monkeypatch):
     [
         (processors.AVX512, torch.float32, "vfmadd231ps"),
         (processors.NEON, torch.float32, "fmla"),
-        (
-            replace(processors.AVX512, features=processors.AVX512.features | {"avx512bf16"}),
-            torch.bfloat16,
-            "vdpbf16ps",
-        ),
+        (processors.AVX512_BFLOAT16, torch.bfloat16, "vdpbf16ps"),
     ],
 )
 def test_code_for_other_processors(processor, dtype, instruction):

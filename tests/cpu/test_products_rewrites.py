@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import thunder_like
 from tests.checking import leaf
-from tests.cpu.fusing import Fused
+from tests.cpu.fusing import compare
 from tests.cpu.processors import LOOKALIKES
 from tests.ops.comparing import assert_like_eager, assert_same_values
 from thunder_like.executors.cpu.native import using_target
@@ -24,13 +24,6 @@ def lines_named(name, trace):
     return [line for line in lines if line.symbol.name == name]
 
 
-def check(function, *args, **options):
-    fused = Fused(function, *args, **options)
-    for _ in range(2):
-        assert_like_eager(fused, function, args)
-    return fused
-
-
 def loop(xs, state, weight, bias):
     for x in xs:
         state = torch.addmm(bias, torch.cat([x, state], 1), weight / 8).tanh()
@@ -43,7 +36,7 @@ def loop_operands(rows, order=None):
 
 @pytest.mark.parametrize(("rows", "order"), [(8, (0, 1)), (13, (1, 0))])
 def test_a_weight_that_a_loop_shares(rows, order):
-    forward, backward = check(loop, *loop_operands(rows, order)).traces
+    forward, backward = compare(loop, *loop_operands(rows, order)).traces
     assert len(lines_named("cpu_pack", forward)) == 1
     assert len(lines_named("cpu_packed_mm", forward)) == 6
     # Only the state needs a gradient, and the weight's is one product over all the steps.
@@ -54,12 +47,12 @@ def test_one_product_gives_a_shared_weights_gradient():
     def repeated(xs, weight):
         return (sum((x @ weight).tanh() for x in xs),)
 
-    backward = check(repeated, torch.randn(5, 3, 40), leaf(40, 50)).traces[1]
+    backward = compare(repeated, torch.randn(5, 3, 40), leaf(40, 50)).traces[1]
     assert [line.args[0].shape for line in lines_named("cpu_mm", backward)] == [(40, 15)]
 
 
 def test_packed_weights_with_symbolic_rows():
-    fused = check(loop, *loop_operands(9), symbolic=[9])
+    fused = compare(loop, *loop_operands(9), symbolic=[9])
     assert lines_named("cpu_pack", fused.traces[0])
     for rows in (2, 16, 1500):
         assert_like_eager(fused, loop, loop_operands(rows))
@@ -69,7 +62,7 @@ def test_sums_of_products_accumulate():
     def siblings(x, *weights):
         return (sum(F.linear(x, weight).sin() for weight in weights),)
 
-    backward = check(siblings, leaf(70, 20), *(leaf(30, 20) for _ in range(3))).traces[1]
+    backward = compare(siblings, leaf(70, 20), *(leaf(30, 20) for _ in range(3))).traces[1]
     assert len(lines_named("cpu_addmm", backward)) == 2
 
 

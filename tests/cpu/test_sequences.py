@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 import thunder_like
 from tests.checking import leaf
-from tests.cpu.fusing import Fused
+from tests.cpu.fusing import Fused, compare
+from tests.cpu.processors import using_threads
 from tests.ops.comparing import assert_like_eager
 from thunder_like.executors.cpu import sequences as joining
 from thunder_like.executors.cpu.native.recipes import compile_sequence
@@ -47,10 +48,7 @@ def test_a_loop_is_one_call_in_each_direction(fused, operands):
 
 
 def test_results_and_views_that_leave(operands):
-    fused = Fused(recurrent, *operands)
-    for _ in range(2):
-        assert_like_eager(fused, recurrent, operands)
-    assert sequences(fused.traces[0])
+    assert sequences(compare(recurrent, *operands).traces[0])
 
 
 def test_symbolic_sizes_that_come_again(operands, monkeypatch):
@@ -71,12 +69,9 @@ def test_symbolic_sizes_that_come_again(operands, monkeypatch):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_another_number_of_threads(fused, operands, threads):
-    expected, usual = fused(*operands), torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    expected = fused(*operands)
+    with using_threads(threads):
         assert torch.equal(*fused(*operands), *expected)
-    finally:
-        torch.set_num_threads(usual)
 
 
 def test_frozen_weights():

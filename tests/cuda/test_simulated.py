@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunder_like
+from tests.checking import leaf
 from tests.cuda.comparing import check_on_simulation, final_traces, operators
 from tests.cuda.simulation import GPU, Simulated, aten, gradients, on_gpu
 from thunder_like import cache_misses, jit, last_traces
@@ -19,10 +20,6 @@ from thunder_like.ops.recording import record
 
 pytestmark = pytest.mark.usefixtures("simulated_gpu")
 SECOND_GPU = torch.device("cuda", 1)
-
-
-def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -79,10 +76,8 @@ def test_tensors_on_two_devices_do_not_mix(f, other):
 
 
 def test_the_device_of_an_input_is_guarded():
-    jitted, x = (
-        jit(lambda x: x + torch.ones(3, device=x.device), executors=["torch"]),
-        torch.ones(3),
-    )
+    jitted = jit(lambda x: x + torch.ones(3, device=x.device), executors=["torch"], fullgraph=True)
+    x = torch.ones(3)
     for operand in (x, on_gpu(x), on_gpu(x, SECOND_GPU), on_gpu(x)):
         assert jitted(operand).device == operand.device
     assert cache_misses(jitted) == 3

@@ -44,11 +44,11 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-def train_both(ours, eager, steps=3):
+def train_both(ours, eager):
     for model in (ours, eager):
         torch.manual_seed(dist.get_rank())
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(steps):
+        for _ in range(3):
             optimizer.zero_grad()
             model(torch.randn(4, 32)).square().mean().backward()
             optimizer.step()

@@ -55,11 +55,6 @@ def complaints(jitted, f, args):
     return [str(warning.message) for warning in caught]
 
 
-@pytest.fixture
-def lenient(monkeypatch):
-    monkeypatch.setenv("THUNDER_LIKE_STRICT", "0")
-
-
 @pytest.mark.usefixtures("lenient")
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("kind", "verb"), [(Refusing, "compile"), (Wrapping, "run")])
@@ -135,7 +130,8 @@ def test_results_get_their_strides_and_memory_of_their_own(disguise, dynamic):
         results = region(*inputs)
         return [disguise(results[0], inputs)] * 2
 
-    jitted, x = jit(f, executors=[Wrapping(launch)], dynamic=dynamic), torch.ones(3, 3)
+    jitted = jit(f, executors=[Wrapping(launch)], fullgraph=True, dynamic=dynamic)
+    x = torch.ones(3, 3)
     assert complaints(jitted, f, [x]) == []
     assert not any(y._is_view() or y.storage_offset() for y in jitted(x))
     assert cache_misses(jitted) == 1

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from tests.cuda import models
 from tests.cuda.comparing import final_traces
-from tests.ops.comparing import assert_like_eager
+from tests.ops.comparing import assert_jits_like_eager, assert_like_eager
 from thunder_like import cache_misses, jit
 
 
@@ -67,8 +67,8 @@ def test_library_calls_alone_are_left_to_torch():
     def f(a, b):
         return (a.T @ b).T @ a.T
 
-    jitted = jit(f, executors=["torch_compile"], fullgraph=True)
-    assert_like_eager(jitted, f, [torch.randn(3, 3), torch.randn(3, 3)])
+    operands = torch.randn(3, 3), torch.randn(3, 3)
+    jitted = assert_jits_like_eager(f, operands, executors=["torch_compile"])
     assert set(executors_of(jitted).values()) == {"torch"}
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import dis
-import gc
 import logging
 import sys
 import traceback
@@ -131,6 +130,7 @@ def test_a_warning_blames_the_interpreted_caller():
     assert len({(warning.filename, warning.lineno) for warning in caught}) == 1
 
 
+@pytest.mark.usefixtures("without_cycle_collector")
 def test_a_caught_exception_keeps_nothing_alive():
     class Large:
         pass
@@ -141,16 +141,12 @@ def test_a_caught_exception_keeps_nothing_alive():
         except ZeroDivisionError:
             return None
 
-    gc.disable()
-    try:
-        for kind in (Interpreter, Stepping):
-            large = Large()
-            reference = weakref.ref(large)
-            interpret(catching, large, kind=kind)
-            del large
-            assert reference() is None
-    finally:
-        gc.enable()
+    for kind in (Interpreter, Stepping):
+        large = Large()
+        reference = weakref.ref(large)
+        interpret(catching, large, kind=kind)
+        del large
+        assert reference() is None
 
 
 def test_recursion_does_not_use_the_native_stack():

@@ -21,8 +21,8 @@ def build(function, *shapes, numbers=(), name="x"):
     return Trace("f", [*inputs, *numbers], built.lines, output, names)
 
 
-def size(name="s0"):
-    return Environment().integer(name, 4, 2)
+def size():
+    return Environment().integer("s0", 4, 2)
 
 
 def test_the_text_has_types_sizes_and_source_lines(tmp_path):

@@ -107,8 +107,8 @@ def test_each_layout_has_a_definition_of_its_own():
     assert len(inputs) == len(operands)
 
 
-def test_without_a_driver_every_launch_passes_to_torch(monkeypatch):
-    monkeypatch.setenv("THUNDER_LIKE_STRICT", "0")
+@pytest.mark.usefixtures("lenient")
+def test_without_a_driver_every_launch_passes_to_torch():
     layers = [torch.nn.Linear(4, 4), torch.nn.GELU(), torch.nn.Linear(4, 4), torch.nn.Tanh()]
     with warnings.catch_warnings(record=True, action="always") as caught:
         jitted = check_on_simulation(

@@ -5,6 +5,7 @@ import functools
 
 import torch
 
+import thunder_like
 from thunder_like.ir.proxies import leaves, map_leaves
 
 # A few roundings of each type, relative to the largest finite value in a tensor.
@@ -148,3 +149,11 @@ def assert_like_eager(compiled, function, args, kwargs=None, values=True):
                     raise
                 precise = _Call(function, *map_tensors(_in_double, (args, kwargs or {})))
                 _assert_as_accurate(actual, expected, getattr(precise, part)[position])
+
+
+def assert_jits_like_eager(function, args, kwargs=None, fullgraph=True, **options):
+    """Compare the call that compiles and the one after it. Returns the jitted function."""
+    jitted = thunder_like.jit(function, fullgraph=fullgraph, **options)
+    for _ in range(2):
+        assert_like_eager(jitted, function, args, kwargs)
+    return jitted

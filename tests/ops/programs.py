@@ -48,6 +48,7 @@ _KINDS = [
     for kind in (_POINTWISE, _POINTWISE, _REDUCTIONS, _VIEWS, _VIEWS, _REARRANGEMENTS, _WRITES)
 ]
 _MOST_ELEMENTS = 3000
+_MOST_STEPS = 8
 
 
 def define(source):
@@ -75,10 +76,10 @@ def draw_inputs(draw):
     return make
 
 
-def draw_program(draw, is_valid, steps=8):
+def draw_program(draw, is_valid):
     """`is_valid` runs a program, and returns its results or None. Failing steps are left out."""
     lines, ranks = [], dict(zip("abc", (x.ndim for x in is_valid(_text([], "abc"))), strict=True))
-    for _ in range(draw.integer(3, steps) * 2):
+    for _ in range(draw.integer(3, _MOST_STEPS) * 2):
         recent = [*ranks][::-1]
         x, y, z = (draw.choice(*recent[:2], *recent) for _ in range(3))
         d, e = (draw.integer(0, max(ranks[x] - 1, 0)) for _ in range(2))
@@ -87,7 +88,11 @@ def draw_program(draw, is_valid, steps=8):
         )
         name = f"t{len(lines)}"
         results = is_valid(_text([*lines, f"{name} = {step}"], [name]))
-        if results is not None and results[0].numel() <= _MOST_ELEMENTS and len(lines) < steps:
+        if (
+            results is not None
+            and results[0].numel() <= _MOST_ELEMENTS
+            and len(lines) < _MOST_STEPS
+        ):
             lines.append(f"{name} = {step}")
             ranks[name] = results[0].ndim
     names = [*ranks]

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 import thunder_like
-from tests.ops.comparing import assert_like_eager
+from tests.checking import compiled_lines
+from tests.ops.comparing import assert_jits_like_eager, assert_like_eager
 
 calls = []
 
@@ -76,15 +77,10 @@ def mistaken(x: Tensor) -> Tensor:
 mistaken.register_fake(lambda x: torch.empty_like(x))
 
 
-def check(function, *args, fullgraph=True, **options):
-    compiled = thunder_like.jit(function, fullgraph=fullgraph, **options)
-    for _ in range(2):
-        assert_like_eager(compiled, function, args)
-    return compiled
-
-
 def test_gradients_come_from_the_registered_backward():
-    check(lambda x: scaled_sin(x + 1, 2.0) * x, torch.randn(3, 4, requires_grad=True))
+    assert_jits_like_eager(
+        lambda x: scaled_sin(x + 1, 2.0) * x, [torch.randn(3, 4, requires_grad=True)]
+    )
 
 
 def test_no_gradient_flows_under_no_grad():
@@ -93,7 +89,7 @@ def test_no_gradient_flows_under_no_grad():
             y = torch.ops.tested.scaled_sin(x, 2.0)
         return y * x
 
-    check(function, torch.randn(3, requires_grad=True))
+    assert_jits_like_eager(function, [torch.randn(3, requires_grad=True)])
 
 
 def test_sizes_stay_symbolic():
@@ -108,7 +104,7 @@ def test_sizes_stay_symbolic():
 
 def test_equal_calls_are_neither_merged_nor_run_again_in_the_backward():
     x = torch.randn(5, requires_grad=True)
-    compiled = check(lambda x: noisy(x)[0] - noisy(x)[0], x)
+    compiled = assert_jits_like_eager(lambda x: noisy(x)[0] - noisy(x)[0], [x])
     calls.clear()
     compiled(x).sum().backward()
     assert calls == ["noisy", "noisy"]
@@ -120,15 +116,17 @@ def test_writes_reach_inputs_views_and_lists():
         accumulate(total[:, 1], x, [count, before[0]])
         return before, total + count
 
-    check(function, torch.randn(3, 4), torch.randn(3), torch.zeros(()))
+    assert_jits_like_eager(function, [torch.randn(3, 4), torch.randn(3), torch.zeros(())])
 
 
 def test_an_operator_can_write_and_return():
-    check(lambda slot, x: exchange(slot, exchange(slot, x + 1) * 2), torch.randn(4), torch.randn(4))
+    assert_jits_like_eager(
+        lambda slot, x: exchange(slot, exchange(slot, x + 1) * 2), [torch.randn(4), torch.randn(4)]
+    )
 
 
 def test_reading_what_it_writes_gives_eagers_result():
-    check(lambda x: accumulate(x, x, [x]), torch.randn(4), fullgraph=False)
+    assert_jits_like_eager(lambda x: accumulate(x, x, [x]), [torch.randn(4)], fullgraph=False)
 
 
 def test_an_operator_without_results_runs_in_order():
@@ -146,4 +144,8 @@ def test_an_operator_without_results_runs_in_order():
 
 @pytest.mark.parametrize("operator", [first_half, mistaken], ids=["absent", "mistaken"])
 def test_a_bad_fake_kernel_does_not_change_the_result(operator):
-    check(lambda x: operator(x).exp() + 1, torch.randn(6), fullgraph=False)
+    def function(x):
+        return operator(x).exp() + 1
+
+    compiled = assert_jits_like_eager(function, [torch.randn(6)], fullgraph=False)
+    assert compiled_lines(compiled)

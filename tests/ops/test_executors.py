@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import thunder_like
 from tests.ops.calls import CALLS, draw_call
 from tests.ops.comparing import (
+    assert_jits_like_eager,
     assert_like_eager,
     copied,
     described,
@@ -79,9 +80,7 @@ def test_torch_compile_executor():
         draw = Draw(data, special=False)
         x = draw.tensor(draw.shape(2), torch.float32).detach().requires_grad_()
         calls = (x, draw.like(x), draw.broadcastable(x)), (x, draw.dim(x), False), (x, draw.dims(x))
-        compiled = thunder_like.jit(function, executors=["torch_compile"], fullgraph=True)
-        for _ in range(2):
-            assert_like_eager(compiled, function, calls)
+        compiled = assert_jits_like_eager(function, calls, executors=["torch_compile"])
         assert "torch_compile_fusion0(" in str(thunder_like.last_traces(compiled)[-1])
 
     check()

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import thunder_like
-from tests.ops.comparing import assert_like_eager
+from tests.checking import compiled_lines
+from tests.ops.comparing import assert_jits_like_eager, assert_like_eager
 
 PADDING = torch.tensor([[False] * 5, [False] * 3 + [True] * 2, [True] * 5])
 MASKS = {
@@ -17,9 +18,7 @@ MASKS["both"] = MASKS["pairs"] | MASKS["keys"]
 
 
 def traced(layer, args, kwargs=None, **options):
-    compiled = thunder_like.jit(layer, fullgraph=True, **options)
-    for _ in range(2):
-        assert_like_eager(compiled, layer, args, kwargs)
+    compiled = assert_jits_like_eager(layer, args, kwargs, **options)
     return str(thunder_like.last_traces(compiled)[-1])
 
 
@@ -88,6 +87,7 @@ def test_cpp_code_that_reads_a_tensors_memory_runs_natively():
     for lengths in ([4, 2], [3, 3]):
         x = torch.randn(4, 2, 3, requires_grad=True)
         assert_like_eager(compiled, function, [x, torch.tensor(lengths)])
+        assert compiled_lines(compiled)
 
 
 def test_a_scatter_keeps_the_gaps_in_its_operand():

@@ -11,12 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunder_like
+from tests.checking import compiled_lines, leaf
 from tests.ops.comparing import assert_like_eager, eager_error
 from thunder_like.torch_internals import NEEDS_PYTHON_COMPOSITES
-
-
-def floats(*shape):
-    return torch.randn(shape, requires_grad=True)
 
 
 def attend(query, key, value, keys, values):
@@ -52,21 +49,21 @@ def resample(x):
 CASES = {
     "reshape": (
         lambda x: x.reshape(x.shape[0], 2, 1, -1, 3).flatten(1).t().reshape(-1) * 2,
-        lambda n: [floats(n, 12)],
+        lambda n: [leaf(n, 12)],
     ),
-    "arange": (lambda x, n: x + torch.arange(n, n + len(x)), lambda n: [floats(n), 5 * n]),
+    "arange": (lambda x, n: x + torch.arange(n, n + len(x)), lambda n: [leaf(n), 5 * n]),
     "slicing": (
         lambda x, n: (x[1:-1] * x[n], x[:n].sin(), x[::2, -1] * 2, x[None, ..., -n] * 2),
-        lambda n: [floats(2 * n + 3, 9 + n), n],
+        lambda n: [leaf(2 * n + 3, 9 + n), n],
     ),
     "cat": (
         lambda x, y: torch.cat([x, y], 1).sin(),
-        lambda n: [floats(n, 2 + n), floats(n, 11 - n)],
+        lambda n: [leaf(n, 2 + n), leaf(n, 11 - n)],
     ),
-    "losses": (losses, lambda n: [floats(n, 9), torch.randint(9, (n,)), torch.rand(n, 9)]),
+    "losses": (losses, lambda n: [leaf(n, 9), torch.randint(9, (n,)), torch.rand(n, 9)]),
     "numbers": (
         lambda x, a: (a - x, x.add(x, alpha=a), torch.where(x > a, x, a), x * int(a + 2)),
-        lambda n: [floats(3, 4), n / 3],
+        lambda n: [leaf(3, 4), n / 3],
     ),
     "tensor of numbers": (
         lambda x, n, a: (
@@ -74,15 +71,15 @@ CASES = {
             torch.tensor((a, 1)),
             x * torch.as_tensor(a),
         ),
-        lambda n: [floats(n), n + 1, n / 3],
+        lambda n: [leaf(n), n + 1, n / 3],
     ),
     "attention": (
         attend,
-        lambda n: [floats(2, 3, length, 8) for length in (1, 1, 1, n, n)],
+        lambda n: [leaf(2, 3, length, 8) for length in (1, 1, 1, n, n)],
     ),
     "cache": (write_row, lambda n: [torch.randn(2, 12, 4), torch.randn(2, 4), n]),
     "adamw": (adamw, lambda n: [*(torch.rand(5, 6) for _ in range(4)), 0.1 / n, n]),
-    "resampling": (resample, lambda n: [floats(n, 2, n + 1, 4)]),
+    "resampling": (resample, lambda n: [leaf(n, 2, n + 1, 4)]),
 }
 
 
@@ -118,7 +115,7 @@ def test_a_model_compiles_once_more_and_never_again(build, shapes):
     twin = copy.deepcopy(model)
     compiled = thunder_like.jit(twin, fullgraph=True)
     for shape in shapes:
-        assert_like_eager(compiled, model, [floats(*shape)])
+        assert_like_eager(compiled, model, [leaf(*shape)])
     torch.testing.assert_close(twin.state_dict(), model.state_dict())
     assert thunder_like.cache_misses(compiled) == 2
 
@@ -129,7 +126,7 @@ def test_sizes_0_and_1_get_compilations_of_their_own():
 
     compiled = thunder_like.jit(function, dynamic=True, fullgraph=True)
     for size in (3, 1, 0, 5, 1, 0):
-        assert_like_eager(compiled, function, [floats(size, 4)])
+        assert_like_eager(compiled, function, [leaf(size, 4)])
     assert thunder_like.cache_misses(compiled) == 3
 
 
@@ -150,13 +147,15 @@ def test_a_number_that_overflows_is_treated_as_in_eager(dtype, numbers):
                 assert eager_error(compiled, (x, number)) is error
             else:
                 assert_like_eager(compiled, function, (x, number))
+        assert_like_eager(compiled, function, (x, numbers[0]))
+        assert compiled_lines(compiled)
 
 
 def test_what_torch_cannot_do_with_symbolic_sizes_is_still_one_trace():
     cell = nn.GRUCell(4, 3)
     compiled = thunder_like.jit(cell, dynamic=True, fullgraph=True)
     for batch in (2, 5, 2):
-        assert_like_eager(compiled, cell, [floats(batch, 4)])
+        assert_like_eager(compiled, cell, [leaf(batch, 4)])
 
 
 @pytest.mark.skipif(NEEDS_PYTHON_COMPOSITES, reason="this torch's symbolic matmul imports sympy")

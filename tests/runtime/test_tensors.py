@@ -1,6 +1,5 @@
 """What a program can see of tensors besides their values: aliasing, history, versions, lifetime."""
 
-import gc
 import weakref
 
 import numpy as np
@@ -293,21 +292,18 @@ def test_data_is_replaced_between_the_forward_and_the_backward(dynamic):
     assert_like_eager(run, fullgraph=True, dynamic=dynamic)
 
 
+@pytest.mark.usefixtures("without_cycle_collector")
 def test_saved_tensors_die_with_the_backward_and_breaks_keep_nothing():
     def function(x):
         y = x.exp()
         return y.sin() if y.sum() > 0 else y
 
     f = thunder_like.jit(function)
-    gc.disable()
-    try:
-        for _ in range(3):
-            x = leaf(4)
-            hidden = x * 2
-            y = f(hidden)
-            references = [weakref.ref(hidden), weakref.ref(y)]
-            y.sum().backward()
-            del hidden, y
-            assert [reference() for reference in references] == [None, None]
-    finally:
-        gc.enable()
+    for _ in range(3):
+        x = leaf(4)
+        hidden = x * 2
+        y = f(hidden)
+        references = [weakref.ref(hidden), weakref.ref(y)]
+        y.sum().backward()
+        del hidden, y
+        assert [reference() for reference in references] == [None, None]

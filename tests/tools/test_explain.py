@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import thunder_like
+from tests.checking import saved_for_backward
 from thunder_like import explain, jit
 from thunder_like.runtime.compiler import MOST_COMPILATIONS
 
@@ -89,7 +90,8 @@ def test_giving_up_is_a_native_run():
     assert "recompilations" in native.way_out and "lambda x, n" in code_at(native)
 
 
-def test_a_region_that_does_not_compile_is_a_fallback(monkeypatch):
+@pytest.mark.usefixtures("lenient")
+def test_a_region_that_does_not_compile_is_a_fallback():
     class Unable(thunder_like.Executor):
         def can_fuse(self, line):
             return True
@@ -97,7 +99,6 @@ def test_a_region_that_does_not_compile_is_a_fallback(monkeypatch):
     def f(x):
         return x.sin().cos()
 
-    monkeypatch.setenv("THUNDER_LIKE_STRICT", "0")
     jitted = jit(f, executors=[Unable("unable")])
     with pytest.warns(UserWarning, match="next executor"):
         jitted(torch.ones(4))
@@ -121,14 +122,7 @@ def test_work_is_divided_among_the_executors():
 def test_saved_bytes_are_those_that_autograd_holds():
     layers = torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 2)
     jitted, x = jit(torch.nn.Sequential(*layers), fullgraph=True), torch.randn(16, 8)
-    held = {}
-
-    def pack(tensor):
-        held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        result = jitted(x)
+    held, result = saved_for_backward(jitted, x)
     for given in (x, *jitted.parameters()):
         held.pop(given.data_ptr(), None)
     before = explain(jitted)

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.comparing import assert_like_eager
+from tests.checking import leaf
+from tests.ops.comparing import assert_jits_like_eager
 from thunder_like import cache_misses, jit, last_backward_traces, last_traces
 from thunder_like.extend import OperatorExecutor
 
@@ -24,15 +25,9 @@ def test_the_examples_in_the_manual(source):
     exec(compile(source, _PAGE.name, "exec"), {"__name__": "example"})
 
 
-def leaves(*shapes):
-    return [torch.randn(shape, requires_grad=True) for shape in shapes]
-
-
-def claimed(f, *args, executor, others=("cpu",), **options):
+def claimed(f, *args, executor, **options):
     """How many lines of the forward the executor took, once the results have proved eager's."""
-    jitted = jit(f, executors=[executor, *others], fullgraph=True, **options)
-    for _ in range(2):
-        assert_like_eager(jitted, f, args)
+    jitted = assert_jits_like_eager(f, args, executors=[executor, "cpu"], **options)
     assert cache_misses(jitted) == 1
     return sum(line.executor == executor.name for line in last_traces(jitted)[-1].lines)
 
@@ -72,12 +67,12 @@ def opaque_gated(gate, value):
 )
 def test_a_pattern_keeps_the_gradient_of_its_target(f, count, dynamic):
     executor = executor_for(gated, opaque_gated)
-    assert claimed(f, *leaves((3, 4), (3, 4)), executor=executor, dynamic=dynamic) == count
+    assert claimed(f, leaf(3, 4), leaf(3, 4), executor=executor, dynamic=dynamic) == count
 
 
 def test_constants_and_repeated_operands_must_agree():
     executor = executor_for(lambda x: x * (x + 3), lambda x: x * x + 3 * x)
-    a, b = leaves(4, 4)
+    a, b = leaf(4), leaf(4)
     assert claimed(lambda a, b: a * (a + 3) + b, a, b, executor=executor) == 1
     assert claimed(lambda a, b: a * (a + 4) + b, a, b, executor=executor) == 0
     assert claimed(lambda a, b: a * (b + 3), a, b, executor=executor) == 0
@@ -90,8 +85,7 @@ def test_a_pattern_follows_the_shapes_that_it_finds():
     example = [torch.ones(2, 3, 4), torch.ones(5, 4)]
     executor = executor_for(pattern, lambda x, weight: pattern(x, weight), example=example)
     assert (
-        claimed(lambda x, w: pattern(x, w).sin(), *leaves((3, 2, 8), (6, 8)), executor=executor)
-        == 1
+        claimed(lambda x, w: pattern(x, w).sin(), leaf(3, 2, 8), leaf(6, 8), executor=executor) == 1
     )
 
 
@@ -103,13 +97,12 @@ def test_a_checker_chooses_among_calls():
     def f(a, b):
         return F.gelu(a) + F.gelu(b) + F.gelu(a, approximate="tanh")
 
-    assert claimed(f, *leaves(4, (2, 4)), executor=executor) == 1
+    assert claimed(f, leaf(4), leaf(2, 4), executor=executor) == 1
 
 
 def test_an_operator_is_claimed_in_the_backward_too():
     executor = executor_for(aten.mm.default, lambda a, b: (b.T @ a.T).T)
-    jitted = jit(torch.mm, executors=[executor], fullgraph=True)
-    assert_like_eager(jitted, torch.mm, leaves((3, 4), (4, 5)))
+    jitted = assert_jits_like_eager(torch.mm, [leaf(3, 4), leaf(4, 5)], executors=[executor])
     assert str(last_backward_traces(jitted)[-1]).count("mine_lambda(") == 2
 
 
@@ -121,16 +114,15 @@ def test_a_gradient_of_ones_own_is_used_and_can_be_differentiated_again():
         return grad * b, grad * a
 
     executor = executor_for(aten.mul.Tensor, lambda a, b: a * b, gradient=backward)
-    assert claimed(lambda a, b: (a * b).sin(), *leaves(4, 4), executor=executor) == 1
+    assert claimed(lambda a, b: (a * b).sin(), leaf(4), leaf(4), executor=executor) == 1
     assert len(calls) == 2
-    doubles = [x.double() for x in leaves(4, 4)]
+    doubles = [leaf(4, dtype=torch.float64) for _ in range(2)]
     assert torch.autograd.gradgradcheck(jit(torch.mul, executors=[executor]), doubles)
 
 
 def test_an_earlier_executor_goes_first():
-    executor, operands = executor_for(gated, opaque_gated), leaves(4, 4)
-    jitted = jit(gated, executors=["cpu", executor], fullgraph=True)
-    assert_like_eager(jitted, gated, operands)
+    executor = executor_for(gated, opaque_gated)
+    jitted = assert_jits_like_eager(gated, [leaf(4), leaf(4)], executors=["cpu", executor])
     assert {line.executor for line in last_traces(jitted)[-1].lines} == {"cpu"}
 
 
@@ -146,8 +138,8 @@ def test_a_result_of_the_wrong_shape_is_not_read():
         torch.testing.assert_close(jitted(x), x.abs().exp())
 
 
-def test_a_kernel_that_raises_is_heard_of(monkeypatch):
-    monkeypatch.setenv("THUNDER_LIKE_STRICT", "0")
+@pytest.mark.usefixtures("lenient")
+def test_a_kernel_that_raises_is_heard_of():
     jitted = jit(torch.abs, executors=[executor_for(aten.abs.default, lambda x: 1 / 0)])
     with pytest.warns(UserWarning, match="mine_lambda raised ZeroDivisionError"):
         assert jitted(torch.tensor(-2.0)) == 2
