@@ -8,11 +8,12 @@ import torch
 
 from thunder_like.ir import Shape, Size, Tag, TensorProxy, Unsupported
 from thunder_like.ir.numbers import same
-from thunder_like.ir.strides import broadcast_shapes, broadcast_strides
+from thunder_like.ir.strides import broadcast_shapes, broadcast_strides, contiguous_strides
+from thunder_like.ops import structure
 from thunder_like.ops.dtypes import INDICES
 from thunder_like.ops.factories import new_like
 from thunder_like.ops.layouts import pointwise_strides
-from thunder_like.ops.registry import aten, shape_rule
+from thunder_like.ops.registry import aten, gradient, shape_rule
 from thunder_like.ops.terms import Term, formula
 from thunder_like.ops.views import replaced, wrap_dim
 
@@ -143,6 +144,31 @@ def _index(x: Term, indices: Sequence[Any]) -> Any:
     sizes = [[x.shape[dim] for dim in dims] for dims in (before, indexed, after)]
     x = x.permute([*before, *indexed, *after]).shaped((*sizes[0], math.prod(sizes[1]), *sizes[2]))
     return take(x, len(before), flat)
+
+
+@gradient(aten.index.Tensor)
+def _index_gradient(
+    needs: Any, cotangent: TensorProxy, output: Any, x: TensorProxy, indices: Sequence[Any]
+) -> Any:
+    """On a CPU, `index_add` is several times faster than the `index_put` of torch's formula."""
+    _, indexed, _ = _arrangement(x.ndim, indices)
+    first, end = indexed[0], indexed[-1] + 1
+    if x.device.type != "cpu" or end - first != len(indexed) or same(cotangent.numel, 0):
+        return NotImplemented
+    flat: Any = None
+    for dim in indexed:
+        index, size = structure.converted(indices[dim], torch.int64), x.shape[dim]
+        index = aten.where.self(aten.lt.Scalar(index, 0), aten.add.Tensor(index, size), index)
+        flat = index if flat is None else aten.add.Tensor(aten.mul.Tensor(flat, size), index)
+    before, after = x.shape[:first], x.shape[end:]
+    shape = (*before, math.prod(x.shape[first:end]), *after)
+    total = aten.index_add.default(
+        structure.filled(shape, contiguous_strides(shape), 0, x.dtype, x.device),
+        first,
+        structure.reshaped(flat, [flat.numel]),
+        structure.reshaped(cotangent, (*before, flat.numel, *after)),
+    )
+    return (structure.reshaped(total, x.shape),)
 
 
 # Writes are left to torch's kernels, which check their own arguments when they run.
