@@ -75,6 +75,20 @@ def test_custom_function_is_one_trace_and_twice_differentiable(function):
     assert thunder_like.cache_misses(assert_like_eager(scenario, fullgraph=True)) == 2
 
 
+def test_second_derivative_of_a_custom_function_whose_sizes_are_rounded():
+    def f(x):
+        return Exponential.apply(nn.functional.interpolate(x, scale_factor=1.5)).sum()
+
+    def scenario(jit):
+        step, results = jit(f), []
+        for x in (leaf(2, 3, 6), leaf(2, 3, 9)):
+            (first,) = torch.autograd.grad(step(x), x, create_graph=True)
+            results += torch.autograd.grad(first.sum(), x)
+        return results
+
+    assert_like_eager(scenario, dynamic=True, fullgraph=True)
+
+
 def test_backward_sees_state_as_it_is_when_it_runs():
     calls = []
 

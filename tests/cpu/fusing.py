@@ -2,7 +2,7 @@
 
 import math
 
-from tests.ops.comparing import assert_like_eager
+from tests.ops.comparing import assert_call_like_eager
 from thunder_like.executors.selection import resolve
 from thunder_like.ir import Tag, TensorProxy
 from thunder_like.ir.numbers import Environment
@@ -68,7 +68,7 @@ class Fused:
 def compare(function, *args, symbolic=()):
     fused = Fused(function, *args, symbolic=symbolic)
     for _ in range(2):
-        assert_like_eager(fused, function, args)
+        assert_call_like_eager(fused, function, args)
     return fused
 
 

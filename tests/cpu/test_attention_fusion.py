@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from tests.checking import leaf
 from tests.cpu.fusing import Fused, compare
-from tests.ops.comparing import assert_like_eager
+from tests.ops.comparing import assert_call_like_eager
 from thunder_like.executors.cpu import products
 
 LENGTH, KEYS, FEATURES = 21, 110, 16
@@ -163,4 +163,4 @@ def test_symbolic_lengths():
     fused = check(attend, *operands(), leaf(LENGTH, KEYS), symbolic=[LENGTH])
     for length in (2, 35):
         args = *operands(length=length), leaf(length, KEYS)
-        assert_like_eager(fused, lambda *xs: (attend(*xs),), args)
+        assert_call_like_eager(fused, lambda *xs: (attend(*xs),), args)

@@ -12,7 +12,7 @@ from tests.checking import leaf
 from tests.cpu import processors
 from tests.cpu.fusing import Fused, assert_fuses
 from tests.cpu.processors import assembly, using_threads, with_vector_bytes
-from tests.ops.comparing import assert_like_eager
+from tests.ops.comparing import assert_call_like_eager
 from thunder_like.executors.cpu.fuser import arrangement, fusion, plans
 from thunder_like.executors.cpu.native import current_target, target, using_target
 
@@ -188,7 +188,8 @@ def test_results_do_not_depend_on_the_number_of_threads_at_run_time():
 
 
 @pytest.mark.parametrize(
-    "name", ["exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tanh", "sigmoid", "erf"]
+    "name",
+    ["exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "sigmoid", "erf"],
 )
 def test_mathematics_is_good_to_a_few_last_places(name):
     function = getattr(torch, name)
@@ -330,7 +331,7 @@ def test_symbolic_sizes_stay_vectorised_and_threaded(function, operands):
     fused = assert_fuses(function, *operands(200, 100), symbolic=(200, 100))
     assert all("lanes" in r.loop_ir and "in parallel" in r.loop_ir for r in fused.regions)
     for sizes in [(2, 3), (3, 2500), (1100, 17)]:
-        assert_like_eager(fused, function, operands(*sizes))
+        assert_call_like_eager(fused, function, operands(*sizes))
 
 
 def test_empty_tensors():

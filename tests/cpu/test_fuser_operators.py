@@ -1,7 +1,7 @@
 """Each operator that decomposes, alone in a region, against eager's kernel."""
 
 import pytest
-from hypothesis import given, note
+from hypothesis import assume, given, note, reject
 from hypothesis import strategies as st
 
 from tests.ops.calls import CALLS, draw_call, one_line
@@ -28,13 +28,13 @@ def test_operator(operator):
         try:
             expected = tensors(operator(*args, **kwargs))
         except (RuntimeError, IndexError, ValueError):
-            return
+            reject()
         trace = one_line(operator, args, kwargs)
-        if _EXECUTOR.can_fuse(trace.lines[0]):
-            region = trace.derive("", trace.lines, output=tuple(tensors_in(trace.output)))
-            results = _EXECUTOR.compile(region)(*tensors(args))
-            for actual, result in zip(results, expected, strict=True):
-                assert_same_metadata(actual, result)
-                assert_same_values(actual, result, tensors(args))
+        assume(_EXECUTOR.can_fuse(trace.lines[0]))  # the test fails if no call can be fused
+        region = trace.derive("", trace.lines, output=tuple(tensors_in(trace.output)))
+        results = _EXECUTOR.compile(region)(*tensors(args))
+        for actual, result in zip(results, expected, strict=True):
+            assert_same_metadata(actual, result)
+            assert_same_values(actual, result, tensors(args))
 
     check()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from tests.checking import leaf
 from tests.cpu.fusing import Fused
 from tests.cpu.processors import with_vector_bytes
-from tests.ops.comparing import assert_like_eager
+from tests.ops.comparing import assert_call_like_eager
 from thunder_like.executors.cpu.native import using_target
 from thunder_like.ir.strides import dimension_order
 
@@ -112,7 +112,7 @@ def test_random_program(seed):
     symbolic = {size for size in args[0].shape if size > 1 and seed % 2 and chance.random() < 0.7}
     with using_target(with_vector_bytes(chance.choice((16, 32, 64)))):
         fused = Fused(program, *args, symbolic=symbolic)
-        assert_like_eager(fused, program, args)
+        assert_call_like_eager(fused, program, args)
     assert fused.regions
     for _ in range(3 if symbolic else 0):
         sizes = {n: chance.choice((2, 3, 7, n + 1, 2 * n, n + 12)) for n in symbolic}
@@ -125,4 +125,4 @@ def test_random_program(seed):
             for x in args
         ]
         if fused.accepts(*others):
-            assert_like_eager(fused, program, others)
+            assert_call_like_eager(fused, program, others)

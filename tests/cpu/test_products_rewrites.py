@@ -8,7 +8,7 @@ import thunder_like
 from tests.checking import leaf
 from tests.cpu.fusing import compare
 from tests.cpu.processors import LOOKALIKES
-from tests.ops.comparing import assert_like_eager, assert_same_values
+from tests.ops.comparing import assert_call_like_eager, assert_same_values
 from thunder_like.executors.cpu.native import using_target
 from thunder_like.executors.cpu.products import planning, prepacking
 
@@ -55,7 +55,7 @@ def test_packed_weights_with_symbolic_rows():
     fused = compare(loop, *loop_operands(9), symbolic=[9])
     assert lines_named("cpu_pack", fused.traces[0])
     for rows in (2, 16, 1500):
-        assert_like_eager(fused, loop, loop_operands(rows))
+        assert_call_like_eager(fused, loop, loop_operands(rows))
 
 
 def test_sums_of_products_accumulate():

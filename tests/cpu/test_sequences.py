@@ -10,7 +10,7 @@ import thunder_like
 from tests.checking import leaf
 from tests.cpu.fusing import Fused, compare
 from tests.cpu.processors import using_threads
-from tests.ops.comparing import assert_like_eager
+from tests.ops.comparing import assert_call_like_eager
 from thunder_like.executors.cpu import sequences as joining
 from thunder_like.executors.cpu.native.recipes import compile_sequence
 
@@ -42,7 +42,7 @@ def fused(operands):
 
 def test_a_loop_is_one_call_in_each_direction(fused, operands):
     for _ in range(2):
-        assert_like_eager(fused, lambda *xs: recurrent(*xs)[:1], operands)
+        assert_call_like_eager(fused, lambda *xs: recurrent(*xs)[:1], operands)
     assert [len(sequences(trace)) for trace in fused.traces] == [1, 1]
     assert "= cpu_fusion" in str(fused.traces[0])
 
@@ -63,7 +63,7 @@ def test_symbolic_sizes_that_come_again(operands, monkeypatch):
         joining, "compile_sequence", lambda n: compiled.append(n) or compile_sequence(n)
     )
     for rows in [40, 7, 13] * 10:
-        assert_like_eager(fused, varying, (leaf(STEPS, rows, 48), leaf(rows, 48), operands[2]))
+        assert_call_like_eager(fused, varying, (leaf(STEPS, rows, 48), leaf(rows, 48), operands[2]))
     assert len(compiled) == 3 * sum(len(sequences(trace)) for trace in fused.traces)
 
 
@@ -106,4 +106,4 @@ def test_attention_on_slices_and_an_index_out_of_range():
     wrong[5, 5] = 50
     with pytest.raises(IndexError):
         fused(wrong, *args[1:])
-    assert_like_eager(fused, layers, args)
+    assert_call_like_eager(fused, layers, args)

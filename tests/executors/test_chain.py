@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from tests.ops.comparing import assert_like_eager
+from tests.ops.comparing import assert_call_like_eager
 from thunder_like import Executor, cache_misses, explain, jit, last_traces
 from thunder_like.executors.nvfuser import NvFuserExecutor, library
 from thunder_like.ir import Tag
@@ -51,7 +51,7 @@ def operands():
 def complaints(jitted, f, args):
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
-            assert_like_eager(jitted, f, args)
+            assert_call_like_eager(jitted, f, args)
     return [str(warning.message) for warning in caught]
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from tests.cuda import models
 from tests.cuda.comparing import final_traces
-from tests.ops.comparing import assert_jits_like_eager, assert_like_eager
+from tests.ops.comparing import assert_call_like_eager, assert_jits_like_eager
 from thunder_like import cache_misses, jit
 
 
@@ -40,7 +40,7 @@ def mixed_operands(batch):
 def check_mixed(dynamic):
     jitted = jit(mixed, executors=["torch_compile"], fullgraph=True, dynamic=dynamic)
     for batch in (4, 5 if dynamic else 4):
-        assert_like_eager(jitted, mixed, mixed_operands(batch))
+        assert_call_like_eager(jitted, mixed, mixed_operands(batch))
     assert cache_misses(jitted) == 1
     found = executors_of(jitted)
     assert found["aten.convolution"] == found["aten._softmax_backward_data"] == "torch_compile"
@@ -59,7 +59,7 @@ def test_the_compilers_own_operations_are_spelt_in_torch():
 
     x = torch.randn(5, 8, requires_grad=True)
     jitted = jit(f, executors=["torch_compile"], fullgraph=True)
-    assert_like_eager(jitted, jit(f, executors=["torch"], fullgraph=True), [x])
+    assert_call_like_eager(jitted, jit(f, executors=["torch"], fullgraph=True), [x])
     assert executors_of(jitted)["prims.random_mask"] == "torch_compile"
 
 

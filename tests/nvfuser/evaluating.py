@@ -11,7 +11,8 @@ from thunder_like.ops.lowering import lower_to_prims
 # The prims that the evaluator cannot compute on tensors, and how each shows in nvFuser's IR. It
 # takes `quotient` for true division, which a kernel does not.
 NOT_EVALUATED = {
-    **{name: f"{name}f(" for name in ("sqrt", "expm1", "log", "log1p", "log2", "floor", "trunc")},
+    **{name: f"{name}f(" for name in ("sqrt", "expm1", "floor", "trunc")},
+    **{name: f"{name}f(" for name in ("log", "log1p", "log2", "log10")},
     "round": "nearbyintf(",
     "maximum": "max(",
     "minimum": "min(",

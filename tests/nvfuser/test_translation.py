@@ -21,7 +21,7 @@ INTEGERS = [torch.int32, torch.int64]
 NUMBERS, BITS = FLOATS + INTEGERS, [*INTEGERS, torch.bool]
 ALL = FLOATS + BITS
 
-_UNARY = "sqrt rsqrt exp expm1 log log1p log2 sin cos tanh sigmoid erf floor ceil trunc round"
+_UNARY = "sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tanh sigmoid erf floor ceil trunc round"
 _BINARY = {
     **dict.fromkeys(["add", "sub", "mul", "lt", "le", "gt", "ge"], NUMBERS),
     **dict.fromkeys(["div", "pow"], FLOATS),

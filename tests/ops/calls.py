@@ -80,8 +80,8 @@ calls(
 )(lambda d: (d.tensor(),))
 calls("silu hardsigmoid hardswish mish log_sigmoid_forward")(lambda d: (d.floats(),))
 calls(
-    overloads(f"mul div fmod remainder clamp_min clamp_max {_COMPARISONS} {_BITS}", "Tensor")
-    + " maximum minimum logical_and logical_or logical_xor floor_divide pow.Tensor_Tensor"
+    overloads(f"fmod remainder clamp_min clamp_max {_COMPARISONS} {_BITS}", "Tensor")
+    + " maximum minimum logical_and logical_or logical_xor pow.Tensor_Tensor"
 )(pair)
 calls(overloads(f"mul div {_COMPARISONS} {_BITS}") + " clamp_min clamp_max pow.Tensor_Scalar")(
     lambda d: (d.tensor(), d.number())
@@ -96,7 +96,7 @@ def operands(draw):
     return pair(draw) if draw.flag() else (draw.tensor(draw.shape()), draw.number())
 
 
-calls(overloads("mul div", "Tensor"))(operands)
+calls(overloads("mul div", "Tensor") + " floor_divide")(operands)
 calls(overloads("add sub", "Tensor"))(
     lambda d: (*operands(d), {"alpha": d.choice(1, 1, 2, 0.5, True)})
 )

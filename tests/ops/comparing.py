@@ -123,7 +123,7 @@ def _assert_as_accurate(actual, expected, exact):
     assert own <= 4 * eagers
 
 
-def assert_like_eager(compiled, function, args, kwargs=None, values=True):
+def assert_call_like_eager(compiled, function, args, kwargs=None, values=True):
     """Compare one call's results, their aliasing, its writes and its gradients."""
     eager, own = (_Call(callee, args, kwargs or {}) for callee in (function, compiled))
     assert own.sharing() == eager.sharing()
@@ -155,5 +155,5 @@ def assert_jits_like_eager(function, args, kwargs=None, fullgraph=True, **option
     """Compare the call that compiles and the one after it. Returns the jitted function."""
     jitted = thunder_like.jit(function, fullgraph=fullgraph, **options)
     for _ in range(2):
-        assert_like_eager(jitted, function, args, kwargs)
+        assert_call_like_eager(jitted, function, args, kwargs)
     return jitted

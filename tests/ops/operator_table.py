@@ -17,7 +17,7 @@ import torch
 from torch.testing._internal import common_methods_invocations
 
 import thunder_like
-from tests.ops.comparing import assert_like_eager, eager_error
+from tests.ops.comparing import assert_call_like_eager, eager_error
 from thunder_like.runtime.segments import GraphBreakError
 
 # The table seeds the generator inside each call of a random operator. Here that is done outside.
@@ -70,13 +70,13 @@ def check_entry(name, count=None, dtype=None, in_place=False, **options):
         values = _has_fixed_values(name, args, kwargs)
         compiled = thunder_like.jit(function, fullgraph=True, **options)
         try:
-            assert_like_eager(compiled, function, args, kwargs, values)
+            assert_call_like_eager(compiled, function, args, kwargs, values)
             reasons.append(None)
         except GraphBreakError as error:
             reasons.append(str(error).splitlines()[0].partition("one trace: ")[2])
             compiled = thunder_like.jit(function, **options)
-            assert_like_eager(compiled, function, args, kwargs, values)
-        assert_like_eager(compiled, function, args, kwargs, values)
+            assert_call_like_eager(compiled, function, args, kwargs, values)
+        assert_call_like_eager(compiled, function, args, kwargs, values)
     return reasons
 
 

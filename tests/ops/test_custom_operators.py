@@ -6,7 +6,7 @@ from torch import Tensor
 
 import thunder_like
 from tests.checking import compiled_lines
-from tests.ops.comparing import assert_jits_like_eager, assert_like_eager
+from tests.ops.comparing import assert_call_like_eager, assert_jits_like_eager
 
 calls = []
 
@@ -98,7 +98,7 @@ def test_sizes_stay_symbolic():
 
     compiled = thunder_like.jit(function, fullgraph=True, dynamic=True)
     for size in (3, 5, 8):
-        assert_like_eager(compiled, function, [torch.randn(size, 2, requires_grad=True)])
+        assert_call_like_eager(compiled, function, [torch.randn(size, 2, requires_grad=True)])
     assert thunder_like.cache_misses(compiled) == 1
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import thunder_like
 from tests.checking import compiled_lines
-from tests.ops.comparing import assert_jits_like_eager, assert_like_eager
+from tests.ops.comparing import assert_call_like_eager, assert_jits_like_eager
 
 PADDING = torch.tensor([[False] * 5, [False] * 3 + [True] * 2, [True] * 5])
 MASKS = {
@@ -86,7 +86,7 @@ def test_cpp_code_that_reads_a_tensors_memory_runs_natively():
     compiled = thunder_like.jit(function)
     for lengths in ([4, 2], [3, 3]):
         x = torch.randn(4, 2, 3, requires_grad=True)
-        assert_like_eager(compiled, function, [x, torch.tensor(lengths)])
+        assert_call_like_eager(compiled, function, [x, torch.tensor(lengths)])
         assert compiled_lines(compiled)
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, note
 from hypothesis import strategies as st
 
 import thunder_like
-from tests.ops.comparing import assert_like_eager, copied, described, eager_error
+from tests.ops.comparing import assert_call_like_eager, copied, described, eager_error
 from tests.ops.drawing import Draw, examples
 from tests.ops.programs import define, draw_inputs, draw_program
 
@@ -40,7 +40,7 @@ def check_program(draw, executor, dynamic):
         if error := eager_error(program, arguments):
             assert eager_error(compiled, arguments) is error
         else:
-            assert_like_eager(compiled, program, arguments)
+            assert_call_like_eager(compiled, program, arguments)
     return thunder_like.cache_hits(compiled) - 1, bool(thunder_like.last_traces(compiled))
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import thunder_like
 from tests.checking import compiled_lines, leaf
-from tests.ops.comparing import assert_like_eager, eager_error
+from tests.ops.comparing import assert_call_like_eager, eager_error
 from thunder_like.torch_internals import NEEDS_PYTHON_COMPOSITES
 
 
@@ -88,7 +88,7 @@ def test_one_compilation_serves_every_call(name):
     function, arguments = CASES[name]
     compiled = thunder_like.jit(function, dynamic=True, fullgraph=True)
     for n in (4, 2, 3, 9):
-        assert_like_eager(compiled, function, arguments(n))
+        assert_call_like_eager(compiled, function, arguments(n))
     assert thunder_like.cache_misses(compiled) == 1
 
 
@@ -115,7 +115,7 @@ def test_a_model_compiles_once_more_and_never_again(build, shapes):
     twin = copy.deepcopy(model)
     compiled = thunder_like.jit(twin, fullgraph=True)
     for shape in shapes:
-        assert_like_eager(compiled, model, [leaf(*shape)])
+        assert_call_like_eager(compiled, model, [leaf(*shape)])
     torch.testing.assert_close(twin.state_dict(), model.state_dict())
     assert thunder_like.cache_misses(compiled) == 2
 
@@ -126,7 +126,7 @@ def test_sizes_0_and_1_get_compilations_of_their_own():
 
     compiled = thunder_like.jit(function, dynamic=True, fullgraph=True)
     for size in (3, 1, 0, 5, 1, 0):
-        assert_like_eager(compiled, function, [leaf(size, 4)])
+        assert_call_like_eager(compiled, function, [leaf(size, 4)])
     assert thunder_like.cache_misses(compiled) == 3
 
 
@@ -146,8 +146,8 @@ def test_a_number_that_overflows_is_treated_as_in_eager(dtype, numbers):
             if error := eager_error(function, (x, number)):
                 assert eager_error(compiled, (x, number)) is error
             else:
-                assert_like_eager(compiled, function, (x, number))
-        assert_like_eager(compiled, function, (x, numbers[0]))
+                assert_call_like_eager(compiled, function, (x, number))
+        assert_call_like_eager(compiled, function, (x, numbers[0]))
         assert compiled_lines(compiled)
 
 
@@ -155,7 +155,7 @@ def test_what_torch_cannot_do_with_symbolic_sizes_is_still_one_trace():
     cell = nn.GRUCell(4, 3)
     compiled = thunder_like.jit(cell, dynamic=True, fullgraph=True)
     for batch in (2, 5, 2):
-        assert_like_eager(compiled, cell, [leaf(batch, 4)])
+        assert_call_like_eager(compiled, cell, [leaf(batch, 4)])
 
 
 @pytest.mark.skipif(NEEDS_PYTHON_COMPOSITES, reason="this torch's symbolic matmul imports sympy")

@@ -132,12 +132,12 @@ def _divides_safely(x: Term, divisor: Any) -> bool:
     )  # fmt: skip
 
 
-@elementwise(aten.fmod.Tensor, aten.fmod.Scalar, operands=2)
+@elementwise(aten.fmod.Scalar, operands=2)
 def _fmod(x: Term, y: Any) -> Any:
     return x - x.quotient(y) * y if _divides_safely(x, y) else NotImplemented
 
 
-@elementwise(aten.remainder.Tensor, aten.remainder.Scalar, operands=2)
+@elementwise(aten.remainder.Scalar, operands=2)
 def _remainder(x: Term, y: Any) -> Any:
     rest = _fmod(x, y)
     return rest if rest is NotImplemented else (rest < 0).where(rest + y, rest)
