@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import thunder_like
 from tests.ops.calls import CALLS, draw_call
 from tests.ops.comparing import (
+    assert_call_like_eager,
     assert_jits_like_eager,
-    assert_like_eager,
     copied,
     described,
     eager_error,
@@ -36,7 +36,7 @@ def check_operator(operator, draw, **options):
     compiled = thunder_like.jit(function, fullgraph=refusal is None, **options)
     for _ in range(2):
         if refusal is None:
-            assert_like_eager(compiled, function, args, kwargs)
+            assert_call_like_eager(compiled, function, args, kwargs)
         else:
             assert eager_error(compiled, args, kwargs) is refusal
 
