@@ -1,5 +1,6 @@
 """Whatever a call reads may have changed since the last one."""
 
+import abc
 import collections
 import contextvars
 import dataclasses
@@ -491,6 +492,50 @@ def test_sizes_in_messages(jit):
     f = jit(f)
     for size in (2, 3, 4, 5):
         yield f(torch.ones(size, 2))
+
+
+@scenario
+def test_a_subclass_hides_an_attribute_that_the_call_writes(jit):
+    class Parent:
+        pass
+
+    class Child(Parent):
+        pass
+
+    def f(x):
+        Parent.scale = 2
+        return x * Child.scale
+
+    yield from calls(jit(f), *setting(Child, "scale", 7))
+
+
+@scenario
+def test_a_class_is_registered_as_abstract(jit):
+    first, second = (abc.ABCMeta(name, (), {}) for name in ("First", "Second"))
+    holder = Holder()
+    f = jit(lambda x: (x + isinstance(holder, first), x + issubclass(Holder, (int, second))))
+    yield from calls(f, lambda: first.register(Holder), lambda: second.register(Holder))
+
+
+@with_breaks
+def test_two_tensors_share_one_array(jit):
+    def f(x):
+        array = numpy.zeros(3)
+        first, second = torch.from_numpy(array), torch.from_numpy(array)
+        first += x
+        return second * 1
+
+    yield from calls(jit(f))
+
+
+@scenario
+def test_an_array_is_copied_twice_and_legacy_types_are_made(jit):
+    def f(x):
+        array = numpy.ones(3)
+        copies = torch.tensor(array).add_(x), torch.tensor(array * 2)
+        return copies, torch.IntTensor([1, 2, 3]) * x, torch.ByteTensor([1]) + 255
+
+    yield from calls(jit(f))
 
 
 def uses_everything(model, x, options):

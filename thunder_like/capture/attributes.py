@@ -21,6 +21,7 @@ from thunder_like.capture.values import (
     Varying,
     is_constant,
     is_instance,
+    is_native_slot,
     is_set,
     is_symbolic,
     is_tensor,
@@ -90,12 +91,15 @@ def _find(tracer: Tracer, value: Any, name: str) -> Any:
     """The attribute, a `Pending` call for it, or `NULL`."""
     kind, lookup = type_of(value), tracer.classes.lookup
     getter = lookup(kind, "__getattribute__")
-    if type(getter) is not types.WrapperDescriptorType:
+    found: Any
+    if not is_native_slot(getter, "__getattribute__"):
         found = Pending(getter, (value, name))
     elif getter.__objclass__ is type:
         found = _find_in_class(tracer, value, name)
     elif getter.__objclass__ is super:
         found = _find_in_super(tracer, value, name)
+    elif kind in _FORWARDING and is_constant(value) and name in ("__args__", "__origin__"):
+        found = getattr(value, name, NULL)
     elif kind in _FORWARDING or getter.__objclass__.__module__ not in _ORDINARY_MODULES:
         raise Unsupported(f"an attribute of a {kind.__name__} is read")
     else:
@@ -323,7 +327,7 @@ def _super(tracer: Tracer, start: type, instance: Any) -> Any:
 def _set_attribute(tracer: Tracer, value: Any, name: Any, *item: Any) -> Any:
     special = "__setattr__" if item else "__delattr__"
     setter = tracer.classes.lookup(type_of(value), special)
-    if type(setter) is not types.WrapperDescriptorType:
+    if not is_native_slot(setter, special):
         return call_special(tracer, value, special, _name(tracer, name), *item)
     if setter.__objclass__.__module__ not in _ORDINARY_MODULES or type(value) in _FORWARDING:
         raise Unsupported(f"an attribute of a {type_of(value).__name__} is written")

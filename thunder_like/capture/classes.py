@@ -69,8 +69,11 @@ class Classes:
 
     def lookup(self, kind: type, name: str) -> Any:
         """Like `class_attribute`, but guarded, and aware of the segment's own writes."""
-        for base in kind.__mro__ if self.writes else ():
+        for position, base in enumerate(kind.__mro__ if self.writes else ()):
             if (base, name) in self.writes:
+                for nearer in kind.__mro__[:position]:
+                    test = f"{name!r} in {self._outside.guards.constant(nearer)}.__dict__"
+                    self._outside.guards.forbid(test, f"{nearer.__name__}.{name} now exists")
                 return self.writes[base, name]
             if name in vars(base):
                 break

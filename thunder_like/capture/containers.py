@@ -21,7 +21,7 @@ from thunder_like.capture.handlers import (
     natively,
     substitute,
 )
-from thunder_like.capture.polyfills import iterators, protocols
+from thunder_like.capture.polyfills import iterators, protocols, updates
 from thunder_like.capture.pure import call_pure, computed, plain
 from thunder_like.capture.stops import NotPlain
 from thunder_like.capture.values import (
@@ -72,8 +72,12 @@ def ready_items(tracer: Tracer, iterable: Any) -> list[Any] | None:
     return tracer.mappings.keys(iterable) if method in MAPPING_ITERATORS else None
 
 
-def _takes_items(position: int, *functions: Any) -> Any:
-    """Register a handler whose argument at `position` is an iterable that it wants as a list."""
+def _takes_items(position: int, *functions: Any, lazily: Any = None) -> Any:
+    """Register a handler whose argument at `position` is an iterable that it wants as a list.
+
+    Iterating may run the program's code, which could see what the function has done so far. If it
+    does anything before the last item, `lazily(function, *args)` must stand in for it then.
+    """
 
     def register(handler: Any) -> Any:
         @handles_each(*functions)
@@ -81,6 +85,8 @@ def _takes_items(position: int, *functions: Any) -> Any:
             if len(args) <= position:
                 return handler(tracer, function, *args, **kwargs)
             items = ready_items(tracer, args[position])
+            if items is None and lazily is not None:
+                return tracer.call(lazily, (function, *args), kwargs)
             if items is None:
                 later = functools.partial(function, **kwargs) if kwargs else function
                 return tracer.call(protocols.collecting, (later, position, args), {})
@@ -129,7 +135,7 @@ def _new_tuple(tracer: Tracer, function: Any, kind: type, items: Any = ()) -> An
     return natively(function, kind, items)
 
 
-@_takes_items(1, *methods((list, deque, set), "__init__"))
+@_takes_items(1, *methods((list, deque, set), "__init__"), lazily=updates.initialize_each)
 def _initialize(
     tracer: Tracer, method: Any, container: Any, items: Any = (), /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -159,7 +165,7 @@ def _call_unpacked(tracer: Tracer, first: Any, second: Any, args: Any, kwargs: A
     return tracer.call(function, items, keywords)
 
 
-@_takes_items(0, sum, math.prod)
+@_takes_items(0, sum, math.prod, lazily=iterators.fold)
 def _fold(tracer: Tracer, function: Any, items: list[Any], start: Any = NULL) -> Any:
     start = int(function is math.prod) if start is NULL else start
     if is_constant((start, *items)) or is_instance(start, str | bytes):
@@ -204,7 +210,7 @@ def _append(tracer: Tracer, sequence: Any, item: Any) -> None:
     tracer.sequences.append(sequence, item)
 
 
-@_takes_items(1, *methods((list, deque), "extend __iadd__"))
+@_takes_items(1, *methods((list, deque), "extend __iadd__"), lazily=updates.extend_each)
 def _extend(tracer: Tracer, method: Any, sequence: Any, items: list[Any]) -> Any:
     for item in items:
         tracer.sequences.append(sequence, item)
@@ -325,6 +331,10 @@ def _change_set(tracer: Tracer, method: Any, members: Any, *items: Any) -> Any:
 _SET_CHANGES = "update difference_update intersection_update __ior__ __iand__ __isub__ __ixor__"
 _SET_ALGEBRA = """copy union difference intersection symmetric_difference isdisjoint issubset
 issuperset __or__ __and__ __sub__ __xor__ __ror__ __rand__ __rsub__ __rxor__"""
+_LAZY_SET_METHODS = {
+    **dict.fromkeys(("update", "difference_update"), updates.extend_each),
+    **dict.fromkeys(("isdisjoint", "issuperset"), iterators.holds_for_each),
+}
 
 
 @handles_each(*methods((*_SETS, *VIEWS), f"{_SET_CHANGES} {_SET_ALGEBRA}"))
@@ -333,9 +343,14 @@ def _set_algebra(tracer: Tracer, method: Any, members: Any, *others: Any) -> Any
     for position, other in enumerate(others, 1):
         if name.startswith("__") and method.__objclass__ in _SETS and not is_instance(other, _SETS):
             return NotImplemented
-        if (items := ready_items(tracer, other)) is None:
+        items = ready_items(tracer, other)
+        if items is None and name in _LAZY_SET_METHODS:
+            return tracer.call(_LAZY_SET_METHODS[name], (method, members, *others), {})
+        if items is None:
             return tracer.call(protocols.collecting, (method, position, (members, *others)), {})
-        operands.append(set(map(tracer.mappings.key, items)))
+        # The order of a result depends on whether the operand is a set.
+        kind = set if name.startswith("__") or is_instance(other, _SETS) else list
+        operands.append(kind(map(tracer.mappings.key, items)))
     if type(members) is View:
         keys = set(map(tracer.mappings.key, ready_items(tracer, members) or ()))
         return natively(getattr(keys, name), *operands)

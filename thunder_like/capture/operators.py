@@ -20,6 +20,7 @@ from thunder_like.capture.pure import call_pure, computed, plain
 from thunder_like.capture.stops import NotPlain
 from thunder_like.capture.torch_calls import call_torch, is_operand
 from thunder_like.capture.values import (
+    DESCRIPTOR_TYPES,
     Varying,
     is_constant,
     is_instance,
@@ -339,9 +340,9 @@ def _contains(tracer: Tracer, container: Any, item: Any) -> Any:
     method = tracer.classes.lookup(type_of(container), "__contains__")
     if method is NULL:
         return tracer.call(iterators.contains, (container, item), {})
-    if type(method) is types.FunctionType:
-        return tracer.call(protocols.then, (bool, method, container, item), {})
-    return call_special(tracer, container, "__contains__", item)
+    if type(method) in DESCRIPTOR_TYPES and method.__name__ == "__contains__":
+        return tracer.call(method, (container, item), {})
+    return tracer.call(protocols.contains, (container, item), {})
 
 
 @handles(iterators.sorting_order)

@@ -15,6 +15,7 @@ from thunder_like.capture.values import (
     Varying,
     instance_dict,
     is_constant,
+    is_native_slot,
     is_scalar,
     is_singleton,
     is_unique_value,
@@ -110,7 +111,7 @@ class Outside:
             self.namespace(namespace)
         else:
             getter = class_attribute(type(value), "__getattribute__")
-            plain = type(getter) is types.WrapperDescriptorType
+            plain = is_native_slot(getter, "__getattribute__")
             expression = f"{known.name}.__dict__" if plain else f"instance_dict({known.name})"
             if expression not in self._loaded:
                 self._loaded[expression] = namespace

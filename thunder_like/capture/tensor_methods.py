@@ -23,6 +23,7 @@ _TRACED_PROPERTIES = {
     "shape", "ndim", "dtype", "device", "layout", "requires_grad", "itemsize", "nbytes", "data",
     "T", "mT", "H", "mH", "real", "imag",
 }  # fmt: skip
+_LEGACY_TYPES = ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
 
 def read_property(tracer: Tracer, tensor: Any, name: str) -> Any:
@@ -109,9 +110,7 @@ def _to_list(tracer: Tracer, tensor: Any) -> Any:
     return values[0].tolist()
 
 
-@handles_each(
-    torch.Tensor, torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.BoolTensor
-)
+@handles_each(torch.Tensor, *(getattr(torch, f"{name}Tensor") for name in _LEGACY_TYPES))
 def _construct(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call_torch(tracer, kind, args, kwargs)
 

@@ -110,6 +110,7 @@ class _Arguments:
         self._tracer = tracer
         # To the others a NumPy number is just a number.
         self._sees_dtypes = name in ("tensor", "as_tensor", "asarray")
+        self._copies = name == "tensor"
         self.wrappers: list[TracedTensor] = []
 
     def convert(self, value: Any) -> Any:
@@ -136,7 +137,9 @@ class _Arguments:
         if kind is torch.Generator and known:
             return tracer.outside.pin(known).value
         if issubclass(kind, numpy_types("ndarray")) and not known:
-            tracer.arrays.share(value)
+            tracer.arrays.use(value)
+            if not self._copies:
+                tracer.arrays.share(value)
             return value.copy("K")
         raise NotPlain(f"a {type_of(value).__name__} is given to a torch function")
 

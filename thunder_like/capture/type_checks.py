@@ -77,12 +77,27 @@ def _is_custom_check(tracer: Tracer, kinds: Any) -> bool:
 @handles(type.__instancecheck__, abc.ABCMeta.__instancecheck__)
 def _instance_check(tracer: Tracer, kind: type, value: Any) -> bool:
     base: Any = abc.ABCMeta if isinstance(kind, abc.ABCMeta) else type
-    return bool(base.__subclasscheck__(kind, _visible_type(value)))
+    answer = bool(base.__subclasscheck__(kind, _visible_type(value)))
+    if not answer:
+        _forbid_registering(tracer, _visible_type(value), kind)
+    return answer
 
 
 @handles_each(issubclass, type.__subclasscheck__)
-def _as_pure(tracer: Tracer, function: Any, *args: Any) -> Any:
-    return call_pure(tracer, function, args, {})
+def _subclass_check(tracer: Tracer, function: Any, *args: Any) -> Any:
+    answer = call_pure(tracer, function, args, {})
+    if function is issubclass and not answer:
+        _forbid_registering(tracer, *plain(tracer, args))
+    return answer
+
+
+def _forbid_registering(tracer: Tracer, kind: type, parents: Any) -> None:
+    """A class can be registered with an abstract one at any time, though never taken off it."""
+    for parent in parents if type(parents) is tuple else (parents,):
+        if isinstance(parent, abc.ABCMeta):
+            check, *names = map(tracer.guards.constant, (issubclass, kind, parent))
+            message = f"{kind.__name__} is now a subclass of {parent.__name__}"
+            tracer.guards.forbid(f"{check}({', '.join(names)})", message)
 
 
 @handles(semantics.exception_matches)

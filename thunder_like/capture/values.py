@@ -95,6 +95,11 @@ _VALUE_TYPES = {
 }  # fmt: skip
 
 
+def is_native_slot(method: Any, name: str) -> bool:
+    """Whether it is a built-in type's special method of that name, not another put in its place."""
+    return type(method) is types.WrapperDescriptorType and method.__name__ == name
+
+
 def is_unique_value(value: Any) -> bool:
     """Whether it is a constant that `is` can compare."""
     return type(value) in _UNIQUE_VALUE_TYPES

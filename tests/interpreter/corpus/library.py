@@ -9,6 +9,7 @@ import functools
 import inspect
 import itertools
 import logging
+import math
 import operator
 import re
 import threading
@@ -264,3 +265,64 @@ def introspection(n):
     generator = (x for x in [n])
     kinds = inspect.isgenerator(generator), inspect.isfunction(attempt), callable(n), callable(Span)
     return kinds, list(inspect.signature(attempt).parameters), attempt.__code__.co_argcount
+
+
+@program
+def consumers_that_an_iterator_can_watch(n):
+    doubled, queue, unique, members, added = [n], collections.deque([n], 3), [], {0}, [1]
+    doubled.extend(doubled[-1] * 2 for _ in range(3))
+    queue.extend(map(lambda step: queue[-1] + step, range(4)))
+    unique.extend(item for item in [n, 1, n, 1] if item not in unique)
+    members.update(len(members) for _ in range(3))
+    members.difference_update(len(members) - 1 for _ in range(2))
+    added += (sum(added) for _ in range(3))
+    partial = []
+    failure = attempt(partial.extend, (1 // divisor for divisor in (1, 0)))
+    rest = iter([7, 0, 8, 9])
+    stops = members.isdisjoint(rest), members.issuperset(rest), list(rest)
+    return doubled, queue, unique, members, added, partial, failure, stops
+
+
+class _Growing(list):
+    def __init__(self, n):
+        super().__init__(len(self) + n for _ in range(3))
+
+
+@program
+def sums_of_iterators(n):
+    item = [n]
+
+    def reused():
+        for _ in range(3):
+            item[0] += 1
+            yield item
+
+    tenths = sum(0.1 for _ in range(10)), sum((x for x in (n, 0.5, 1j)), start=2)
+    empty = sum(iter([]), n), math.prod(x + 1 for x in range(3)), attempt(sum, iter("ab"), "")
+    return sum(reused(), []), tenths, empty, _Growing(n), list({*range(20, 0, -3)})
+
+
+class _Dotted(dict):
+    __getattr__, __setattr__, __delattr__ = dict.get, dict.__setitem__, dict.__delitem__
+
+
+class _Counting(list):
+    __contains__ = list.count
+
+
+@program
+def built_in_methods_under_other_names(n):
+    options = _Dotted(dropped=0)
+    options.size = n
+    del options.dropped
+    return dict(options), vars(options), options.size, options.absent, 1 in _Counting([1, 1])
+
+
+@program_with_breaks
+def a_built_in_method_outlives_a_break(n):
+    return _PATTERN.match(f"layer{n}{[id(object())] and ''}").group(1)
+
+
+@program
+def arguments_of_types(n):
+    return typing.get_args(int | None), list[int].__origin__, n

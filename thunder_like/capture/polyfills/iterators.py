@@ -4,7 +4,7 @@ All are generators, so that only one kind of object has to be rebuilt at a break
 """
 
 from collections.abc import Iterable, Iterator
-from operator import add, index
+from operator import add, index, mul
 from typing import Any
 
 from thunder_like.interpreter import NULL
@@ -198,6 +198,23 @@ def reduce(function: Any, iterable: Any, total: Any = NULL) -> Any:
     if total is NULL:
         raise TypeError("reduce() of empty iterable with no initial value")
     return total
+
+
+def fold(function: Any, iterable: Any, /, *args: Any, **options: Any) -> Any:
+    """`sum` or `math.prod`. Only numbers are put aside, for `function` to round as it does."""
+    iterator, step = iter(iterable), add if function is sum else mul
+    numbers: list[Any] = []
+    if type(start := function((), *args, **options)) not in (int, float):
+        return reduce(step, iterator, start)
+    for item in iterator:
+        if type(item) not in (int, float, bool):
+            return reduce(step, iterator, step(function(numbers, start=start), item))
+        numbers.append(item)
+    return function(numbers, start=start)
+
+
+def holds_for_each(method: Any, members: Any, iterable: Any) -> bool:
+    return all_(method(members, (item,)) for item in iterable)
 
 
 def any_(iterable: Any) -> bool:

@@ -35,7 +35,10 @@ def construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def collecting(function: Any, position: int, args: tuple[Any, ...]) -> Any:
-    """Call a function with one of its arguments, an iterable, as a list."""
+    """Call a function with one of its arguments, an iterable, as a list.
+
+    This is right only for a function that does nothing until it has all the items.
+    """
     items = []
     for item in args[position]:
         items.append(item)
@@ -93,6 +96,10 @@ def first_implemented(attempts: Any, left: Any, right: Any, symbol: str) -> Any:
 def not_equal(left: Any, right: Any) -> Any:
     equal = special_method(left, "__eq__")(right)
     return equal if equal is NotImplemented else not equal
+
+
+def contains(container: Any, item: Any) -> bool:
+    return bool(special_method(container, "__contains__")(item))
 
 
 def is_any_instance(value: Any, kinds: Any) -> bool:

@@ -1,8 +1,22 @@
-"""Filling dictionaries. `OrderedDict` honours its subclasses' methods, and `dict` does not."""
+"""Filling containers. `OrderedDict` honours its subclasses' methods, and `dict` does not."""
 
 import collections
 from collections.abc import Callable
 from typing import Any
+
+
+def extend_each(method: Any, container: Any, *iterables: Any) -> Any:
+    """One item at a time, since `y.extend(f(y[-1]) for f in layers)` reads what it has added."""
+    for iterable in iterables:
+        for item in list(iterable) if iterable is container else iterable:
+            method(container, (item,))
+    return method(container, ())
+
+
+def initialize_each(method: Any, container: Any, iterable: Any, /, *args: Any, **more: Any) -> None:
+    method(container, (), *args, **more)
+    base = method.__objclass__
+    extend_each(base.update if base is set else base.extend, container, iterable)
 
 
 def update(mapping: Any, source: Any = (), /, **more: Any) -> None:
