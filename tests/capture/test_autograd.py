@@ -89,6 +89,73 @@ def test_second_derivative_of_a_custom_function_whose_sizes_are_rounded():
     assert_like_eager(scenario, dynamic=True, fullgraph=True)
 
 
+class Stashing(Function):
+    @staticmethod
+    def forward(ctx, x, state):
+        ctx.state, ctx.result = state, x * 2
+        return ctx.result
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.state[0] * ctx.result.detach(), None
+
+
+class Counting(Stashing):
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.state = [ctx.state[0] + 1]
+        return grad * ctx.state[0], None
+
+
+def leaves_it(x, outside):
+    return Stashing.apply(x, [outside, {"a": x.shape}]), None
+
+
+def changes_a_list(x, outside):
+    y = Stashing.apply(x, state := [1.0])
+    state[0] = 5.0
+    return y, None
+
+
+def changes_a_tensor(x, outside):
+    y = Stashing.apply(x, (outside,))
+    outside.mul_(5)
+    return y, None
+
+
+def changes_the_result(x, outside):
+    return Stashing.apply(x, [1.0]).mul_(3), None
+
+
+def returns_the_list(x, outside):
+    return Stashing.apply(x, state := [1.0]), state
+
+
+def counts_backwards(x, outside):
+    return Counting.apply(x, [1.0]), None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        leaves_it, changes_a_list, changes_a_tensor, changes_the_result, returns_the_list,
+        counts_backwards,
+    ],
+)  # fmt: skip
+def test_backward_sees_its_ctx_as_it_is_when_it_runs(function):
+    def scenario(jit):
+        step, results = jit(function), []
+        for x in (leaf(3), leaf(3)):
+            y, state = step(x, torch.ones(3))
+            if state:
+                state[0] = 4.0
+            results += [torch.autograd.grad(y.sum(), x, retain_graph=True) for _ in range(2)]
+        return results
+
+    breaks = thunder_like.explain(assert_like_eager(scenario)).breaks
+    assert any("its ctx holds" in stop.reason for stop in breaks) == (function is not leaves_it)
+
+
 def test_backward_sees_state_as_it_is_when_it_runs():
     calls = []
 

@@ -16,6 +16,7 @@ import torch.utils.checkpoint
 
 from thunder_like import torch_internals
 from thunder_like.capture.attributes import get_attribute
+from thunder_like.capture.contexts import ContextWatch
 from thunder_like.capture.handlers import handles
 from thunder_like.capture.polyfills import torch_parts
 from thunder_like.capture.stops import Earlier
@@ -202,8 +203,12 @@ def _attach(
     for cotangent in cotangents:
         cotangent.name = tracer.builder.names.numbered("t")
     arriving = dict(zip(positions, map(wrap, cotangents), strict=True))
+    watch = ContextWatch(tracer, kind.__name__, context, later)
     with _without_effects(tracer, cotangents):
         gradients = _backward(tracer, kind, context, results, arriving)
+    if watch.has_changed():
+        raise Unsupported("its backward changes what its ctx holds")
+    tracer.context_watches.append(watch)
     added = lines[index + 1 :]
     if any(line.has(Tag.RANDOM | Tag.EFFECT) for line in added):
         raise Unsupported("its backward draws random numbers or has effects")

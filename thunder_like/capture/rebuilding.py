@@ -73,13 +73,17 @@ class Epilogue:
         for function, *args in modes:
             self._call(function, *args)
         for generator in tracer.new_generators:
-            is_dropped = id(generator) not in self._names
+            is_dropped = not self.makes(generator)
             if is_dropped and generator.needs_closing and not tracer.closes_quietly(generator):
                 raise Unbuildable(generator, "a generator is dropped before it has finished")
         unpacking = [(self._outputs, "outputs"), (list(self.kept), "kept")]
         start = [f"{tuple_text(names)} = {group}" for names, group in unpacking if names]
         text = "".join(f"    {line}\n" for line in [*start, *self._lines, f"return {result}"])
         return Listing("epilogue", f"def epilogue(outputs, kept):\n{text}", tracer.guards.namespace)
+
+    def makes(self, value: Any) -> bool:
+        """Whether a fresh object outlives the segment."""
+        return id(value) in self._names
 
     def value(self, value: Any) -> str:
         """An expression for it, which is valid after the lines so far."""
@@ -314,7 +318,7 @@ def _make_method(function: Any, instance: Any) -> Any:
     if type(function) is types.ClassMethodDescriptorType:
         return function.__get__(None, instance)
     if type(function) in DESCRIPTOR_TYPES and issubclass(type(instance), function.__objclass__):
-        return function.__get__(instance)
+        return function.__get__(instance, type(instance))  # CPython 3.11 can crash without a type
     return types.MethodType(function, instance)
 
 

@@ -60,6 +60,11 @@ class Tensors:
         entry = self._by_root.get(wrapper.alias)
         return entry.known.value if entry and entry.wrapper is wrapper else wrapper
 
+    def write_count(self, tensor: Any) -> int:
+        """How often the segment has written to the memory of a tensor, traced or outside."""
+        wrapper = self.inputs[id(tensor)].wrapper if id(tensor) in self.inputs else tensor
+        return wrapper.alias.root.writes if type(wrapper) is TracedTensor else 0
+
     def note_writes(self, before: dict[Any, TensorProxy], step: int) -> None:
         """`before` has the value that each block of memory had before a call."""
         for root, value in before.items():

@@ -11,6 +11,7 @@ from thunder_like.capture import calls
 from thunder_like.capture.ambient import Modes
 from thunder_like.capture.arrays import Arrays
 from thunder_like.capture.classes import Classes
+from thunder_like.capture.contexts import ContextWatch
 from thunder_like.capture.guards import Guards, Source, Stability
 from thunder_like.capture.history import History
 from thunder_like.capture.locations import locate
@@ -61,6 +62,7 @@ class Tracer(Interpreter):
         self.field_writes: dict[tuple[Known, Any], Any] = {}
         self.generator_shadows: dict[Known, Generator] = {}
         self.new_generators: list[Generator] = []
+        self.context_watches: list[ContextWatch] = []
         self.births: dict[int, tuple[int, Any]] = {}  # the step that made each fresh value
         self.observer: Callable[[Tracer, Any, Sequence[Any], Any], None] | None = None
         # What our own helpers make is blamed on the step of the program that called them.
