@@ -75,6 +75,7 @@ def test_random_products(seed):
         (7, 1030, 4200, "rows", "rows"),  # `right` streams
         (1, 1031, 421, "rows", "padded rows"),  # its rows are weighted
         (4, 1031, 421, "columns", "rows"),
+        (100, 100, 1, "columns", "sparse"),  # panels of one lane
     ],
 )
 def test_products_of_many_blocks(rows, depth, columns, left, right):

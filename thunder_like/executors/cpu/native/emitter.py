@@ -138,6 +138,8 @@ class Function:
 
     def constant(self, number: Any, element: str = "i64", lanes: int = 1) -> Value:
         """A number in every lane, or a sequence of numbers as a vector."""
+        if not isinstance(number, int | float) and len(number) == 1:
+            number, lanes = number[0], 1  # a value with one lane is always a scalar
         if not isinstance(number, int | float):
             items = [f"{element} {_literal(item, element)}" for item in number]
             return Value(self, element, len(items), f"<{', '.join(items)}>")
@@ -303,6 +305,11 @@ class Function:
 
     def _masked_read(self, kind: str, pointer: Value, lanes: int, mask: Value | None) -> Value:
         zero = self.constant(0, pointer.pointee, lanes)
+        if lanes == 1 and mask is not None:
+            result = self.variable(zero)
+            with self.when(mask):
+                result.set(self.load(pointer))
+            return result.get()
         mask = self.constant(1, "i1", lanes) if mask is None else self.splat(mask, lanes)
         name = f"llvm.masked.{kind}.{_suffix(zero)}.{_suffix(pointer)}"
         alignment = self.constant(BITS[zero.element] // 8, "i32")
