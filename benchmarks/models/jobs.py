@@ -1,5 +1,6 @@
 """What the runner asks of a child process, and the row that comes back."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +38,8 @@ class Job:
 
     @property
     def file_stem(self) -> str:
-        return f"{self.model}_{self.mode}_{self.precision}"
+        name = re.sub(r"[^\w.-]", "_", self.model)  # timm's names can hold `/` and `:`
+        return f"{name}_{self.mode}_{self.precision}"
 
 
 @dataclass

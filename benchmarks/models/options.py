@@ -10,7 +10,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.arguments import pattern, positive
+import thunder_like
+from benchmarks.arguments import output_folder, pattern, positive
 from benchmarks.models import suites
 from benchmarks.models.jobs import Job
 from benchmarks.models.settings import (
@@ -41,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("--accuracy", action="store_true", help="compare with float64")
     add("--performance", action="store_true", help="time against eager")
-    add("--log-operator-inputs", type=_absolute, metavar="FOLDER", help="record eager's operators")
+    add("--log-operator-inputs", type=output_folder, metavar="FOLDER", help="record eager's calls")
     add("--list", action="store_true", help="print the models that are selected")
 
     add = parser.add_argument_group("which models").add_argument
@@ -70,7 +71,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--time-limit", type=positive, default=900, metavar="SECONDS", help="default: 900 a model")
 
     add = parser.add_argument_group("results").add_argument
-    add("--output", type=_absolute, default="results", metavar="FOLDER", help="default: results")
+    add(
+        "--output", type=output_folder, default="results", metavar="FOLDER", help="default: results"
+    )
     add("--minify", action="store_true", help="write a reproducer for each accuracy failure")
     return parser
 
@@ -98,6 +101,10 @@ def _check(options: argparse.Namespace) -> None:
         raise SettingsError("--multiprocess checks or times DDP, so it takes only --training")
     if options.minify and not (options.accuracy and "thunder_like" in options.backend):
         raise SettingsError("--minify needs --accuracy and the backend thunder_like")
+    try:  # only the children can import an executor that is in TorchBench's checkout
+        thunder_like.jit(executors=[name for name in options.executors or () if ":" not in name])
+    except (ImportError, ValueError) as error:
+        raise SettingsError(f"--executors: {error}") from None
 
 
 def _is_available(suite: str, checkout: Path | None) -> bool:

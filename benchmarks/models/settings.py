@@ -32,11 +32,24 @@ class Settings:
     skip: dict[str, str] = field(default_factory=dict)  # reasons, by condition
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice. PyYAML would drop its first value."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1}: {key.value} is given twice")
+            seen.add(str(key.value))
+        return node
+
+
 class SettingsFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            content = yaml.safe_load(path.read_bytes())
+            content = yaml.load(path.read_bytes(), _Loader)
         except (OSError, yaml.YAMLError) as error:
             raise SettingsError(f"{path}: {error}") from None
         top = self._mapping(content, "the top level", ("defaults", *SUITES))

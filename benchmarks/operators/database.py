@@ -78,12 +78,15 @@ class Call:
     text: str
     args: Sequence[Any] = field(compare=False)
     kwargs: dict[str, Any] = field(compare=False)
+    origin: str = field(compare=False, default="")  # the file and line that it was read from
 
     @classmethod
-    def of(cls, operator: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    def of(
+        cls, operator: str, args: Sequence[Any], kwargs: dict[str, Any], origin: str = ""
+    ) -> Call:
         """Raises TypeError for an argument that the format cannot hold."""
         named = (f"{name}={_spell(value)}" for name, value in sorted(kwargs.items()))
-        return cls(operator, ", ".join([*map(_spell, args), *named]), args, kwargs)
+        return cls(operator, ", ".join([*map(_spell, args), *named]), args, kwargs, origin)
 
     def mapped(self, function: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with a function applied to all that is not a list."""
@@ -135,7 +138,8 @@ def read(path: Path) -> Counter[Call]:
             elif call := _CALL.fullmatch(line):
                 if operator is None:
                     raise ValueError("a call comes before any operator's name")
-                counts[Call.of(operator, *_Parser(call[2]).arguments())] += int(call[1])
+                args, kwargs = _Parser(call[2]).arguments()
+                counts[Call.of(operator, args, kwargs, f"{path}:{number}")] += int(call[1])
             elif line and not line.startswith("#"):
                 raise ValueError(
                     "expected a name such as `aten.mm.default` or a count such as `2x`, "

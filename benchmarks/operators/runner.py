@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.arguments import pattern, positive
+from benchmarks.arguments import output_folder, pattern, positive
 from benchmarks.operators import database, replaying
 from benchmarks.operators.database import Call, MalformedLogError, TensorSpec
 from benchmarks.tables import aligned, headline, write_csv
@@ -53,7 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--torch-compile", action=argparse.BooleanOptionalAction, default=True, help="as a rival")
     add("--milliseconds", type=positive, default=20, metavar="N", help="to time each call for")
     add("--list", action="store_true", help="print the calls that are selected")
-    add("--output", type=Path, default="results", metavar="FOLDER", help="default: results")
+    add(
+        "--output", type=output_folder, default="results", metavar="FOLDER", help="default: results"
+    )
     return parser
 
 
@@ -116,7 +118,7 @@ def _in_dtype(call: Call, name: str) -> Call:
             return replace(value, dtype=convert(value.dtype))
         return getattr(torch, name) if value is torch.float32 else value
 
-    return Call.of(call.operator, *call.mapped(convert))
+    return Call.of(call.operator, *call.mapped(convert), call.origin)
 
 
 def _measure(call: Call, count: int, options: argparse.Namespace) -> Row:
@@ -124,7 +126,7 @@ def _measure(call: Call, count: int, options: argparse.Namespace) -> Row:
     try:
         replay = replaying.Replay(call)
     except Exception as error:  # eager itself cannot make the call from what the log holds
-        row.status, row.detail = "skipped", headline(error)
+        row.status, row.detail = "skipped", f"{call.origin}: {headline(error)}"
         return row
     try:
         compiled = [replay.compiled("thunder_like")]

@@ -87,6 +87,12 @@ def test_a_crash_an_exception_and_a_skip_are_rows(run, tmp_path):
     assert "Traceback" in (tmp_path / "torchbench/raising_inference_float32_eager.log").read_text()
 
 
+def test_a_name_with_slashes_stays_in_the_output_folder(tmp_path):
+    text = "timm: {models: {../../a: null}}"
+    _, (job,) = options.parse(["--accuracy", "--suite", "timm", *settings(tmp_path, text)])
+    assert job.file_stem == ".._.._a_inference_float32"
+
+
 def test_a_hang_is_a_row(run):
     (row,) = run("--accuracy", *CHECKOUT, "--filter", "hanging", "--time-limit", "1", status=1)
     assert row["status"] == "timeout"
@@ -167,6 +173,9 @@ torchbench:
         (["--backend", "onnxruntime", "--training"], "", "only inference"),
         (["--multiprocess"], "", "only --training"),
         (["--minify"], "", "needs --accuracy"),
+        (["--executors", "cpu", "absent"], "", "--executors: "),
+        (["--output", f"{__file__}/results"], "", "is a file, not a folder"),
+        ([], "timm:\n  models:\n    a: {size: 2}\n    a:", "line 4: a is given twice"),
         ([], "timm: {models: {a: {batchsize: 2}}}", "timm.models.a has no key 'batchsize'"),
         ([], "defaults: {batch_size: 0}", "defaults.batch_size is a positive integer"),
         ([], "defaults: {tolerance: {float32: .nan}}", "float32 is a number"),

@@ -82,6 +82,7 @@ def test_what_eager_cannot_replay_is_skipped(run, tmp_path):
     (tmp_path / "odd.txt").write_text(content)
     assert run("--check-only", "--model", "odd") == 0
     assert [row["status"] for row in rows(tmp_path)] == ["skipped"] * 2
+    assert rows(tmp_path)[1]["detail"].startswith(f"{tmp_path / 'odd.txt'}:4: ")
 
 
 def test_a_malformed_log_stops_the_run(run, tmp_path, capsys):

@@ -195,6 +195,12 @@ def test_a_faulty_program_raises_eagers_error(path):
         minify(torch.mm, torch.ones(2, 3), torch.ones(2, 3), path=path)
 
 
+@pytest.mark.parametrize("tolerance", [-1, "a", torch.nan])
+def test_a_bad_tolerance_is_refused(tolerance, path):
+    with pytest.raises(ValueError, match="`tolerance` is a number"):
+        minify(torch.sin, torch.ones(2), path=path, tolerance=tolerance)
+
+
 def test_a_bad_path_is_refused_before_the_search(tmp_path):
     with pytest.raises(ValueError, match="folder that exists"):
         minify(torch.sin, torch.ones(2), path=tmp_path / "absent" / "reproducer.py")

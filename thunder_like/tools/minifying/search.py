@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import re
 import subprocess
@@ -64,6 +65,8 @@ def minify(
         tolerance: The relative error that is not a fault. By default it depends on the dtype.
         isolated: Run each attempt in a process of its own, for faults that kill the process.
     """
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
+        raise ValueError(f"`tolerance` is a number from 0 up, not {tolerance!r}")
     options = Options()
     if isinstance(f, JittedFunction | JittedModule):
         f, options = f._jit_original, compiler_of(f).options
