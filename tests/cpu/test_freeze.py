@@ -94,6 +94,16 @@ def test_without_freezing_a_write_through_data_is_seen():
     assert thunder_like.cache_misses(jitted) == 1
 
 
+def test_frozen_weights_follow_updates_that_move_no_version_counter():
+    model, x = Block(FUSED["residual"]), images()
+    jitted, weight = compare(model, x, freeze=True), model.convolution.weight
+    weight.grad = torch.randn_like(weight)
+    for update in (torch.optim.SGD([weight], 0.1, fused=True).step, weight.data.neg_):
+        update()
+        compare_call(jitted, model, [x])
+    assert thunder_like.cache_misses(jitted) == 3
+
+
 def test_frozen_weights_with_varying_sizes():
     model = Block(FUSED["residual"])
     jitted = thunder_like.jit(model, fullgraph=True, freeze=True, dynamic=True)

@@ -198,3 +198,12 @@ def test_the_logging_switch():
     )
     assert "[thunder_like] compiled a segment" in done.stderr
     assert "cpu_fusion0" in done.stderr and "def prologue" in done.stderr
+
+
+def test_each_change_of_a_tensor_is_named():
+    jitted = thunder_like.jit(torch.sin)
+    jitted(torch.ones(2, 3)), jitted(torch.ones(3, 2, dtype=torch.float64))
+    (recompilation,) = thunder_like.explain(jitted).recompilations
+    assert "shape was [2, 3]" in recompilation.reason and "stride" not in recompilation.reason
+    assert "dtype was torch.float32" in recompilation.reason
+    assert "same type" in recompilation.way_out

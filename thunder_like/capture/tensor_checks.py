@@ -1,5 +1,6 @@
 """What the prologue calls to check tensors, and to say how they have changed."""
 
+import ctypes
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from thunder_like.ir import NumberProxy, Size, TensorProxy
 from thunder_like.ir.strides import last_offset
 from thunder_like.ops.dtypes import FLOATS
 from thunder_like.ops.recording import TracedTensor
+
+_SAMPLED_BYTES = 64
 
 
 @dataclass(eq=False)
@@ -72,30 +75,36 @@ class OverlapCheck:
 
 
 class WeightCheck:
+    """Whether a frozen weight has been replaced or written.
+
+    Batch norm, fused optimizers and writes through `.data` move no version counter. So on a CPU
+    bytes are compared too: all that may be running statistics, and the start of each other weight.
+    """
+
     def __init__(self, weights: list[torch.Tensor]) -> None:
         self._references = list(map(weakref.ref, weights))
-        # Batch norm updates its running statistics without moving their version counters.
-        self._statistics = [
-            position
-            for position, x in enumerate(weights)
-            if type(x) is torch.Tensor and x.ndim == 1 and x.dtype in FLOATS and x.is_cpu
-        ]
-        self._state, self._bytes = self._state_of(weights), self._bytes_of(weights)
+        self._windows = [_window(x) for x in weights if x.is_cpu and x.numel() and x.data_ptr()]
+        self._state, self._bytes = self._state_of(weights), list(map(bytes, self._windows))
 
     def __call__(self, *weights: torch.Tensor) -> bool:
         same = all(x is reference() for x, reference in zip(weights, self._references, strict=True))
-        if not same or self._state_of(weights) != self._state:
-            return True
-        return bool(self._statistics) and not self._bytes.equal(self._bytes_of(weights))
-
-    def _bytes_of(self, weights: Sequence[torch.Tensor]) -> torch.Tensor:
-        vectors = [weights[position] for position in self._statistics] or [torch.empty(0)]
-        with torch_internals.without_autocast():
-            return torch.cat(vectors).view(torch.uint8)
+        # The windows are read last, when their memory is known to be the weights' still.
+        return (
+            not same
+            or self._state_of(weights) != self._state
+            or list(map(bytes, self._windows)) != self._bytes
+        )
 
     @staticmethod
     def _state_of(weights: Sequence[torch.Tensor]) -> Any:
         return torch_internals.versions(weights), list(map(torch.Tensor.data_ptr, weights))
+
+
+def _window(weight: torch.Tensor) -> Any:
+    _, start, end = _span(weight)
+    is_statistic = type(weight) is torch.Tensor and weight.ndim == 1 and weight.dtype in FLOATS
+    size = end - start if is_statistic else min(end - start, _SAMPLED_BYTES)
+    return (ctypes.c_char * size).from_address(start)
 
 
 def _facts(tensor: Any) -> dict[str, Any]:
@@ -118,10 +127,15 @@ def describer(entries: Sequence[Any]) -> Callable[[dict[str, Any]], str]:
     def describe(names: dict[str, Any]) -> str:
         seen: dict[int, str] = {}
         for name, path, facts, hints in before:
+            changes = {}
             for fact, now in _facts(names[name]).items():
                 if not _fits(now, facts[fact], names):
                     old, now = (list(x) if isinstance(x, tuple) else x for x in (hints[fact], now))
-                    return f"{path}.{fact} was {old}, and is now {now}"
+                    changes[fact] = f"{path}.{fact} was {old}, and is now {now}"
+            if "shape" in changes:
+                changes.pop("stride()", None)
+            if changes:
+                return "; ".join(changes.values())
             if seen.setdefault(id(names[name]), path) != path:
                 return f"{path} is now the same tensor as {seen[id(names[name])]}"
         return "a mode of torch's has changed"
