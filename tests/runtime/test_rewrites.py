@@ -94,3 +94,89 @@ def test_frozen_weights_are_folded_again_when_they_change():
         return results
 
     assert thunder_like.cache_misses(assert_like_eager(scenario, freeze=True, fullgraph=True)) == 2
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+def test_a_part_is_filled_with_what_an_input_held_before_it_was_overwritten(is_input):
+    def step(cache, x, state):
+        rows = cache.transpose(0, 1) if is_input else torch.zeros(4, 64, 64)
+        new = x + state
+        rows[0, 0], rows[1, 2] = x, state
+        state.copy_(new)
+        return rows
+
+    def scenario(jit):
+        function, cache, state = jit(step), torch.zeros(4, 64, 64), torch.randn(64)
+        return [function(cache, torch.randn(64), state).clone() for _ in range(2)], state
+
+    assert_like_eager(scenario, fullgraph=True)
+
+
+def test_a_gradient_is_no_view_of_the_cotangent():
+    def as_row(x):
+        row = torch.zeros(1, 6)
+        row[0] = x
+        return row
+
+    def scenario(jit):
+        function, x, given = jit(as_row), leaf(6), torch.ones(1, 6)
+        for _ in range(3):
+            function(x).backward(given)
+        return x.grad, given
+
+    assert_like_eager(scenario, fullgraph=True)
+
+
+def test_a_returned_attention_gets_the_gradient_of_its_later_uses():
+    def attend(query, key, value):
+        return torch.bmm(torch.bmm(query, key.mT).softmax(-1), value)
+
+    def twice(query, key, value):
+        hidden = attend(query, key, value)
+        return hidden, attend(key, query, hidden)
+
+    def scenario(jit):
+        function, found = jit(twice), []
+        for _ in range(2):
+            hidden, result = function(*(leaf(4, 128, 32) / 4 for _ in range(3)))
+            found += torch.autograd.grad(result.sum() + 0 * hidden.sum(), hidden)
+        return found
+
+    jitted = assert_like_eager(scenario, fullgraph=True)
+    assert any("attention" in line.symbol.name for line in compiled_lines(jitted))
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_an_unused_infinite_result_does_not_reach_a_shared_weight(count):
+    def products(weight, *inputs):
+        doubled = weight * 2
+        return [x @ doubled for x in inputs]
+
+    def scenario(jit):
+        function, weight, found = jit(products), leaf(64, 64), []
+        for unused in (0, -1):
+            inputs = list(torch.ones(count, 2, 64))
+            inputs[unused] = inputs[unused] / 0
+            results = function(weight, *inputs)
+            del results[unused]
+            found += torch.autograd.grad(sum(results).sum(), weight)
+        return found
+
+    assert_like_eager(scenario, fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.clamp(max=-torch.nan),
+        lambda x: F.interpolate(x[None, None], scale_factor=41) + 0,
+        lambda x: torch.view_as_complex(x[1:].clone().view(-1, 2)) * 2,
+    ],
+    ids=["a NaN with a sign", "a reciprocal that falls short", "a clone that aligns"],
+)
+def test_corners_of_eagers_kernels(function):
+    def scenario(jit):
+        jitted = jit(function)
+        return [jitted(torch.randn(49)) for _ in range(2)]
+
+    assert_like_eager(scenario, fullgraph=True)

@@ -1,5 +1,6 @@
 """Interpolation, and padding with a tensor's own elements."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Sequence
@@ -54,7 +55,12 @@ def _factors(small: Sequence[Size], large: Sequence[Size], scales: Sequence[Any]
     factors = [hint(after) // hint(before) for before, after in zip(small, large, strict=True)]
     whole = same([size * factor for size, factor in zip(small, factors, strict=True)], large)
     agreed = all(s is None or same(s, f) for s, f in zip(scales, factors, strict=False))
-    return factors if whole and agreed else None
+    return factors if whole and agreed and all(map(_divides_exactly, factors)) else None
+
+
+def _divides_exactly(factor: int) -> bool:
+    """Eager multiplies positions by a float32 reciprocal, which falls short for 41 and others."""
+    return ctypes.c_float(factor * ctypes.c_float(1 / factor).value).value >= 1
 
 
 def _interleaved(sizes: Sequence[Size], others: Sequence[Size]) -> list[Size]:

@@ -95,7 +95,9 @@ def _infer_pad(x: TensorProxy, padding: Sequence[Size], value: Any = 0) -> Any:
     for dim, before, after in _widths(x, padding):
         kept[dim] += min(before, 0) + min(after, 0)
         shape[dim] += before + after
-    if any(size <= 0 for size in kept):
+    if any(size < 0 for size in kept):
+        raise RuntimeError("more is cropped than the tensor has")
+    if any(size == 0 for size in kept):
         return NotImplemented
     cropped = x.viewed(kept, x.strides)
     if all(width <= 0 for width in padding):

@@ -49,7 +49,13 @@ def fuse_attention(trace: Trace, is_wanted: Wish) -> Trace:
         if line.symbol not in rules:
             return None
         has_gradients = trace.differentiable and line.tracked
-        return rules[line.symbol](_Walk(line, producers, shared, has_gradients, is_wanted))
+        found = rules[line.symbol](_Walk(line, producers, shared, has_gradients, is_wanted))
+        if found is None:
+            return None
+        pairs = zip(line.outputs, tensors_in(found), strict=True)
+        results = {old: structure.with_layout(new, old.strides) for old, new in pairs}
+        shared.update([new for old, new in results.items() if old in shared])
+        return list(results.values())
 
     return rewrite(trace, "Attention fused", rule)
 

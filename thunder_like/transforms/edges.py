@@ -91,7 +91,8 @@ def own_memory(
 ) -> list[TensorProxy | None]:
     """Add the lines that give each value the strides asked for, and memory that no other has.
 
-    With `shared`, the values are gradients: they may be views, also of those inputs.
+    With `shared`, the values are gradients: they may be views, or be those inputs. A view of one
+    is copied, since autograd would keep it as a `.grad` and add to it in place.
     """
     claimed: set[TensorProxy] = set(tensors_in(trace.inputs)).difference(shared or ())
     owned: list[TensorProxy | None] = []
@@ -102,7 +103,9 @@ def own_memory(
         base = trace.storage(value)
         is_constant = base in trace.producers and trace.producers[base].has(Tag.CONSTANT)
         fills_base = value is base or (
-            is_dense(value.shape, value.strides) and same(value.numel, base.numel)
+            base not in (shared or ())
+            and is_dense(value.shape, value.strides)
+            and same(value.numel, base.numel)
         )
         if base in claimed or is_constant or not fills_base or not value.has_layout(strides):
             owned.append(prims.relayout(value, strides))

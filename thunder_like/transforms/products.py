@@ -1,5 +1,10 @@
 """Rewrites that leave matrix products less to do. They hold on any device."""
 
+import functools
+import operator
+import statistics
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,16 +16,22 @@ from thunder_like.ops import aten, views
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 
-def improve_products(trace: Trace) -> Trace:
+def improve_products(trace: Trace, cotangents: Collection[TensorProxy]) -> Trace:
     """For a trace whose gradients are already known."""
     if not any(line.symbol is aten.mm.default for line in trace.lines):
         return trace
-    trace = rewrite(trace, "Products merged", _Rules(trace).shrink)
-    return rewrite(trace, "Products merged", _Rules(trace).accumulate)
+    trace = rewrite(trace, "Products merged", _Rules(trace, cotangents).shrink)
+    return rewrite(trace, "Products merged", _Rules(trace, cotangents).accumulate)
 
 
 class _Rules:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, cotangents: Collection[TensorProxy]) -> None:
+        # A bit for each cotangent that a tensor comes from. Without them its line is dropped,
+        # but as part of another it would be given zeros, and turn an infinity into NaN.
+        self._origins = Counter({x: 1 << position for position, x in enumerate(cotangents)})
+        for line in trace.lines:
+            origins = functools.reduce(operator.or_, (self._origins[x] for x in line.inputs), 0)
+            self._origins.update(dict.fromkeys(line.outputs, origins))
         self._slices: dict[Any, TensorProxy] = {}
         returned = set(tensors_in(trace.output))
         self._only_reader = {
@@ -66,6 +77,8 @@ class _Rules:
             else:
                 terms.append((x, self._private_product(x, producers)))
         shallow = {x: product.args for x, product in terms if product and _is_shallow(product)}
+        usual = statistics.mode([self._origins[x] for x in shallow] or [0])
+        shallow = {x: operands for x, operands in shallow.items() if self._origins[x] == usual}
         if len(shallow) < 3:
             return None
         lefts, rights = zip(*shallow.values(), strict=True)
@@ -85,7 +98,8 @@ class _Rules:
             is_by_rows = other.ndim and same(
                 (other.shape[-1], other.strides[-1]), (x.shape[-1:] + (1,))
             )
-            if product and is_by_rows and x.can_replace(line.output):
+            is_never_dropped_alone = self._origins[x] == self._origins[line.output]
+            if product and is_by_rows and is_never_dropped_alone and x.can_replace(line.output):
                 return aten.addmm.default(other, *product.args)
         return None
 

@@ -28,7 +28,12 @@ def _rule(*symbols: Symbol) -> Callable[[Rule], Rule]:
 
 
 def simplify(trace: Trace) -> Trace:
+    # These views need an aligned offset, and a program clones a tensor to give it one.
+    regroups = any(n.symbol in (aten.view.dtype, aten.view_as_complex.default) for n in trace.lines)
+
     def apply_rule(line: BoundSymbol, producers: Producers) -> Any:
+        if regroups and line.symbol is aten.clone.default:
+            return None
         return _RULES[line.symbol](line, producers) if line.symbol in _RULES else None
 
     trace = rewrite(settle_numbers(trace), "Simplified", apply_rule)

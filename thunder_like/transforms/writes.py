@@ -63,6 +63,7 @@ def fill_in_place(trace: Trace) -> Trace:
     filled = {line.output for line in scatters}
     last_reader = {trace.storage(x): line for line in trace.lines for x in line.inputs}
     escaping = set(map(trace.storage, tensors_in(trace.output)))
+    overwritten = {trace.storage(n.args[0]) for n in trace.lines if n.has(Tag.WRITES)}
     steps = {}
     for line in scatters:
         base = line.args[0]
@@ -70,6 +71,8 @@ def fill_in_place(trace: Trace) -> Trace:
             step = _as_write(trace, line)
             others = step.inputs[1:]
             is_apart = base not in map(trace.storage, others) and base.can_replace(line.output)
+            if step.args[1] is not line.args[1]:  # it reads later than the inner scatter did
+                is_apart &= overwritten.isdisjoint(map(trace.storage, others))
             cost = max(_SMALLEST_FILLED_BYTES, _SMALL_PART * sum(x.bytes_hint for x in others))
             if is_apart and base.bytes_hint >= cost and base.device.type == "cpu":
                 steps[line] = step

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -429,4 +430,5 @@ def _literal(number: Any, element: str) -> str:
         half = 1 << (BITS[element] - 1)
         return str((int(number) + half) % (2 * half) - half)
     rounded = ctypes.c_float(number).value if element == "float" else float(number)
+    rounded = math.nan if math.isnan(rounded) else rounded  # keys do not tell NaNs apart
     return f"0x{struct.pack('>d', rounded).hex()}"

@@ -42,4 +42,4 @@ def before_grad(trace: Trace, context: Context) -> Trace:
 
 
 def after_grad(trace: Trace, context: Context) -> Trace:
-    return prepack(improve_products(trace), context.frozen)
+    return prepack(improve_products(trace, context.cotangents), context.frozen)
