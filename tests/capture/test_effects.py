@@ -7,7 +7,9 @@ import dataclasses
 import io
 import itertools
 import math
+import os
 import random
+import sys
 
 import pytest
 import torch
@@ -235,3 +237,36 @@ def test_native_code_sees_effects_in_order(jit):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         yield from calls(jit(f), lambda: None)
     yield output.getvalue()
+
+
+def test_the_environment_is_read_after_it_was_written(monkeypatch):
+    def f(x, value):
+        os.environ["THUNDER_LIKE_TEST"] = value
+        return x + int(os.getenv("THUNDER_LIKE_TEST"))
+
+    def changing(jit):
+        monkeypatch.setenv("THUNDER_LIKE_TEST", "0")
+        yield from map(jit(f), [X] * 3, "123")
+
+    compare(changing)
+
+
+@pytest.mark.parametrize("changes_path", [False, True])
+def test_a_first_import_fills_a_table_that_was_read(changes_path, tmp_path, monkeypatch):
+    (tmp_path / "late_plugin.py").write_text("import sys\nsys.test_plugins['scale'] = 5")
+
+    def f(x):
+        if changes_path:
+            sys.path.append(str(tmp_path))
+        if "scale" not in sys.test_plugins:
+            import late_plugin  # noqa: F401
+        return x * sys.test_plugins["scale"]
+
+    def importing(jit):
+        monkeypatch.setattr(sys, "test_plugins", {}, raising=False)
+        paths = [path for path in sys.path if path != str(tmp_path)]
+        monkeypatch.setattr(sys, "path", paths + [str(tmp_path)] * (not changes_path))
+        yield from calls(jit(f))
+        del sys.modules["late_plugin"]
+
+    compare(importing, fullgraph=not changes_path)

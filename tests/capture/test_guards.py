@@ -538,6 +538,38 @@ def test_an_array_is_copied_twice_and_legacy_types_are_made(jit):
     yield from calls(jit(f))
 
 
+@scenario
+def test_numpy_numbers_and_arrays_in_python_code(jit):
+    def f(x):
+        array = numpy.zeros(3)
+        for position, value in enumerate(array[:-1]):
+            array[position + 1] = value + 1
+        return [1] * numpy.prod(x.shape), array.tolist()
+
+    yield from calls(jit(f))
+
+
+@with_breaks
+def test_an_array_is_written_through_its_flat_view(jit):
+    def f(x):
+        array = numpy.zeros((3, 1))
+        array.flat[0] = 3
+        return x * torch.tensor(array)
+
+    yield from calls(jit(f))
+
+
+@scenario
+def test_a_wrapper_of_a_pure_function_is_not_pure(jit):
+    holder = Holder(scale=1)
+
+    @functools.wraps(math.sqrt)
+    def scaled(number):
+        return math.sqrt(number) * holder.scale
+
+    yield from calls(jit(lambda x: x * scaled(4)), *setting(holder, "scale", 2))
+
+
 def uses_everything(model, x, options):
     def run(y):
         return model(y) * options.scale

@@ -2,9 +2,11 @@
 
 import collections.abc
 import copy
+import ctypes
 import itertools
 import random
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -209,3 +211,27 @@ def test_a_loop_of_breaks_without_tensors_is_left_to_cpython():
 
     f = assert_like_eager(scenario)
     assert len(f._jit_compiler.latest) == len(programs(f)) == 2
+
+
+def test_a_variable_keeps_alive_what_a_native_step_has_the_address_of():
+    def function(x):
+        doubled, others = x * 2, [x * 3]
+        address, reference = doubled[1:].data_ptr(), weakref.ref(others[0])
+        result = torch.zeros(63)
+        ctypes.memmove(result.data_ptr(), address, 4 * 63)
+        return result, reference()
+
+    def scenario(jit):
+        f = jit(function)
+        return [f(torch.randn(64)) for _ in range(3)]
+
+    assert programs(assert_like_eager(scenario))
+
+
+def test_a_new_generator_for_each_call_costs_few_compilations():
+    def scenario(jit):
+        f = jit(lambda x, source: (x.sin() + torch.randn(3, generator=source)).cos())
+        return [f(torch.ones(3), torch.Generator().manual_seed(seed)) for seed in range(20)]
+
+    jitted = assert_like_eager(scenario)
+    assert thunder_like.cache_misses(jitted) <= 4 and programs(jitted)

@@ -110,3 +110,23 @@ def test_too_many_compilations_warn_once_and_run_natively():
         for size in range(MOST_COMPILATIONS + 5):
             assert f(torch.zeros(size)).tolist() == [1.0] * size
     assert len(caught) == 1 and cache_misses(f) == MOST_COMPILATIONS
+
+
+@pytest.mark.parametrize("make", [torch.Tensor.new, lambda x, size: torch.FloatTensor(size)])
+def test_legacy_constructors_take_a_symbolic_size_for_a_size(make):
+    def scenario(jit):
+        f = jit(lambda x: make(x, x.size()).fill_(2) * x)
+        return [f(torch.ones(n, 3)) for n in (2, 4, 5)]
+
+    assert_like_eager(scenario, fullgraph=True)
+
+
+def test_cropping_more_than_there_is_raises():
+    def scenario(jit):
+        f, x = jit(lambda x, n: nn.functional.pad(x, (n, 3 - n)) * 2), torch.randn(6, 7)
+        results = [f(x, n) for n in (2, 3, -7)]
+        with pytest.raises(RuntimeError):
+            f(x, -8)
+        return results
+
+    assert_like_eager(scenario, fullgraph=True)

@@ -35,6 +35,14 @@ def a_buffer_and_an_argument_start_to_alias(jit):
 
 
 @scenario
+def a_view_of_a_written_tensor_is_part_of_the_graph(jit):
+    model, seen = nn.Sequential(nn.Linear(2, 4), nn.ReLU(inplace=True), nn.Linear(4, 1)), []
+    model[0].register_forward_hook(lambda module, inputs, output: seen.append(output))
+    f = jit(model)
+    return [torch.autograd.grad(f(torch.randn(1, 3, 2)).sum(), seen[-1]) for _ in range(2)]
+
+
+@scenario
 def a_stored_view_follows_later_writes(jit):
     kept = {}
 

@@ -42,7 +42,7 @@ _GETTERS = (
     torch.cuda.device_count, torch.cuda.is_bf16_supported, torch.cuda.get_device_capability,
     torch.cuda.amp.common.amp_definitely_not_available,
     torch.cuda.is_current_stream_capturing, torch.accelerator.current_accelerator,
-    torch.accelerator.is_available, torch.distributed.is_available, os.getenv, os.getpid,
+    torch.accelerator.is_available, torch.distributed.is_available, os.getpid,
     sys.getrecursionlimit, threading.get_ident, threading.current_thread, weakref.ref.__call__,
     *(getattr(torch.distributed, name) for name in ("is_initialized", "get_rank", "get_world_size")
       if torch.distributed.is_available()),

@@ -77,7 +77,7 @@ def _or_else(found: Any, otherwise: Pending) -> Any:
 def _name(tracer: Tracer, name: Any) -> str:
     if not is_instance(name, str):
         raise Raised(TypeError(f"attribute name must be string, not '{type_of(name).__name__}'"))
-    return name if type(name) is str else str(plain(tracer, name))
+    return name if type(name) is str else str.__str__(plain(tracer, name))
 
 
 def _absent(value: Any, name: str) -> Raised:

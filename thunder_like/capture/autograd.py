@@ -1,11 +1,18 @@
 """Custom autograd functions and activation checkpoints.
 
 Each is traced whole or not at all, since torch must see one call from its start to its end.
+
+Note [Assumptions about a custom function]
+Its backward is traced at once, and eager runs it much later. The two agree only if nothing that the
+`ctx` reaches changes in between, or gets out to where it could be changed. And eager gives a
+history to the very tensors that the forward returns, where the trace makes new ones, so nothing
+else may use the forward's. A segment that breaks either assumption ends before the function.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import types
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,9 +23,9 @@ import torch.utils.checkpoint
 
 from thunder_like import torch_internals
 from thunder_like.capture.attributes import get_attribute
-from thunder_like.capture.contexts import ContextWatch
 from thunder_like.capture.handlers import handles
 from thunder_like.capture.polyfills import torch_parts
+from thunder_like.capture.reaching import Snapshot, reachable
 from thunder_like.capture.stops import Earlier
 from thunder_like.capture.tensor_methods import read_property
 from thunder_like.capture.torch_calls import call_torch
@@ -43,7 +50,12 @@ def as_a_whole(tracer: Tracer, what: str) -> Iterator[None]:
     try:
         yield
     except Unsupported as error:
-        raise Earlier(tracer.steps, f"{what} runs natively, because {error}") from None
+        raise Earlier(*_undoing(tracer, what, str(error))) from None
+
+
+def _undoing(tracer: Tracer, what: str, why: str) -> tuple[int, str]:
+    """The step before which the segment has to end, for the current call to run natively."""
+    return tracer.steps, f"{what} runs natively, because {why}"
 
 
 def finish_call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
@@ -125,10 +137,19 @@ def _checkpoint(
             return finish_call(tracer, function, args, kwargs)
         built = tracer.builder
         outer, built.recompute = built.recompute, built.recompute or len(built.lines) + 1
+        snapshot = Snapshot(tracer, function, args, kwargs) if use_reentrant else None
         with _without_effects(tracer):
             result = finish_call(tracer, function, args, kwargs)
+        if snapshot and (snapshot.has_changed() or _hides_a_history(tracer, result)):
+            raise Unsupported("it is reentrant, and so only its own results get a history")
         built.recompute = outer
         return result
+
+
+def _hides_a_history(tracer: Tracer, result: Any) -> bool:
+    results = tracer.sequences.items(result) if is_instance(result, tuple) else [result]
+    nested = reachable(tracer, *(x for x in results if not is_tensor(x)))
+    return any(_needs_gradient(tracer, x) for x in nested)
 
 
 @handles(torch_internals.FUNCTION_APPLY)
@@ -141,6 +162,8 @@ def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         context = torch_parts.FunctionContext(needs)
         with _switched_off(tracer, (torch_internals.set_grad_enabled,)):
             result = _forward(tracer, kind, context, args)
+        if is_instance(result, tuple) and type(result) is not tuple:
+            raise Unsupported("it returns a subclass of tuple")
         results = tracer.sequences.items(result) if type(result) is tuple else [result]
         is_recorded = torch.is_grad_enabled() and any(needs)
         positions = [
@@ -148,12 +171,18 @@ def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
             for position, x in enumerate(results)
             if is_recorded and is_tensor(x) and _is_differentiable(tracer, x, context)
         ]
-        given = list(results)
+        given, arguments = list(results), set(map(id, args))
         for position, x in enumerate(given):
-            if position not in positions and is_tensor(x):
+            is_shared = is_tensor(x) and (id(x) in arguments or _needs_gradient(tracer, x))
+            if position not in positions and is_shared:
                 results[position] = call_torch(tracer, torch.Tensor.detach, (x,), {})
         if positions:
             _attach(tracer, kind, context, inputs, given, results, positions)
+        for position in positions:
+            if id(given[position]) not in arguments:
+                why = "its forward keeps a tensor that it returns"
+                undoing = _undoing(tracer, kind.__name__, why)
+                tracer.tensors.supersede(given[position], results[position], undoing)
         return tuple(results) if type(result) is tuple else results[0]
 
 
@@ -203,12 +232,15 @@ def _attach(
     for cotangent in cotangents:
         cotangent.name = tracer.builder.names.numbered("t")
     arriving = dict(zip(positions, map(wrap, cotangents), strict=True))
-    watch = ContextWatch(tracer, kind.__name__, context, later)
+    held = [later.get(id(x), x) for x in reachable(tracer, context)]
+    snapshot = Snapshot(tracer, context, *held)
     with _without_effects(tracer, cotangents):
         gradients = _backward(tracer, kind, context, results, arriving)
-    if watch.has_changed():
+    if snapshot.has_changed():
         raise Unsupported("its backward changes what its ctx holds")
-    tracer.context_watches.append(watch)
+    tracer.contexts.append(
+        (snapshot, _undoing(tracer, kind.__name__, "what its ctx holds can change"))
+    )
     added = lines[index + 1 :]
     if any(line.has(Tag.RANDOM | Tag.EFFECT) for line in added):
         raise Unsupported("its backward draws random numbers or has effects")
@@ -269,15 +301,20 @@ def _forbid_late_reads(tracer: Tracer, function: Any, args: Sequence[Any], resul
     if function is torch_internals.set_grad_enabled or function is torch.is_grad_enabled:
         raise Unsupported("its backward uses the grad mode, which `create_graph=True` changes")
     for value in args:
-        if is_tensor(value) or type(value) is tuple or not (known := tracer.outside.find(value)):
-            continue
-        if function is semantics.read_global or is_instance(value, type | types.ModuleType):
-            owner = value.get("__name__") if type(value) is dict else value.__name__
-            owner = value.__module__ if is_instance(value, type) else owner
-            is_reading = function in (semantics.read_global, getattr)
-            if not is_reading or str(owner).partition(".")[0] in _LIBRARIES:
-                continue
-        elif _is_code(value):
-            continue
-        if not _is_code(result):
+        known = tracer.outside.find(value)
+        if known and _may_change(value, function, args, result):
             raise Unsupported(f"its backward reads {known.path}, which may change until then")
+
+
+def _may_change(value: Any, function: Any, args: Sequence[Any], result: Any) -> bool:
+    """Whether a call may have read from an outside object what is not code or a library's."""
+    if is_tensor(value):
+        is_read = (function is getattr or function is hasattr) and value is args[0]
+        return is_read and (args[1] == "grad" or not hasattr(torch.Tensor, args[1]))
+    if function is semantics.read_global or is_instance(value, type | types.ModuleType):
+        owner = value.get("__name__") if type(value) is dict else value.__name__
+        owner = value.__module__ if is_instance(value, type) else owner
+        is_reading = function is semantics.read_global or function is getattr
+        is_fixed = type(result) is value if is_instance(result, enum.Enum) else _is_code(result)
+        return is_reading and not is_fixed and str(owner).partition(".")[0] not in _LIBRARIES
+    return not (type(value) is tuple or _is_code(value) or type(result) is types.MethodType)

@@ -209,6 +209,9 @@ def _globals(tracer: Tracer) -> Any:
 
 @handles(semantics.import_module)
 def _import(tracer: Tracer, level: int, names: Any, namespace: dict[str, Any], name: str) -> Any:
+    search_path = tracer.outside.find(sys.path)
+    if search_path and search_path.is_changed:
+        raise Unsupported("a module is imported after sys.path has changed")
     try:
         return natively(semantics.import_module, level, names, namespace, name)
     finally:

@@ -160,8 +160,10 @@ def _call_unpacked(tracer: Tracer, first: Any, second: Any, args: Any, kwargs: A
     if items is None or type(kwargs) is not dict:
         return tracer.call(protocols.call_with_copies, (function, args, kwargs), {})
     keywords = dict(tracer.mappings.items(kwargs))
-    if not all(type(key) is str for key in keywords):
+    if not all(is_instance(key, str) for key in keywords):
         raise Raised(TypeError("keywords must be strings"))
+    if not all(type(key) is str for key in keywords):
+        raise Unsupported("a keyword is of a subclass of str")
     return tracer.call(function, items, keywords)
 
 
@@ -245,10 +247,14 @@ def _copy_deque(tracer: Tracer, sequence: Any) -> Any:
 @handles_each(*methods((list, tuple, torch.Size), "__add__ __radd__ __mul__ __rmul__"))
 def _combine(tracer: Tracer, method: Any, sequence: Any, other: Any) -> Any:
     base, items = sequences.base_of(sequence), tracer.sequences.items(sequence)
-    if not is_instance(other, base if "add" in method.__name__ else int):
-        return DECLINED if is_tensor(other) else NotImplemented
+    if is_tensor(other):
+        return DECLINED
     if "mul" in method.__name__:
-        items *= plain(tracer, other)
+        if tracer.classes.lookup(type_of(other), "__index__") is NULL:
+            return NotImplemented
+        items *= natively(operator.index, plain(tracer, other))
+    elif not is_instance(other, base):
+        return NotImplemented
     else:
         more = tracer.sequences.items(other)
         items = items + more if method.__name__ == "__add__" else more + items

@@ -83,8 +83,10 @@ def _honours_overrides(method: Any, mapping: Any) -> bool:
 
 
 @handles_each(*methods(MAPPINGS, "pop setdefault"))
-def _get_and_change(tracer: Tracer, method: Any, mapping: Any, key: Any, *default: Any) -> Any:
-    if _honours_overrides(method, mapping):
+def _get_and_change(
+    tracer: Tracer, method: Any, mapping: Any, key: Any, *default: Any, **named: Any
+) -> Any:
+    if named or _honours_overrides(method, mapping):
         return DECLINED
     found, popping = tracer.mappings.get(mapping, key), method.__name__ == "pop"
     if found is not NULL:

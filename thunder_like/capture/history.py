@@ -6,7 +6,7 @@ from typing import Any
 from thunder_like.capture.guards import Source, Stability
 from thunder_like.capture.values import differs
 
-_MOST_GROWTH = 3  # recompilations
+_MOST_RECOMPILATIONS = 3  # for one cause that a break would remove
 
 
 class History:
@@ -16,6 +16,7 @@ class History:
         self.native_code = native_code  # functions that were not worth tracing, in any place
         self._dynamic, self._fullgraph = dynamic, fullgraph
         self._lengths: dict[str, tuple[int, int, int]] = {}  # identity, length, times grown
+        self._identities: dict[str, set[int]] = {}
         self._first: dict[str, Any] = {}
         self._current: dict[str, Any] = {}
         self._changed: set[str] = set()
@@ -44,10 +45,16 @@ class History:
     def keeps_growing(self, path: str, identity: int, length: int) -> bool:
         """Whether one container has been longer at each compilation, so that a break is cheaper."""
         before, shorter, times = self._lengths.get(path, (identity, length, 0))
-        if times < _MOST_GROWTH:
+        if times < _MOST_RECOMPILATIONS:
             times = times + (length > shorter) if before == identity and length >= shorter else 0
         self._lengths[path] = identity, length, times
-        return times >= _MOST_GROWTH and not self._fullgraph
+        return times >= _MOST_RECOMPILATIONS and not self._fullgraph
+
+    def keeps_being_replaced(self, path: str, identity: int) -> bool:
+        """Whether a pinned object has been new so often that a break is cheaper."""
+        seen = self._identities.setdefault(path, set())
+        seen.add(identity)
+        return len(seen) > _MOST_RECOMPILATIONS and not self._fullgraph
 
     @property
     def allows_symbols(self) -> bool:

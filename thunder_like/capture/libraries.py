@@ -24,7 +24,7 @@ _NATIVE = (
 _TRACED_FUNCTIONS = (
     "inspect.is", "inspect.unwrap", "inspect.Signature.parameters", "inspect.Parameter.",
     "inspect.Signature.return_annotation", "logging.Logger.debug", "logging.Logger.info",
-    "os._Environ.", "os._createenviron.", "os._create_environ_mapping.",
+    "os._Environ.", "os._createenviron.", "os._create_environ_mapping.", "os.getenv.",
     "torch._dynamo.decorators.graph_break", "torch.utils.checkpoint.checkpoint_sequential.",
 )  # fmt: skip
 

@@ -319,6 +319,9 @@ def _identity(tracer: Tracer, value: Any) -> Any:
 
 @handles(len)
 def _length(tracer: Tracer, value: Any) -> Any:
+    method = tracer.classes.lookup(type_of(value), "__len__")
+    if type(method) is types.FunctionType and not is_tensor(value):
+        return tracer.call(protocols.then, (operator.index, method, value), {})
     return call_special(tracer, value, "__len__")
 
 
@@ -364,7 +367,9 @@ def _iterate(tracer: Tracer, iterable: Any, *sentinel: Any) -> Frame | Any:
         return tracer.call(iterators.iterate_calls, (iterable, *sentinel), {})
     if kind is Generator:
         return iterable
-    if lookup(kind, "__iter__") is NULL and lookup(kind, "__getitem__") is not NULL:
+    is_fresh_array = kind in numpy_types("ndarray") and not tracer.outside.find(iterable)
+    is_indexed = lookup(kind, "__iter__") is NULL and lookup(kind, "__getitem__") is not NULL
+    if is_indexed or (is_fresh_array and iterable.ndim):  # the loop may write to the array
         return tracer.call(iterators.iterate_by_index, (iterable,), {})
     return call_special(tracer, iterable, "__iter__")
 

@@ -64,6 +64,10 @@ def is_pure(function: Any) -> bool:
     if issubclass(kind, type) and (function in _TYPES or issubclass(function, enum.Enum)):
         return True
     module = getattr(function, "__module__", None)
+    if kind is types.FunctionType:  # `functools.wraps` copies the module's name
+        home = str(function.__globals__.get("__name__"))
+        if home.partition(".")[0] != str(module).partition(".")[0]:
+            return False
     return module in _MODULES or any(function is pure for pure in _FUNCTIONS) or is_numpy(function)
 
 

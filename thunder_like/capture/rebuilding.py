@@ -14,6 +14,7 @@ from thunder_like.capture import mappings, sequences
 from thunder_like.capture.calls import OWN_NAMESPACES
 from thunder_like.capture.guards import Source
 from thunder_like.capture.outside import Known
+from thunder_like.capture.reaching import reachable
 from thunder_like.capture.stops import Unbuildable
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
@@ -38,6 +39,7 @@ _BASES = (
     collections.OrderedDict, collections.defaultdict, collections.deque, dict, list, set, tuple,
     types.SimpleNamespace,
 )  # fmt: skip
+_NO_INSTANCES_FLAG = 1 << 7
 _FUNCTION_FIELDS = (
     "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__",
     "__annotate__" if sys.version_info >= (3, 14) else "__annotations__",
@@ -144,7 +146,7 @@ class Epilogue:
 
     def _tensor(self, tensor: TracedTensor) -> str:
         name = self._names[id(tensor)] = self._tracer.guards.names.numbered("v")
-        self.tensors.append(tensor)
+        self.tensors.append(self._tracer.tensors.wrapper(tensor, self._tracer.steps))
         self._outputs.append(name)
         for attribute, item in self._tracer.tensors.attributes.get(id(tensor), {}).items():
             self._later(setattr, tensor, attribute, item)
@@ -204,7 +206,8 @@ class Epilogue:
         waiting = frame is not self._tracer.frames[-1] if self._tracer.frames else True
         variables = [
             item if item is UNBOUND or type(item) is Deferred or self._tracer.outside.find(item)
-            or frame.code.is_live(index, frame.position, waiting) else None
+            or frame.code.is_live(index, frame.position, waiting)
+            or not self._exposed.isdisjoint(self._identities(item)) else None
             for index, item in enumerate(frame.variables)
         ]  # fmt: skip
         if frame.generator is not None:
@@ -216,6 +219,15 @@ class Epilogue:
             [self.value(x) for x in (variables, frame.stack, frame.position, frame.handled)]
         )
         return self._assign(frame, f"{self._constant(Frame)}({fixed}, {parts})")
+
+    @functools.cached_property
+    def _exposed(self) -> set[int]:
+        """What the native step can take the address of. Even a dead variable keeps that alive."""
+        return self._identities(*self._tracer.frames[-1].stack) if self._tracer.frames else set()
+
+    def _identities(self, *values: Any) -> set[int]:
+        found = reachable(self._tracer, *values)
+        return {id(x.alias.root if type(x) is TracedTensor else x) for x in found}
 
     def _generator(self, generator: Generator) -> str:
         for known, shadow in self._tracer.generator_shadows.items():
@@ -238,7 +250,8 @@ class Epilogue:
             )
         base: Any = next((base for base in _BASES if issubclass(kind, base)), object)
         native = native_base(kind)
-        if not (issubclass(base, native) or (base is tuple and hasattr(kind, "n_fields"))):
+        is_known = issubclass(base, native) or (base is tuple and hasattr(kind, "n_fields"))
+        if not is_known or kind.__flags__ & _NO_INSTANCES_FLAG:
             raise Unbuildable(value, f"a {kind.__name__} outlives the trace")
         if base is tuple:
             made = self._expression(native.__new__, kind, list(tuple.__iter__(value)))

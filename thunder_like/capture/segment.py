@@ -109,10 +109,9 @@ def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) 
             raise Earlier(tracer.births.get(error.identity, (0,))[0], reason) from None
         except RecursionError:
             raise Earlier(0, "a value is nested too deeply") from None
-        for watch in tracer.context_watches:
-            if watch.has_changed() or watch.gets_out(rebuilt.makes):
-                reason = f"{watch.name} runs natively, because what its ctx holds can change"
-                raise Earlier(watch.step, reason)
+        for snapshot, undoing in tracer.contexts:
+            if snapshot.has_changed() or any(map(rebuilt.makes, snapshot.mutable)):
+                raise Earlier(*undoing)
         trace, kept = _trace(tracer, rebuilt), list(rebuilt.kept)
     tracer.outside.guard_distinctness()
     frozen = tracer.tensors.add_guards(freeze)

@@ -10,6 +10,7 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.capture.guards import Source, Stability
 from thunder_like.capture.outside import Known, Outside
+from thunder_like.capture.stops import Earlier
 from thunder_like.capture.tensor_checks import (
     Input,
     OverlapCheck,
@@ -31,11 +32,14 @@ class Tensors:
         self.by_proxy: dict[Any, Input] = {}
         self.overwritten: list[TensorProxy] = []  # every value that a write has replaced
         self._by_root: dict[Any, Input] = {}
+        self._superseded: dict[int, tuple[TracedTensor, tuple[int, str]]] = {}
         self.attributes: dict[int, dict[str, Any]] = {}  # those set on traced tensors
         self.gradients: dict[Known, Any] = {}  # what `.grad` has been set to
 
     def wrapper(self, tensor: Any, step: int) -> TracedTensor:
         if type(tensor) is TracedTensor:
+            if id(tensor) in self._superseded:
+                raise Earlier(*self._superseded[id(tensor)][1])
             return tensor
         if id(tensor) not in self.inputs:
             known = self._outside.find(tensor)
@@ -50,6 +54,14 @@ class Tensors:
             self.inputs[id(tensor)] = self._by_root[entry.wrapper.alias] = entry
             self.by_proxy[proxy] = entry
         return self.inputs[id(tensor)].wrapper
+
+    def supersede(self, old: Any, new: TracedTensor, undoing: tuple[int, str]) -> None:
+        """Eager has one object for both. If the old one is used, the segment must end earlier."""
+        if type(old) is not TracedTensor:
+            raise Earlier(*undoing)
+        self._superseded[id(old)] = old, undoing
+        if id(old) in self.attributes:
+            self.attributes[id(new)] = self.attributes[id(old)]
 
     def input_under(self, wrapper: TracedTensor) -> Input | None:
         """The input whose memory a traced tensor shares."""

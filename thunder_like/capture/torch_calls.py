@@ -15,6 +15,7 @@ from thunder_like.capture.guards import Source
 from thunder_like.capture.pure import call_pure, plain
 from thunder_like.capture.stops import Failed, NotPlain
 from thunder_like.capture.values import (
+    SymbolicSize,
     Varying,
     is_constant,
     is_instance,
@@ -126,6 +127,8 @@ class _Arguments:
             return self.convert(call_pure(tracer, type(value.hint).item, (value,), {}))
         if issubclass(kind, list | tuple):
             items = [self.convert(item) for item in tracer.sequences.items(value)]
+            if kind is SymbolicSize:  # `x.new(size)` would take a tuple for data
+                return torch.Size(items)
             return items if issubclass(kind, list) else tuple(items)
         if kind is slice:
             return slice(*self.convert((value.start, value.stop, value.step)))
@@ -135,6 +138,8 @@ class _Arguments:
             return plain(tracer, value)
         known = tracer.outside.find(value)
         if kind is torch.Generator and known:
+            if tracer.outside.history.keeps_being_replaced(known.path, id(value)):
+                raise Unsupported(f"{known.path} is another generator on each call")
             return tracer.outside.pin(known).value
         if issubclass(kind, numpy_types("ndarray")) and not known:
             tracer.arrays.use(value)

@@ -11,12 +11,12 @@ from thunder_like.capture import calls
 from thunder_like.capture.ambient import Modes
 from thunder_like.capture.arrays import Arrays
 from thunder_like.capture.classes import Classes
-from thunder_like.capture.contexts import ContextWatch
 from thunder_like.capture.guards import Guards, Source, Stability
 from thunder_like.capture.history import History
 from thunder_like.capture.locations import locate
 from thunder_like.capture.mappings import Mappings
 from thunder_like.capture.outside import Known, Outside
+from thunder_like.capture.reaching import Snapshot
 from thunder_like.capture.sequences import Sequences
 from thunder_like.capture.tensors import Tensors
 from thunder_like.capture.values import is_constant
@@ -62,7 +62,8 @@ class Tracer(Interpreter):
         self.field_writes: dict[tuple[Known, Any], Any] = {}
         self.generator_shadows: dict[Known, Generator] = {}
         self.new_generators: list[Generator] = []
-        self.context_watches: list[ContextWatch] = []
+        # See Note [Assumptions about a custom function]. Each has its step and a reason.
+        self.contexts: list[tuple[Snapshot, tuple[int, str]]] = []
         self.births: dict[int, tuple[int, Any]] = {}  # the step that made each fresh value
         self.observer: Callable[[Tracer, Any, Sequence[Any], Any], None] | None = None
         # What our own helpers make is blamed on the step of the program that called them.
@@ -153,7 +154,7 @@ class Tracer(Interpreter):
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = calls.dispatch(self, function, args, kwargs)
         if self.observer is not None and type(result) is not Frame:
-            self.observer(self, function, args, result)
+            self.observer(self, function, (*args, *kwargs.values()), result)
         step = self._helpers.get(self.frames[-1], self.steps) if self.frames else self.steps
         if type(result) is Frame:
             if id(result.globals) in calls.OWN_NAMESPACES:

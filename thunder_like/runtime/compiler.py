@@ -199,9 +199,11 @@ class _Call:
         self._compiler.misses += not self._has_compiled
         self._has_compiled = True
         try:
-            segment = Segment(frames, place.history, self._options)
-            found = segment.prologue(*values)
-            if found is None:
+            for _ in range(2):  # a module's first import can change what was read before it
+                segment = Segment(frames, place.history, self._options)
+                if (found := segment.prologue(*values)) is not None:
+                    break
+            else:
                 miss = why_missed(segment.guards, values)
                 raise RuntimeError(f"its guards fail at once: {miss and miss.reason}")
         except Exception as error:

@@ -5,6 +5,7 @@ import collections
 import contextvars
 import copy
 import dataclasses
+import enum
 import functools
 import inspect
 import itertools
@@ -326,3 +327,49 @@ def a_built_in_method_outlives_a_break(n):
 @program
 def arguments_of_types(n):
     return typing.get_args(int | None), list[int].__origin__, n
+
+
+class _Loader:
+    """Each `iter` starts it again."""
+
+    def __iter__(self):
+        self.count = 0
+        return self
+
+    def __next__(self):
+        if self.count == 3:
+            raise StopIteration
+        self.count += 1
+        return [self.count]
+
+
+@program
+def an_iterator_is_started_once(n):
+    pairs = list(zip(_Loader(), range(n + 2))), list(itertools.islice(enumerate(_Loader()), 5))
+    spread = list(itertools.islice(itertools.starmap(operator.neg, _Loader()), 5))
+    firsts = list(map(next, [iter([n]), iter([]), iter([n])]))
+    return pairs, spread, sum(_Loader(), []), firsts
+
+
+class _Name(str, enum.Enum):
+    REAL = "real"
+
+
+class _Doubling(dict):
+    def __getitem__(self, key):
+        return dict.__getitem__(self, key) * 2
+
+    def __len__(self):
+        return True
+
+
+@program
+def subclasses_of_built_in_types(n):
+    table = _Doubling(a=n)
+    return getattr(3, _Name.REAL, None), collections.OrderedDict(table), dict(table), len(table)
+
+
+@program_with_breaks
+def unusual_keywords(n):
+    named = (lambda **options: list(options.values()))(**{_Name.REAL: n})
+    return named, collections.OrderedDict().pop("absent", default=n)

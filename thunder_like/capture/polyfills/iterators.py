@@ -1,6 +1,7 @@
 """Iterators and their consumers.
 
-All are generators, so that only one kind of object has to be rebuilt at a break.
+All are generators, so that only one kind of object has to be rebuilt at a break. None loops
+with `for` over what `iter` gave, since a hand-written loader's `__iter__` starts it again.
 """
 
 from collections.abc import Iterable, Iterator
@@ -72,12 +73,11 @@ def _zip(iterators: list[Any], strict: bool) -> Iterator[Any]:
     while iterators:
         items: list[Any] = []
         for iterator in iterators:
-            for item in iterator:
-                items.append(item)
-                break
-            else:
+            try:
+                items.append(next(iterator))
+            except StopIteration:
                 if strict and (items or any(next(x, NULL) is not NULL for x in iterators[1:])):
-                    raise ValueError("zip() arguments have different lengths")
+                    raise ValueError("zip() arguments have different lengths") from None
                 return
         yield tuple(items)
 
@@ -96,7 +96,16 @@ def map_(function: Any, first: Any, /, *others: Any) -> Iterator[Any]:
 
 
 def starmap(function: Any, iterable: Any) -> Iterator[Any]:
-    return (function(*args) for args in iterable)
+    return _starmap(function, iter(iterable))
+
+
+def _starmap(function: Any, iterator: Any) -> Iterator[Any]:
+    while True:
+        try:
+            result = function(*next(iterator))
+        except StopIteration:  # the function's too, as in `map(next, iterators)`
+            return
+        yield result
 
 
 def filter_(function: Any, iterable: Any) -> Iterator[Any]:
@@ -202,15 +211,14 @@ def reduce(function: Any, iterable: Any, total: Any = NULL) -> Any:
 
 def fold(function: Any, iterable: Any, /, *args: Any, **options: Any) -> Any:
     """`sum` or `math.prod`. Only numbers are put aside, for `function` to round as it does."""
-    iterator, step = iter(iterable), add if function is sum else mul
+    total, step = function((), *args, **options), add if function is sum else mul
     numbers: list[Any] = []
-    if type(start := function((), *args, **options)) not in (int, float):
-        return reduce(step, iterator, start)
-    for item in iterator:
-        if type(item) not in (int, float, bool):
-            return reduce(step, iterator, step(function(numbers, start=start), item))
-        numbers.append(item)
-    return function(numbers, start=start)
+    for item in iterable:
+        if type(total) in (int, float) and type(item) in (int, float, bool):
+            numbers.append(item)
+        else:
+            total, numbers = step(function(numbers, start=total) if numbers else total, item), []
+    return function(numbers, start=total) if numbers else total
 
 
 def holds_for_each(method: Any, members: Any, iterable: Any) -> bool:

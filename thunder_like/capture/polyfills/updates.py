@@ -28,7 +28,8 @@ def update_ordered(mapping: Any, source: Any = (), /, **more: Any) -> None:
 
 
 def _fill(mapping: Any, source: Any, more: dict[str, Any], put: Callable[..., None]) -> None:
-    if isinstance(source, dict) and type(source).__iter__ is dict.__iter__:
+    is_dict = isinstance(source, dict) if put is dict.__setitem__ else type(source) is dict
+    if is_dict and type(source).__iter__ is dict.__iter__:
         source = dict.items(source)
     elif hasattr(source, "keys"):
         source = [(key, source[key]) for key in source.keys()]  # noqa: SIM118

@@ -55,6 +55,9 @@ class Alias:
     def root(self) -> Alias:
         return self._root or self
 
+    def is_in_piece(self) -> bool:
+        return bool(self.pieces) or (self.parent is not None and self.parent.is_in_piece())
+
     def is_conjugated(self) -> bool:
         if self.parent is None or self._view is None:
             return False

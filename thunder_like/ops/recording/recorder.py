@@ -104,7 +104,7 @@ class Recorder(torch_internals.DispatchMode):
         """Write the inputs back. Return values for `results` that alias as eager's would."""
         for result in results:
             unwrap(result)
-            if result.alias.parent is not None and result.alias.root.writes:
+            if result.alias.is_in_piece() and result.alias.root.writes:
                 result.alias.root.writes += 1  # so that pieces are views of their root again
             if result.requires_grad and result.alias.root not in self.inputs:
                 result.alias.root.read().requires_grad = True
