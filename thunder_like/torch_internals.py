@@ -252,13 +252,16 @@ def is_state_query(function: Any) -> bool:
     return is_own and name.startswith(("is_", "get_", "are_", "has_", "len_"))
 
 
+# The setter and the getter of each switch that `sdpa_kernel` throws.
+ATTENTION_SWITCHES = {
+    getattr(torch._C, f"_set_sdp_use_{name}"): getattr(torch._C, f"_get_{name}_sdp_enabled")
+    for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+}
+AttentionBackend = torch._C._SDPBackend
+
+
 def attention_settings() -> tuple[bool, ...]:
-    return (
-        torch._C._get_flash_sdp_enabled(),
-        torch._C._get_mem_efficient_sdp_enabled(),
-        torch._C._get_math_sdp_enabled(),
-        torch._C._get_cudnn_sdp_enabled(),
-    )
+    return tuple([is_on() for is_on in ATTENTION_SWITCHES.values()])
 
 
 MODULE_CALL = torch.nn.Module.__call__

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -103,3 +104,51 @@ def test_subclass_and_sparse_tensors_are_right():
         return [(type(a).__name__, a.to_dense().as_subclass(torch.Tensor), b) for a, b in results]
 
     assert compiled_lines(assert_like_eager(scenario))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_an_encoder_treats_padding_as_eager_does(is_inference):
+    lengths = torch.arange(4) >= torch.tensor([[2], [4], [1]])
+    masks = [lengths, lengths.flip(1), lengths.float().masked_fill(lengths, -torch.inf)]
+    masks += [lengths | torch.tensor([[True], [False], [False]])] * is_inference
+
+    def scenario(jit):
+        layer = nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True)
+        encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(8)).eval()
+        nn.init.normal_(encoder.norm.bias)
+        f = jit(encoder)
+        with torch.set_grad_enabled(not is_inference):
+            return [f(torch.randn(3, 4, 8), src_key_padding_mask=mask) for mask in masks]
+
+    assert_like_eager(scenario, fullgraph=True)
+
+
+def test_the_choice_of_attention_kernel_is_traced_and_put_back():
+    def attend(x):
+        with sdpa_kernel([SDPBackend.MATH]):
+            inside = torch.backends.cuda.flash_sdp_enabled()
+            y = F.scaled_dot_product_attention(x, x, x)
+        return y, inside, torch.backends.cuda.flash_sdp_enabled()
+
+    def scenario(jit):
+        f, results = jit(attend), []
+        for outer in (SDPBackend.FLASH_ATTENTION, SDPBackend.MATH) * 2:
+            with sdpa_kernel(outer):
+                results += [f(torch.randn(1, 2, 4, 8)), torch.backends.cuda.math_sdp_enabled()]
+        return results
+
+    assert_like_eager(scenario, fullgraph=True)
+
+
+def test_an_observer_resizes_its_statistics_on_its_first_call():
+    def scenario(jit):
+        switch, zero = torch.ones(1, dtype=torch.long), torch.zeros(1, dtype=torch.int32)
+        state = torch.empty(0), torch.empty(0), torch.ones(1), zero
+        settings = 0.5, -128, 127, 0, True, True
+        quantize = torch.fused_moving_avg_obs_fake_quant
+        f = jit(lambda x: quantize(x, switch, switch, *state, *settings) + 1)
+        return [f(torch.randn(3, 4)) for _ in range(3)], state
+
+    jitted = assert_like_eager(scenario)
+    assert any("fq_helper" in line.symbol.name for line in compiled_lines(jitted))

@@ -1,5 +1,6 @@
 """Sizes and numbers that change from call to call."""
 
+import functools
 import random
 
 import pytest
@@ -130,3 +131,22 @@ def test_cropping_more_than_there_is_raises():
         return results
 
     assert_like_eager(scenario, fullgraph=True)
+
+
+def test_a_cached_function_of_sizes_leaves_them_symbolic():
+    @functools.lru_cache(maxsize=64)
+    def halves(shape):
+        if shape[1] % 2:
+            raise RuntimeError("odd")
+        return [shape[0], shape[1] // 2, 2]
+
+    def scenario(jit):
+        f = jit(lambda x: (x * 2).reshape(halves(x.shape)).sum(1))
+        results = [f(torch.randn(n, 2 * n + 2)) for n in range(2, 22)]
+        with pytest.raises(RuntimeError, match="odd"):
+            f(torch.randn(4, 5))
+        return results
+
+    report = thunder_like.explain(assert_like_eager(scenario))
+    assert len(report.recompilations) == 2
+    assert [stop.reason for stop in report.breaks] == ["halves raised RuntimeError"]

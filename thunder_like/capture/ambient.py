@@ -22,9 +22,10 @@ from thunder_like.capture.guards import Guards, Source, Stability
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, natively
 from thunder_like.capture.pure import plain
 from thunder_like.capture.stops import NotPlain, Unbuildable
-from thunder_like.capture.values import instance_dict, is_constant, is_tensor, type_of
+from thunder_like.capture.values import SymbolicSize, instance_dict, is_constant, is_tensor, type_of
 from thunder_like.interpreter import NULL, Raised
-from thunder_like.ir import Unsupported
+from thunder_like.ir import IntegerProxy, Unsupported
+from thunder_like.ir.numbers import current, hint
 from thunder_like.ir.printing import tuple_text
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ _SETTINGS: dict[Any, Callable[..., Any]] = {
     torch.set_autocast_enabled: torch.is_autocast_enabled,
     torch.set_autocast_dtype: torch.get_autocast_dtype,
     torch.set_autocast_cache_enabled: torch.is_autocast_cache_enabled,
+    **torch_internals.ATTENTION_SWITCHES,
 }
 _GETTERS = (
     torch.get_default_device, torch.cuda.is_available, torch.cuda.current_device,
@@ -44,6 +46,7 @@ _GETTERS = (
     torch.cuda.is_current_stream_capturing, torch.accelerator.current_accelerator,
     torch.accelerator.is_available, torch.distributed.is_available, os.getpid,
     sys.getrecursionlimit, threading.get_ident, threading.current_thread, weakref.ref.__call__,
+    type.__subclasses__,
     *(getattr(torch.distributed, name) for name in ("is_initialized", "get_rank", "get_world_size")
       if torch.distributed.is_available()),
 )  # fmt: skip
@@ -76,6 +79,7 @@ class Modes:
 
     def __init__(self, guards: Guards) -> None:
         self._originals: dict[tuple[Any, ...], Any] = {}
+        self._guards, self._attention = guards, torch_internals.attention_settings()
         self.nesting = 0
         self.variables: dict[Any, Any] = {}  # context variables, with the token that set each
         before = _modes()
@@ -96,9 +100,20 @@ class Modes:
             getter = guards.constant(torch_internals.function_modes)
             guards.require_equal(Source(f"{getter}()", "the default device"), modes)
 
+    def guard_attention(self) -> None:
+        """Few programs depend on these switches, so they are guarded on demand."""
+        getter = self._guards.constant(torch_internals.attention_settings)
+        source = Source(f"{getter}()", "the choice of attention kernels")
+        self._guards.require_equal(source, self._attention)
+
+    def get(self, getter: Any, args: tuple[Any, ...]) -> Any:
+        if getter in torch_internals.ATTENTION_SWITCHES.values():
+            self.guard_attention()
+        return natively(getter, *args)
+
     def set(self, setter: Any, args: tuple[Any, ...]) -> Any:
         """Return the previous value."""
-        before = natively(_SETTINGS[setter], *args[:-1])
+        before = self.get(_SETTINGS[setter], args[:-1])
         natively(setter, *args)
         # It would hand out casts to the previous dtype, or in torch 2.10 casts with no history.
         if setter in (torch.set_autocast_dtype, torch_internals.set_grad_enabled):
@@ -130,7 +145,7 @@ def _set(tracer: Tracer, setter: Any, *args: Any) -> None:
 
 @handles_each(*_SETTINGS.values(), torch_internals.is_any_autocast_enabled, torch.get_default_dtype)
 def _get(tracer: Tracer, getter: Any, *args: Any) -> Any:
-    return natively(getter, *plain(tracer, args))
+    return tracer.modes.get(getter, plain(tracer, args))
 
 
 @handles_each(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
@@ -207,6 +222,11 @@ def _spell(tracer: Tracer, value: Any) -> tuple[str, Any]:
     if type(value) is tuple and not is_constant(value):
         parts = [_spell(tracer, item) for item in tracer.sequences.items(value)]
         return tuple_text([text for text, _ in parts]), tuple([item for _, item in parts])
+    if type(value) is SymbolicSize:
+        text, sizes = _spell(tracer, tuple(value))
+        return f"torch.Size({text})", torch.Size(sizes)
+    if type(value) is IntegerProxy and type(value := current(value)) is IntegerProxy:
+        return value.text, hint(value)
     value = plain(tracer, value)
     if not is_constant(value):
         raise NotPlain(f"a {type(value).__name__} is given to native code")
@@ -231,8 +251,21 @@ def ask(tracer: Tracer, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
     texts = [text for text, _ in positional] + [
         f"**{{{k!r}: {v}}}" for k, (v, _) in keywords.items()
     ]
-    expression = f"{known.name}({', '.join(texts)})"
-    return tracer.outside.load(answer, Source(expression, expression, Stability.IN_LIBRARY))
+    expression = path = f"{known.name}({', '.join(texts)})"
+    if texts and cached is not None:
+        # With other sizes it may raise. And its numbers can become symbolic only under a path that
+        # does not change with the arguments.
+        expression = f"{tracer.guards.constant(_answer_or_null)}({', '.join([known.name, *texts])})"
+        calls = tracer.cached_calls.setdefault(known, {})
+        path = f"{known.name}(... of call {calls.setdefault(expression, len(calls) + 1)})"
+    return tracer.outside.load(answer, Source(expression, path, Stability.IN_LIBRARY))
+
+
+def _answer_or_null(getter: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return getter(*args, **kwargs)
+    except Exception:
+        return NULL
 
 
 def is_getter(function: Any) -> bool:

@@ -9,6 +9,7 @@ import types
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from thunder_like import torch_internals
 from thunder_like.capture import tensor_methods
 from thunder_like.capture.classes import IMMUTABLE_FLAG
 from thunder_like.capture.guards import Source
@@ -94,7 +95,7 @@ def _find(tracer: Tracer, value: Any, name: str) -> Any:
     found: Any
     if not is_native_slot(getter, "__getattribute__"):
         found = Pending(getter, (value, name))
-    elif getter.__objclass__ is type:
+    elif getter.__objclass__ is type or value is torch_internals.AttentionBackend:
         found = _find_in_class(tracer, value, name)
     elif getter.__objclass__ is super:
         found = _find_in_super(tracer, value, name)

@@ -17,9 +17,9 @@ _NATIVE = (
     "torch._inductor.", "torch._tensor_str.", "torch.autograd.backward", "torch.autograd.grad.",
     "torch.autograd.functional.", "torch.autograd.graph.", "torch.cuda.",
     "torch.distributed.fsdp.", "torch.distributed.tensor.", "torch.distributed.distributed_c10d.",
-    "torch.export.", "torch.profiler.", "torch.random.", "torch.serialization.",
-    "torch.utils.checkpoint.", "torch.utils.data.", "torch.utils.hooks.BackwardHook.",
-    "torch.utils.tensorboard.",
+    "torch.export.", "torch.onnx.export.", "torch.profiler.", "torch.random.",
+    "torch.serialization.", "torch.utils.checkpoint.", "torch.utils.data.",
+    "torch.utils.hooks.BackwardHook.", "torch.utils.tensorboard.",
 )  # fmt: skip
 _TRACED_FUNCTIONS = (
     "inspect.is", "inspect.unwrap", "inspect.Signature.parameters", "inspect.Parameter.",

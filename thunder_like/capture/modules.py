@@ -1,4 +1,4 @@
-"""Short ways through `Module.__call__` and `Module.__getattr__`, which leave fewer guards."""
+"""The methods of modules that are not simply stepped through, mostly to leave fewer guards."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.capture import ambient
 from thunder_like.capture.attributes import get_attribute
-from thunder_like.capture.handlers import DECLINED, handles
-from thunder_like.capture.polyfills import protocols
+from thunder_like.capture.handlers import DECLINED, handles, handles_each
+from thunder_like.capture.polyfills import protocols, torch_parts
 from thunder_like.interpreter import Frame
 
 if TYPE_CHECKING:
@@ -61,3 +61,10 @@ def _get_member(tracer: Tracer, module: Any, name: Any) -> Any:
             source = known.reaching(f"{known.name}[{key!r}][{name!r}]", f".{name}")
             return tracer.outside.load(table[name], source)
     return DECLINED
+
+
+@handles_each(torch.nn.TransformerEncoder.forward)
+def _encode(tracer: Tracer, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if tracer.frames[-1].code.original is torch_parts.encode.__code__:
+        return DECLINED
+    return tracer.call(torch_parts.encode, (forward, *args), kwargs)

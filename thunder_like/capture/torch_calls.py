@@ -177,9 +177,7 @@ def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any])
     if name in _NATIVE:
         raise Unsupported(f"{name} needs a real tensor")
     if "attention" in name:
-        getter = tracer.guards.constant(torch_internals.attention_settings)
-        source = Source(f"{getter}()", "the choice of attention kernels")
-        tracer.guards.require_equal(source, torch_internals.attention_settings())
+        tracer.modes.guard_attention()
     arguments, built, recorder = _Arguments(tracer, name), tracer.builder, tracer.tensors.recorder
     args = [arguments.convert(argument) for argument in args]
     kwargs = {key: arguments.convert(argument) for key, argument in kwargs.items()}

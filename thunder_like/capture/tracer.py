@@ -58,6 +58,7 @@ class Tracer(Interpreter):
         self.modes = Modes(self.guards)
         self.arrays = Arrays()
         self.calls: list[BoundSymbol] = []  # the torch calls, each with its lines
+        self.cached_calls: dict[Known, dict[str, int]] = {}  # each function's, numbered
         self.cell_writes: dict[Known, Any] = {}
         self.field_writes: dict[tuple[Known, Any], Any] = {}
         self.generator_shadows: dict[Known, Generator] = {}

@@ -91,7 +91,8 @@ _UNIQUE_VALUE_TYPES = {
 }  # fmt: skip
 _VALUE_TYPES = {
     int, float, complex, str, bytes, range, torch.device, torch.Size, torch.finfo, torch.iinfo,
-    re.Pattern, re.Match, types.GenericAlias, types.UnionType, *_UNIQUE_VALUE_TYPES,
+    re.Pattern, re.Match, types.GenericAlias, types.UnionType, torch_internals.AttentionBackend,
+    *_UNIQUE_VALUE_TYPES,
 }  # fmt: skip
 
 

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from thunder_like.ir import Unsupported
 from thunder_like.ops.dtypes import FLOATS
 from thunder_like.ops.layouts import looks_channels_last
 from thunder_like.ops.recording import unwrap
-from thunder_like.ops.registry import SUBSTITUTES, aten, expansion
+from thunder_like.ops.registry import SUBSTITUTES, aten, bind, expansion
 
 
 def _regrouped(x: torch.Tensor, groups: Any, order: tuple[int, ...], shape: Any) -> Any:
@@ -138,3 +139,12 @@ def _multi_head_attention(
     if need_weights or not ordinary:
         return NotImplemented
     return _self_attention(query, heads, rest[:4], mask, kind), None
+
+
+@expansion(aten._fused_moving_avg_obs_fq_helper.default)
+def _fake_quantize(*args: Any, **kwargs: Any) -> Any:
+    """Its schema does not say that its first call gives the statistics a place for each channel."""
+    given = dict(bind(aten._fused_moving_avg_obs_fq_helper.default.operator, args, kwargs))
+    if given["per_row_fake_quant"] and given["running_min"].numel() == 0:
+        raise Unsupported("an observer's statistics are resized")
+    return NotImplemented

@@ -24,6 +24,7 @@ BREAKS = {
     r"is a subclass|sparse": "Pass a plain, dense tensor, or jit the parts that get one.",
     r"shares? memory|reads the memory that it writes": "Clone the tensor before writing to it.",
     r"is raised| raised \w+": "Check whether the call raises without `jit` too.",
+    r" uses \w+\(\)": "All that it calls runs natively too. Jit those functions or modules.",
     r"trace has reached": "Jit the body of the loop, and leave the loop outside.",
     r"uses no tensors": "Nothing is lost: CPython runs such code faster than a tracer would.",
     r"a class is defined": "Define the class outside the jitted function.",

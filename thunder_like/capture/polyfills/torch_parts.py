@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 
 def call_or_give_up(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
@@ -45,3 +47,36 @@ def group_tensors(lists: Any, with_indices: bool = False) -> Any:
             group += tensors[position : position + 1]
         indices += [position] * with_indices
     return groups
+
+
+def encode(
+    forward: Any, encoder: Any, /, src: Any, mask: Any = None, src_key_padding_mask: Any = None,
+    is_causal: Any = None,
+) -> Any:  # fmt: skip
+    """`TransformerEncoder.forward`, which gives other values if it knows that it is compiled.
+
+    In inference, eager drops padding that is all at the ends of its rows, and puts zeros there.
+    """
+    padding = src_key_padding_mask
+    if padding is None or mask is not None or not _may_drop_padding(encoder, src):
+        return forward(encoder, src, mask, padding, is_causal)
+    for layer in encoder.layers:
+        src = layer(src, src_mask=None, is_causal=is_causal is True, src_key_padding_mask=padding)
+    is_padding = padding.bool()
+    is_at_the_ends = (is_padding[:, 1:] >= is_padding[:, :-1]).all()
+    src = src.masked_fill((is_padding & is_at_the_ends)[..., None], 0)
+    return src if encoder.norm is None else encoder.norm(src)
+
+
+def _may_drop_padding(encoder: Any, source: Any) -> bool:
+    first = encoder.layers[0]
+    if first.training or source.ndim != 3 or torch.is_autocast_enabled():
+        return False
+    is_wanted = getattr(encoder, "use_nested_tensor", False) and getattr(
+        encoder, "mask_check", True
+    )
+    if not (is_wanted and torch.backends.mha.get_fastpath_enabled()):
+        return False
+    return not torch.is_grad_enabled() or not any(
+        x.requires_grad for x in (source, *first.parameters())
+    )
