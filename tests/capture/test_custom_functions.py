@@ -337,3 +337,54 @@ def test_backward_does_not_read_early(read, change):
         return results
 
     assert compiled_lines(assert_like_eager(scenario))
+
+
+def backwards_of_plain_code():
+    def helper(grad):
+        return grad * 2
+
+    def comprehension(ctx, grad):
+        return torch.stack([part * 2 for part in grad.unbind()]) + sum(x for x in ctx.kept)
+
+    def importing(ctx, grad):
+        import math
+
+        return grad * math.pi
+
+    def local_helper(ctx, grad):
+        return helper(grad)
+
+    def deleting(ctx, grad):
+        grad = grad * ctx.kept
+        del ctx.kept
+        return grad
+
+    def forgetting(ctx, grad):
+        grad, ctx.kept = grad * ctx.kept, None
+        return grad
+
+    return comprehension, importing, local_helper, deleting, forgetting
+
+
+@pytest.mark.parametrize("rule", backwards_of_plain_code())
+def test_ordinary_backwards_are_traced(rule):
+    class Marking(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.kept, sign = x * 3, x.sign()
+            ctx.mark_non_differentiable(sign)
+            return x * 2, sign
+
+        @staticmethod
+        def backward(ctx, grad, _):
+            return rule(ctx, grad)
+
+    def f(x):
+        y, sign = Marking.apply(x)
+        return y * sign.add_(2)
+
+    def scenario(jit):
+        step = jit(f)
+        return [torch.autograd.grad(step(x).sum(), x) for x in (leaf(3), leaf(3))]
+
+    assert_like_eager(scenario, fullgraph=True)

@@ -1,7 +1,7 @@
 """Whatever a call reads may have changed since the last one."""
 
 import abc
-import collections
+import collections.abc
 import contextvars
 import dataclasses
 import enum
@@ -13,6 +13,7 @@ import re
 import sys
 import threading
 import types
+import typing
 import weakref
 
 import numpy
@@ -517,6 +518,25 @@ def test_a_class_is_registered_as_abstract(jit):
     yield from calls(f, lambda: first.register(Holder), lambda: second.register(Holder))
 
 
+@scenario
+def test_a_class_is_registered_behind_an_alias(jit):
+    kind = type("Kind", (), {})
+    value, either = kind(), int | collections.abc.Set
+    f = jit(lambda x: (x + isinstance(value, typing.Sequence), x + issubclass(kind, either)))
+    parents = collections.abc.Sequence, collections.abc.Set
+    yield from calls(f, *(functools.partial(x.register, kind) for x in parents))
+
+
+@scenario
+def test_a_protocol_with_data_is_not_met(jit):
+    @typing.runtime_checkable
+    class Named(typing.Protocol):
+        name: str
+
+    holder = Holder()
+    yield from calls(jit(lambda x: x + isinstance(holder, Named)))
+
+
 @with_breaks
 def test_two_tensors_share_one_array(jit):
     def f(x):
@@ -524,6 +544,38 @@ def test_two_tensors_share_one_array(jit):
         first, second = torch.from_numpy(array), torch.from_numpy(array)
         first += x
         return second * 1
+
+    yield from calls(jit(f))
+
+
+@with_breaks
+def test_two_results_share_one_array(jit):
+    def f(x):
+        array = numpy.zeros(3)
+        return x + 1, torch.from_numpy(array), torch.as_tensor(array)
+
+    for y, first, second in calls(jit(f)):
+        yield y, first.add_(1), second
+
+
+@with_breaks
+def test_an_array_is_read_after_its_tensor_is_written(jit):
+    def f(x):
+        array = numpy.zeros(3)
+        torch.from_numpy(array).add_(x)
+        return torch.tensor(array)
+
+    yield from calls(jit(f))
+
+
+@scenario
+def test_an_array_serves_several_tensors(jit):
+    def f(x):
+        order, scales = numpy.array([2, 0, 1]), numpy.ones(3, dtype=numpy.float32)
+        first, second = numpy.zeros((2, 3))
+        rows = torch.from_numpy(first).add_(x), torch.from_numpy(second)
+        y = x[order].mul_(2)[order] * torch.FloatTensor(scales) + torch.FloatTensor(scales)
+        return y, rows
 
     yield from calls(jit(f))
 

@@ -171,8 +171,9 @@ def test_an_unused_infinite_result_does_not_reach_a_shared_weight(count):
         lambda x: x.clamp(max=-torch.nan),
         lambda x: F.interpolate(x[None, None], scale_factor=41) + 0,
         lambda x: torch.view_as_complex(x[1:].clone().view(-1, 2)) * 2,
+        lambda x: x[1:].to(x.dtype, copy=True).view(torch.float64).view(torch.int32) + 1,
     ],
-    ids=["a NaN with a sign", "a reciprocal that falls short", "a clone that aligns"],
+    ids=["a NaN with a sign", "a reciprocal that falls short", "a clone that aligns", "a copy"],
 )
 def test_corners_of_eagers_kernels(function):
     def scenario(jit):

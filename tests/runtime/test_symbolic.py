@@ -150,3 +150,35 @@ def test_a_cached_function_of_sizes_leaves_them_symbolic():
     report = thunder_like.explain(assert_like_eager(scenario))
     assert len(report.recompilations) == 2
     assert [stop.reason for stop in report.breaks] == ["halves raised RuntimeError"]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize("entries", [1, None])
+def test_a_cached_function_runs_in_the_programs_modes(mode, entries):
+    def scenario(jit):
+        weight = torch.eye(12, requires_grad=True)
+
+        @functools.lru_cache(maxsize=entries)
+        def table(size):
+            return weight[:size] @ weight
+
+        def f(x):
+            with mode():
+                first, second = table(len(x)), table(1)
+            return x + first + second, first
+
+        f = jit(f)
+        return [f(torch.ones(n, 12)) for n in (2, 3, 4, 5, 4, 2)]
+
+    assert_like_eager(scenario, fullgraph=True)
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+def test_a_cached_function_gets_no_size_that_a_branch_keeps_from_it():
+    def scenario(jit):
+        seen = []
+        double = functools.cache(lambda size: seen.append(size) or 2 * size)
+        f = jit(lambda x: x * double(len(x)) if len(x) < 6 else x + 1)
+        return [f(torch.ones(n)) for n in range(2, 10)], seen
+
+    assert_like_eager(scenario, fullgraph=True)

@@ -121,13 +121,19 @@ class Modes:
         self._originals.setdefault((setter, *args[:-1]), before)
         return before
 
+    def changes(self) -> list[tuple[Any, ...]]:
+        """The calls that lead from the original modes to the program's."""
+        return [
+            (setter, *args, now)
+            for (setter, *args), before in self._originals.items()
+            if (now := _SETTINGS[setter](*args)) != before
+        ]
+
     def restore(self) -> list[tuple[Any, ...]]:
-        """Return the calls that lead from the original modes to the program's."""
-        calls = []
-        for (setter, *args), before in self._originals.items():
-            if (now := _SETTINGS[setter](*args)) != before:
-                setter(*args, before)
-                calls.append((setter, *args, now))
+        """Return the calls that would undo this."""
+        calls = self.changes()
+        for setter, *args, _ in calls:
+            setter(*args, self._originals[setter, *args])
         self._originals.clear()
         step = torch.autocast_increment_nesting if self.nesting > 0 else _leave_autocast
         return calls + [(step,)] * abs(self.nesting)
@@ -252,16 +258,30 @@ def ask(tracer: Tracer, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
         f"**{{{k!r}: {v}}}" for k, (v, _) in keywords.items()
     ]
     expression = path = f"{known.name}({', '.join(texts)})"
-    if texts and cached is not None:
-        # With other sizes it may raise. And its numbers can become symbolic only under a path that
-        # does not change with the arguments.
-        expression = f"{tracer.guards.constant(_answer_or_null)}({', '.join([known.name, *texts])})"
+    if cached is not None:
+        tracer.outside.guard_numbers()  # so that it gets no sizes that the program keeps from it
+        modes = tracer.guards.literal(tuple(tracer.modes.changes()))
+        arguments = ", ".join([known.name, modes, *texts])
+        expression = f"{tracer.guards.constant(_cached_answer)}({arguments})"
+    if cached is not None and texts:
+        # Its numbers can become symbolic only under a path that does not change with the arguments.
         calls = tracer.cached_calls.setdefault(known, {})
         path = f"{known.name}(... of call {calls.setdefault(expression, len(calls) + 1)})"
     return tracer.outside.load(answer, Source(expression, path, Stability.IN_LIBRARY))
 
 
-def _answer_or_null(getter: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _cached_answer(getter: Any, modes: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
+    """It may be computed now, and kept, so the modes must be the program's. NULL if it raises."""
+    if modes:
+        setter, *where, value = modes[0]
+        before = _SETTINGS[setter](*where)
+        setter(*where, value)
+        torch.clear_autocast_cache()
+        try:
+            return _cached_answer(getter, modes[1:], *args, **kwargs)
+        finally:
+            setter(*where, before)
+            torch.clear_autocast_cache()
     try:
         return getter(*args, **kwargs)
     except Exception:

@@ -1,28 +1,46 @@
-"""Keeps a NumPy array from being used once a traced tensor shares its memory."""
+"""NumPy arrays that the segment has made from constants, and the traced tensors made of them.
 
+In eager the two share memory, and in a trace the tensor is a copy. Wherever that could show, the
+array has to be made natively.
+"""
+
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 from thunder_like.capture.stops import Unbuildable
+from thunder_like.ops.recording import TracedTensor
 
 
 class Arrays:
-    """NumPy arrays that the segment has made from constants."""
-
     def __init__(self) -> None:
-        self._shared: list[Any] = []
+        self._shared: list[tuple[Any, Any]] = []  # each array, with its tensor's block of memory
 
-    def share(self, array: Any) -> None:
-        """A tensor has been made of it, and from now on they could change each other."""
-        self._shared.append(array)
+    def share(self, array: Any, tensor: TracedTensor) -> None:
+        self._shared.append((array, tensor.alias.root))
 
     def use(self, array: Any) -> Any:
-        if self.is_shared(array):
+        """By code that may write to it."""
+        if any(_overlap(array, other) for other, _ in self._shared):
             raise Unbuildable(array, "a NumPy array is used after a tensor was made of it")
         return array
 
-    def is_shared(self, array: Any) -> bool:
-        return any(_owner(array) is _owner(other) for other in self._shared)
+    def read(self, array: Any) -> Any:
+        if any(root.writes and _overlap(array, other) for other, root in self._shared):
+            raise Unbuildable(array, "a NumPy array is read after its tensor was written")
+        return array
+
+    def check(self, results: Sequence[TracedTensor]) -> None:
+        """Of two tensors that share an array, none may be written, and only one may leave."""
+        leaving = {x.alias.root for x in results} if self._shared else set()
+        for array, root in self._shared:
+            rivals = self._shared if root.writes or root in leaving else ()
+            if any(
+                rival is not root and (root.writes or rival in leaving) and _overlap(array, other)
+                for other, rival in rivals
+            ):
+                raise Unbuildable(array, "two tensors share a NumPy array")
 
 
-def _owner(array: Any) -> Any:
-    return array if getattr(array, "base", None) is None else array.base
+def _overlap(array: Any, other: Any) -> bool:
+    return bool(sys.modules["numpy"].shares_memory(array, other))

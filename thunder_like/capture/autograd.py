@@ -29,7 +29,7 @@ from thunder_like.capture.reaching import Snapshot, reachable
 from thunder_like.capture.stops import Earlier
 from thunder_like.capture.tensor_methods import read_property
 from thunder_like.capture.torch_calls import call_torch
-from thunder_like.capture.values import is_instance, is_singleton, is_tensor
+from thunder_like.capture.values import is_constant, is_instance, is_singleton, is_tensor
 from thunder_like.interpreter import NULL, semantics
 from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace, Unsupported
 from thunder_like.ir.dataflow import live_lines
@@ -171,6 +171,7 @@ def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
             for position, x in enumerate(results)
             if is_recorded and is_tensor(x) and _is_differentiable(tracer, x, context)
         ]
+        context.non_differentiable = ()  # or they would count as held
         given, arguments = list(results), set(map(id, args))
         for position, x in enumerate(given):
             is_shared = is_tensor(x) and (id(x) in arguments or _needs_gradient(tracer, x))
@@ -234,7 +235,7 @@ def _attach(
     arriving = dict(zip(positions, map(wrap, cotangents), strict=True))
     held = [later.get(id(x), x) for x in reachable(tracer, context)]
     snapshot = Snapshot(tracer, context, *held)
-    with _without_effects(tracer, cotangents):
+    with _without_effects(tracer, cotangents), _freeing_nothing(context):
         gradients = _backward(tracer, kind, context, results, arriving)
     if snapshot.has_changed():
         raise Unsupported("its backward changes what its ctx holds")
@@ -254,6 +255,16 @@ def _attach(
     line = replace(lines[index], args=(values, inputs, saved, numbers, backward))
     lines[index:] = [line, *_views_of_forward(added, cotangents)]
     del tracer.calls[calls:]
+
+
+@contextlib.contextmanager
+def _freeing_nothing(context: Any) -> Iterator[None]:
+    """A backward may let go of what its `ctx` holds, which only spoils it for a second one."""
+    attributes, before = vars(context), dict(vars(context))
+    yield
+    kept = {k: v for k, v in attributes.items() if v is not None or is_constant(before.get(k))}
+    attributes.clear()
+    attributes.update(before | kept)
 
 
 def _views_of_forward(lines: list[BoundSymbol], cotangents: list[TensorProxy]) -> list[BoundSymbol]:
@@ -303,11 +314,17 @@ def _forbid_late_reads(tracer: Tracer, function: Any, args: Sequence[Any], resul
     for value in args:
         known = tracer.outside.find(value)
         if known and _may_change(value, function, args, result):
-            raise Unsupported(f"its backward reads {known.path}, which may change until then")
+            is_variable = function is semantics.read_global or function is semantics.read_cell
+            what = args[1] if is_variable else known.source.path
+            raise Unsupported(f"its backward reads {what}, which may change until then")
 
 
 def _may_change(value: Any, function: Any, args: Sequence[Any], result: Any) -> bool:
     """Whether a call may have read from an outside object what is not code or a library's."""
+    if function is semantics.define_function or function is semantics.import_module:
+        return False
+    if function is semantics.read_cell:
+        return not _is_code(result)
     if is_tensor(value):
         is_read = (function is getattr or function is hasattr) and value is args[0]
         return is_read and (args[1] == "grad" or not hasattr(torch.Tensor, args[1]))

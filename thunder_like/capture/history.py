@@ -14,7 +14,7 @@ class History:
 
     def __init__(self, dynamic: bool | None, fullgraph: bool, native_code: set[CodeType]) -> None:
         self.native_code = native_code  # functions that were not worth tracing, in any place
-        self._dynamic, self._fullgraph = dynamic, fullgraph
+        self._dynamic, self.fullgraph = dynamic, fullgraph
         self._lengths: dict[str, tuple[int, int, int]] = {}  # identity, length, times grown
         self._identities: dict[str, set[int]] = {}
         self._first: dict[str, Any] = {}
@@ -48,13 +48,13 @@ class History:
         if times < _MOST_RECOMPILATIONS:
             times = times + (length > shorter) if before == identity and length >= shorter else 0
         self._lengths[path] = identity, length, times
-        return times >= _MOST_RECOMPILATIONS and not self._fullgraph
+        return times >= _MOST_RECOMPILATIONS and not self.fullgraph
 
     def keeps_being_replaced(self, path: str, identity: int) -> bool:
         """Whether a pinned object has been new so often that a break is cheaper."""
         seen = self._identities.setdefault(path, set())
-        seen.add(identity)
-        return len(seen) > _MOST_RECOMPILATIONS and not self._fullgraph
+        seen.add(self._current.setdefault(f"id({path})", identity))  # one for each compilation
+        return len(seen) > _MOST_RECOMPILATIONS and not self.fullgraph
 
     @property
     def allows_symbols(self) -> bool:

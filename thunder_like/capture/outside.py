@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +55,7 @@ class Outside:
         self.guards, self.history = guards, history
         self.environment = Environment()
         self.numbers: dict[NumberProxy, str] = {}  # the variables, and their paths
+        self._numbers_guarded = 0
         self._known: dict[int, Known] = {}
         self._loaded: dict[str, Any] = {}
         self.owners: dict[int, Any] = {}  # the fresh object that each fresh `__dict__` is of
@@ -221,6 +223,27 @@ class Outside:
         self.load(method.__name__, known.reaching(f"{known.name}.__name__", ".__name__"))
         instance = self.load(method.__self__, known.reaching(f"{known.name}.__self__", ".__self__"))
         return types.MethodType(descriptor, instance)
+
+    def guard_numbers(self) -> None:
+        """Add what has been assumed about symbolic numbers since the last time."""
+        assumed = list(self.environment.guards.items())
+        for condition, location in assumed[self._numbers_guarded :]:
+            self.guards.add_located(f"not ({condition})", location, self._describer(condition))
+        self._numbers_guarded = len(assumed)
+
+    def _describer(self, condition: str) -> Callable[[dict[str, Any]], str]:
+        words = set(compile(condition, "<guard>", "eval").co_names)
+        parts = [
+            changed(Source(x.name, path), x.hint)
+            for x, path in self.numbers.items()
+            if x.name in words
+        ]
+
+        def describe(names: dict[str, Any]) -> str:
+            changes = [text for part in parts if "another object" not in (text := part(names))]
+            return f"`{condition}` no longer holds: {'; '.join(changes)}"
+
+        return describe
 
     def guard_distinctness(self) -> None:
         """Objects that were different must stay so, if a change or a comparison could tell."""

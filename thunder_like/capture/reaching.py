@@ -41,6 +41,8 @@ def reachable(tracer: Tracer, *roots: Any) -> list[Any]:
 
 
 class Snapshot:
+    """Tells whether any container or tensor that the roots reach now has been written since."""
+
     def __init__(self, tracer: Tracer, *roots: Any) -> None:
         values = reachable(tracer, *roots)
         self.mutable = [x for x in values if not (is_tensor(x) or issubclass(type(x), _IMMUTABLE))]
@@ -65,6 +67,8 @@ def _parts(value: Any) -> list[Any]:
     kind = type(value)
     if kind is Generator:
         return [*value.frame.variables, *value.frame.stack] if value.frame else []
+    if kind is dict:
+        return [*value, *value.values()]
     if kind is types.FunctionType:
         return [value.__closure__, value.__defaults__, value.__kwdefaults__]
     # The garbage collector does not report keys that are strings, nor always an instance's dict.

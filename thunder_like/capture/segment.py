@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.capture.guards import Source, changed
 from thunder_like.capture.history import History
 from thunder_like.capture.polyfills import protocols
 from thunder_like.capture.rebuilding import Epilogue
@@ -104,6 +103,7 @@ def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) 
         rebuilt = Epilogue(tracer)
         try:
             epilogue = rebuilt.listing([*modes, *tracer.warnings])
+            tracer.arrays.check(rebuilt.tensors)
         except Unbuildable as error:
             reason = f"{stop.reason} at {stop.location}, and {error}" if stop else str(error)
             raise Earlier(tracer.births.get(error.identity, (0,))[0], reason) from None
@@ -117,7 +117,7 @@ def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) 
     frozen = tracer.tensors.add_guards(freeze)
 
     def write_prologue() -> Listing:
-        _add_number_guards(tracer)
+        tracer.outside.guard_numbers()
         inputs = [proxy.name for proxy in trace.inputs] if trace else []
         return tracer.guards.listing(parameters, inputs, kept)
 
@@ -128,6 +128,8 @@ def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | No
     lines, recorder = tracer.builder.lines, tracer.tensors.recorder
     entered: list[int] = []  # the step that pushed each frame
     productive = 0
+    # Where a break would be an error, it is worth waiting longer.
+    patience = MOST_STEPS_WITHOUT_OPERATORS * (4 if tracer.outside.history.fullgraph else 1)
     while tracer.frames:
         frame = tracer.frames[-1]
         entered[len(tracer.frames) :] = []
@@ -140,7 +142,7 @@ def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | No
             count > MOST_OPERATORS and frame.code.instructions[position].operation is Operation.JUMP
         ):
             stop = f"the trace has reached {MOST_OPERATORS:,} operators", BreakKind.STEP
-        elif tracer.steps - productive > MOST_STEPS_WITHOUT_OPERATORS:
+        elif tracer.steps - productive > patience:
             stop = _busy_loop(entered, (tracer.steps + productive) // 2)
         else:
             try:
@@ -193,23 +195,6 @@ def _trace(tracer: Tracer, epilogue: Epilogue) -> Trace:
     )
     trace.differentiable = any(proxy.requires_grad for proxy in inputs)
     return grouped_by_call(trace, tracer.calls)
-
-
-def _add_number_guards(tracer: Tracer) -> None:
-    variables = tracer.outside.numbers
-    for condition, location in tracer.outside.environment.guards.items():
-        words = set(compile(condition, "<guard>", "eval").co_names)
-        parts = [
-            changed(Source(x.name, path), x.hint)
-            for x, path in variables.items()
-            if x.name in words
-        ]
-
-        def describe(names: dict[str, Any], condition: str = condition, parts: Any = parts) -> str:
-            changes = [text for part in parts if "another object" not in (text := part(names))]
-            return f"`{condition}` no longer holds: {'; '.join(changes)}"
-
-        tracer.guards.add_located(f"not ({condition})", location, describe)
 
 
 def _parameter_names(function: Any) -> tuple[str, ...]:

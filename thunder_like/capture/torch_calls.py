@@ -43,6 +43,7 @@ _NATIVE = {
     "__dlpack__", "__dlpack_device__", "__format__", "__reduce_ex__", "__repr__", "__setstate__",
 }  # fmt: skip
 _READ_VALUES = {"item", "__bool__", "__int__", "__float__", "__index__", "int", "float", "nonzero"}
+_KEEP_ARRAYS = {"from_numpy", "as_tensor", "asarray", "new"}  # as `FloatTensor` and the like do
 _PYTHON_MODULES = {"torch.nn.functional", "torch.functional", torch.masked.sum.__module__}
 
 
@@ -111,7 +112,7 @@ class _Arguments:
         self._tracer = tracer
         # To the others a NumPy number is just a number.
         self._sees_dtypes = name in ("tensor", "as_tensor", "asarray")
-        self._copies = name == "tensor"
+        self.arrays: list[Any] = []
         self.wrappers: list[TracedTensor] = []
 
     def convert(self, value: Any) -> Any:
@@ -142,9 +143,7 @@ class _Arguments:
                 raise Unsupported(f"{known.path} is another generator on each call")
             return tracer.outside.pin(known).value
         if issubclass(kind, numpy_types("ndarray")) and not known:
-            tracer.arrays.use(value)
-            if not self._copies:
-                tracer.arrays.share(value)
+            self.arrays.append(tracer.arrays.read(value))
             return value.copy("K")
         raise NotPlain(f"a {type_of(value).__name__} is given to a torch function")
 
@@ -194,6 +193,9 @@ def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any])
         raise Failed(f"{name or function}: {error}") from None
     except Exception as error:
         raise Failed(f"{name or function} raised {type(error).__name__}: {error}") from None
+    if name in _KEEP_ARRAYS or name.endswith("Tensor"):
+        for array in arguments.arrays:
+            tracer.arrays.share(array, result)
     if any(map(_may_use_current_device, built.lines[start:])):
         getter = tracer.guards.constant(torch.cuda.current_device)
         source = Source(f"{getter}()", "the current CUDA device")

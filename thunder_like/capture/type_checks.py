@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections.abc
+import functools
 import types
 import typing
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,9 @@ from thunder_like.ir import Unsupported
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer
+
+# A protocol with data members refuses this question, unless `abc` or `functools` asks it.
+_has_subclass: Any = functools.singledispatch(abc.ABCMeta.__subclasscheck__)
 
 
 @handles(callable)
@@ -62,7 +66,9 @@ def _is_instance(tracer: Tracer, value: Any, kinds: Any) -> Any:
         return tracer.call(protocols.then, (bool, checker, kinds, value), {})
     if is_instance(kinds, type):
         return _instance_check(tracer, kinds, value)
-    return natively(issubclass, kind, plain(tracer, kinds))
+    if not (answer := natively(issubclass, kind, kinds := plain(tracer, kinds))):
+        _forbid_registering(tracer, kind, kinds)
+    return answer
 
 
 def _is_custom_check(tracer: Tracer, kinds: Any) -> bool:
@@ -76,8 +82,8 @@ def _is_custom_check(tracer: Tracer, kinds: Any) -> bool:
 
 @handles(type.__instancecheck__, abc.ABCMeta.__instancecheck__)
 def _instance_check(tracer: Tracer, kind: type, value: Any) -> bool:
-    base: Any = abc.ABCMeta if isinstance(kind, abc.ABCMeta) else type
-    answer = bool(base.__subclasscheck__(kind, _visible_type(value)))
+    check: Any = _has_subclass if isinstance(kind, abc.ABCMeta) else type.__subclasscheck__
+    answer = bool(natively(check, kind, _visible_type(value)))
     if not answer:
         _forbid_registering(tracer, _visible_type(value), kind)
     return answer
@@ -93,11 +99,15 @@ def _subclass_check(tracer: Tracer, function: Any, *args: Any) -> Any:
 
 def _forbid_registering(tracer: Tracer, kind: type, parents: Any) -> None:
     """A class can be registered with an abstract one at any time, though never taken off it."""
-    for parent in parents if type(parents) is tuple else (parents,):
-        if isinstance(parent, abc.ABCMeta):
-            check, *names = map(tracer.guards.constant, (issubclass, kind, parent))
-            message = f"{kind.__name__} is now a subclass of {parent.__name__}"
-            tracer.guards.forbid(f"{check}({', '.join(names)})", message)
+    origin = typing.get_origin(parents)
+    if type(parents) is tuple or origin in (types.UnionType, typing.Union):
+        for parent in parents if origin is None else parents.__args__:
+            _forbid_registering(tracer, kind, parent)
+    elif isinstance(parent := origin or parents, abc.ABCMeta):
+        check = tracer.guards.constant(_has_subclass, "has_subclass")
+        names = ", ".join(map(tracer.guards.constant, (parent, kind)))
+        message = f"{kind.__name__} is now a subclass of {parent.__name__}"
+        tracer.guards.forbid(f"{check}({names})", message)
 
 
 @handles(semantics.exception_matches)

@@ -3,7 +3,7 @@
 import functools
 import operator
 import statistics
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
@@ -28,7 +28,7 @@ class _Rules:
     def __init__(self, trace: Trace, cotangents: Collection[TensorProxy]) -> None:
         # A bit for each cotangent that a tensor comes from. Without them its line is dropped,
         # but as part of another it would be given zeros, and turn an infinity into NaN.
-        self._origins = Counter({x: 1 << position for position, x in enumerate(cotangents)})
+        self._origins = defaultdict(int, {x: 1 << place for place, x in enumerate(cotangents)})
         for line in trace.lines:
             origins = functools.reduce(operator.or_, (self._origins[x] for x in line.inputs), 0)
             self._origins.update(dict.fromkeys(line.outputs, origins))

@@ -28,11 +28,11 @@ def _rule(*symbols: Symbol) -> Callable[[Rule], Rule]:
 
 
 def simplify(trace: Trace) -> Trace:
-    # These views need an aligned offset, and a program clones a tensor to give it one.
+    # These views need an aligned offset, and a program copies a tensor to give it one.
     regroups = any(n.symbol in (aten.view.dtype, aten.view_as_complex.default) for n in trace.lines)
 
     def apply_rule(line: BoundSymbol, producers: Producers) -> Any:
-        if regroups and line.symbol is aten.clone.default:
+        if regroups and line.symbol in (aten.clone.default, aten._to_copy.default):
             return None
         return _RULES[line.symbol](line, producers) if line.symbol in _RULES else None
 
