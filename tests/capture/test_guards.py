@@ -527,7 +527,7 @@ def test_a_class_is_registered_behind_an_alias(jit):
     yield from calls(f, *(functools.partial(x.register, kind) for x in parents))
 
 
-@scenario
+@scenario(fullgraph=sys.version_info < (3, 12))  # later ones ask `inspect.getattr_static`
 def test_a_protocol_with_data_is_not_met(jit):
     @typing.runtime_checkable
     class Named(typing.Protocol):

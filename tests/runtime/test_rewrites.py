@@ -168,7 +168,7 @@ def test_an_unused_infinite_result_does_not_reach_a_shared_weight(count):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x.clamp(max=-torch.nan),
+        lambda x: x.clamp_max(-torch.nan),
         lambda x: F.interpolate(x[None, None], scale_factor=41) + 0,
         lambda x: torch.view_as_complex(x[1:].clone().view(-1, 2)) * 2,
         lambda x: x[1:].to(x.dtype, copy=True).view(torch.float64).view(torch.int32) + 1,
