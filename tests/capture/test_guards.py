@@ -537,6 +537,59 @@ def test_a_protocol_with_data_is_not_met(jit):
     yield from calls(jit(lambda x: x + isinstance(holder, Named)))
 
 
+@pytest.mark.parametrize("base", [type, abc.ABCMeta])
+def test_a_metaclass_changes_its_mind_about_subclasses(base):
+    def program(jit):
+        accepted = set()
+
+        class Chooser(base):
+            def __subclasscheck__(cls, subclass):
+                return subclass in accepted
+
+        class Chosen(metaclass=Chooser):
+            pass
+
+        def f(x, value):
+            kinds = (Chosen, (str, Chosen), str | Chosen, (str, (bytes, Chosen)))
+            answers = [(isinstance(value, kind), issubclass(Holder, kind)) for kind in kinds]
+            return x + 1, answers, isinstance(x, Chosen)
+
+        jitted = jit(f)
+        for change in (Holder, torch.Tensor, Holder):
+            accepted ^= {change}
+            yield from calls(jitted, args=(X, Holder()))
+
+    compare(program, fullgraph=True)
+
+
+@scenario
+def test_a_metaclass_narrows_what_is_registered(jit):
+    class Narrow(abc.ABCMeta):
+        def __subclasscheck__(cls, subclass):
+            return subclass is not str and super().__subclasscheck__(subclass)
+
+    class Kind(metaclass=Narrow):
+        pass
+
+    f = jit(lambda x: (x + 1, issubclass(int, Kind), isinstance(1, Kind), isinstance("", Kind)))
+    for registered in (bytes, int, str):
+        Kind.register(registered)
+        yield from calls(f)
+
+
+@scenario
+def test_the_check_of_type_ignores_what_is_registered(jit):
+    class Strict(abc.ABCMeta):
+        __subclasscheck__ = type.__subclasscheck__
+
+    class Kind(metaclass=Strict):
+        pass
+
+    Kind.register(list)
+    yield from calls(jit(lambda x: (x + isinstance([], Kind), issubclass(list, Kind))))
+    yield from calls(jit(lambda x: x + type.__instancecheck__(collections.abc.Sequence, [])))
+
+
 @with_breaks
 def test_two_tensors_share_one_array(jit):
     def f(x):

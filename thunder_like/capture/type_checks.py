@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # A protocol with data members refuses this question, unless `abc` or `functools` asks it.
 _has_subclass: Any = functools.singledispatch(abc.ABCMeta.__subclasscheck__)
+_PLAIN_CHECKS = (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
 
 
 @handles(callable)
@@ -54,46 +55,79 @@ def _is_instance(tracer: Tracer, value: Any, kinds: Any) -> Any:
     kind = _visible_type(value)
     if type(tracer.classes.lookup(kind, "__class__")) is not types.GetSetDescriptorType:
         raise Unsupported(f"a {kind.__name__} pretends to be of another class")
-    if type(kinds) is tuple or typing.get_origin(kinds) in (types.UnionType, typing.Union):
-        options = tracer.sequences.items(kinds) if type(kinds) is tuple else list(kinds.__args__)
-        if any(_is_custom_check(tracer, option) for option in options):
-            return tracer.call(protocols.is_any_instance, (value, options), {})
+    if (options := _options(tracer, kinds)) is not None:
+        if any(_may_run_code(tracer, option) for option in options):
+            return tracer.call(protocols.holds_for_any, (isinstance, value, options), {})
         return any(_is_instance(tracer, value, option) for option in options)
     if kind is kinds:
         return True
-    if _is_custom_check(tracer, kinds):
-        checker = tracer.classes.lookup(type(kinds), "__instancecheck__")
-        return tracer.call(protocols.then, (bool, checker, kinds, value), {})
     if is_instance(kinds, type):
-        return _instance_check(tracer, kinds, value)
+        checker = tracer.classes.lookup(type(kinds), "__instancecheck__")
+        if checker in _PLAIN_CHECKS:
+            return _instance_check(tracer, checker, kinds, value)
+        return tracer.call(protocols.then, (bool, checker, kinds, value), {})
     if not (answer := natively(issubclass, kind, kinds := plain(tracer, kinds))):
         _forbid_registering(tracer, kind, kinds)
     return answer
 
 
-def _is_custom_check(tracer: Tracer, kinds: Any) -> bool:
+def _options(tracer: Tracer, kinds: Any) -> list[Any] | None:
     if type(kinds) is tuple:
-        return True
+        return list(tracer.sequences.items(kinds))
+    is_union = typing.get_origin(kinds) in (types.UnionType, typing.Union)
+    return list(kinds.__args__) if is_union else None
+
+
+def _may_run_code(tracer: Tracer, kinds: Any) -> bool:
     if type(kinds) is type or not is_instance(kinds, type):
-        return False
-    checker = tracer.classes.lookup(type(kinds), "__instancecheck__")
-    return checker not in (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
+        return _options(tracer, kinds) is not None
+    is_plain = tracer.classes.lookup(type(kinds), "__instancecheck__") in _PLAIN_CHECKS
+    return not is_plain or _own_subclass_check(tracer, kinds) is not None
 
 
-@handles(type.__instancecheck__, abc.ABCMeta.__instancecheck__)
-def _instance_check(tracer: Tracer, kind: type, value: Any) -> bool:
-    check: Any = _has_subclass if isinstance(kind, abc.ABCMeta) else type.__subclasscheck__
-    answer = bool(natively(check, kind, _visible_type(value)))
-    if not answer:
-        _forbid_registering(tracer, _visible_type(value), kind)
+def _own_subclass_check(tracer: Tracer, kind: Any) -> Any:
+    """A metaclass's answer can depend on anything, so it is traced. That of a protocol cannot."""
+    if type(kind) is type or not is_instance(kind, type):
+        return None
+    checker = tracer.classes.lookup(type(kind), "__subclasscheck__")
+    if isinstance(kind, abc.ABCMeta):
+        is_standard = getattr(checker, "__module__", None) in ("abc", "typing", "typing_extensions")
+    else:
+        is_standard = checker is type.__subclasscheck__
+    return None if is_standard else checker
+
+
+@handles_each(*_PLAIN_CHECKS)
+def _instance_check(tracer: Tracer, function: Any, kind: type, value: Any) -> Any:
+    subclass = _visible_type(value)
+    if function is type.__instancecheck__:
+        return natively(type.__subclasscheck__, kind, subclass)
+    if (checker := _own_subclass_check(tracer, kind)) is not None:
+        return tracer.call(protocols.then, (bool, checker, kind, subclass), {})
+    return _abstract_subclass_check(tracer, kind, subclass)
+
+
+@handles(abc.ABCMeta.__subclasscheck__)
+def _abstract_subclass_check(tracer: Tracer, kind: type, subclass: type) -> bool:
+    if not (answer := bool(natively(_has_subclass, kind, subclass))):
+        _forbid_registering(tracer, subclass, kind)
     return answer
 
 
-@handles_each(issubclass, type.__subclasscheck__)
-def _subclass_check(tracer: Tracer, function: Any, *args: Any) -> Any:
-    answer = call_pure(tracer, function, args, {})
-    if function is issubclass and not answer:
-        _forbid_registering(tracer, *plain(tracer, args))
+@handles(type.__subclasscheck__)
+def _inherits(tracer: Tracer, *args: Any) -> Any:
+    return call_pure(tracer, type.__subclasscheck__, args, {})
+
+
+@handles(issubclass)
+def _is_subclass(tracer: Tracer, kind: Any, parents: Any) -> Any:
+    if (checker := _own_subclass_check(tracer, parents)) is not None:
+        return tracer.call(protocols.then, (bool, checker, parents, kind), {})
+    options = _options(tracer, parents)
+    if options and any(_may_run_code(tracer, option) for option in options):
+        return tracer.call(protocols.holds_for_any, (issubclass, kind, options), {})
+    if not (answer := call_pure(tracer, issubclass, (kind, parents), {})):
+        _forbid_registering(tracer, *plain(tracer, (kind, parents)))
     return answer
 
 

@@ -102,8 +102,8 @@ def contains(container: Any, item: Any) -> bool:
     return bool(special_method(container, "__contains__")(item))
 
 
-def is_any_instance(value: Any, kinds: Any) -> bool:
-    return any(isinstance(value, kind) for kind in kinds)
+def holds_for_any(check: Any, value: Any, kinds: Any) -> bool:
+    return any(check(value, kind) for kind in kinds)
 
 
 def get_attributes(paths: tuple[str, ...], value: Any) -> Any:
