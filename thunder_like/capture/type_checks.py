@@ -133,11 +133,10 @@ def _is_subclass(tracer: Tracer, kind: Any, parents: Any) -> Any:
 
 def _forbid_registering(tracer: Tracer, kind: type, parents: Any) -> None:
     """A class can be registered with an abstract one at any time, though never taken off it."""
-    origin = typing.get_origin(parents)
-    if type(parents) is tuple or origin in (types.UnionType, typing.Union):
-        for parent in parents if origin is None else parents.__args__:
-            _forbid_registering(tracer, kind, parent)
-    elif isinstance(parent := origin or parents, abc.ABCMeta):
+    if (options := _options(tracer, parents)) is not None:
+        for option in options:
+            _forbid_registering(tracer, kind, option)
+    elif isinstance(parent := typing.get_origin(parents) or parents, abc.ABCMeta):
         check = tracer.guards.constant(_has_subclass, "has_subclass")
         names = ", ".join(map(tracer.guards.constant, (parent, kind)))
         message = f"{kind.__name__} is now a subclass of {parent.__name__}"
