@@ -36,6 +36,8 @@ def jit(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     freeze: bool = False,
+    exact: bool = False,
+    cuda_graphs: bool = False,
     **unknown: Any,
 ) -> Any:
     """Compile a function, method or module. It works as a decorator too, with options or without.
@@ -48,6 +50,9 @@ def jit(
             the first call, and `False` never.
         fullgraph: Raise, naming the line, if a call is not one trace.
         freeze: Let weights be folded and prepacked, for inference.
+        exact: Draw the random numbers that eager draws, and use no method that rounds very
+            differently from eager's, such as Winograd's convolution.
+        cuda_graphs: Record the kernels of a call on a GPU once, and replay them with one launch.
     """
     if unknown:
         valid = ", ".join(field.name for field in dataclasses.fields(Options))
@@ -58,7 +63,8 @@ def jit(
     if steps is None or not all(map(callable, steps)):
         raise TypeError("`transforms` is a list of functions from trace to trace")
     chain = None if executors is None else resolve(executors)
-    options = Options(chain, steps, dynamic, bool(fullgraph), bool(freeze))
+    switches = map(bool, (fullgraph, freeze, exact, cuda_graphs))
+    options = Options(chain, steps, dynamic, *switches)
     return functools.partial(_wrap, options=options) if f is None else _wrap(f, options)
 
 

@@ -82,6 +82,24 @@ def test_copies_are_jitted_and_independent(duplicate, whole):
     assert (cache_misses(twin), cache_hits(twin), cache_misses(model)) == (1, 1, 1)
 
 
+@pytest.mark.parametrize("exact", [False, True])
+def test_executors_are_told_whether_to_be_exact(exact):
+    told = []
+
+    class Listener(thunder_like.Executor):
+        def after_grad(self, trace, context):
+            told.append(context.exact)
+            return trace
+
+    jit(torch.sin, executors=[Listener("listener")], exact=exact)(torch.ones(2))
+    assert told == [exact]
+
+
+def test_every_option_is_saved():
+    f = jit(Scaled(), dynamic=True, freeze=True, exact=True, cuda_graphs=True)
+    assert through_file(f)._jit_compiler.options == f._jit_compiler.options
+
+
 def test_decorated_function_keeps_its_name_and_pickles():
     assert decorated.__name__ == "decorated" and pickle.loads(pickle.dumps(decorated)) is decorated
     x = torch.randn(3)

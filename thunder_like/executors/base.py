@@ -16,6 +16,9 @@ class Context:
     # The autograd node of each cotangent of a joint trace. The nodes' backwards run one by one, so
     # no line may depend on the cotangents of two of them.
     cotangents: dict[TensorProxy, int] = field(default_factory=dict)
+    # Under `exact=True`, use no method that rounds very differently from eager's, as Winograd's
+    # does, and choose between methods by rule, never by timing them.
+    exact: bool = False
 
 
 class Executor:

@@ -35,6 +35,8 @@ class Compilation:
 
     executors: Sequence[Executor] | None = None
     transforms: Sequence[Transform] = ()
+    exact: bool = False
+    cuda_graphs: bool = False
     frozen: dict[TensorProxy, Any] = field(default_factory=dict)
     bucket_bytes: int | None = None
     stages: list[Trace] = field(default_factory=list)
@@ -94,7 +96,7 @@ def checked(trace: Trace) -> Trace:
 def run_passes(captured: Trace, compilation: Compilation) -> Traces:
     """`captured` returns a tuple of tensors. Its numbers are sealed afterwards."""
     keep = compilation.keep
-    context = Context(compilation.frozen)
+    context = Context(compilation.frozen, exact=compilation.exact)
     with compilation.timing("passes"):
         core, edge = peel(flatten(keep(settle_numbers(captured))))
         chain = compilation.executors = compilation.executors or default_chain(core)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from thunder_like import torch_internals
@@ -19,16 +19,20 @@ from thunder_like.runtime.program import Program
 
 @dataclass(frozen=True)
 class Options:
+    """Saved files give these by position, so a new one goes last and has a default."""
+
     executors: Sequence[Executor] | None = None
     transforms: Sequence[Transform] = ()
     dynamic: bool | None = None
     fullgraph: bool = False
     freeze: bool = False
+    exact: bool = False
+    cuda_graphs: bool = False
 
     def __reduce__(self) -> Any:
         """The built-in executors hold caches, so they are saved by name."""
         chain = None if self.executors is None else list(map(name_if_built_in, self.executors))
-        return _restore_options, (chain, self.transforms, self.dynamic, self.fullgraph, self.freeze)
+        return _restore_options, (chain, *(getattr(self, x.name) for x in fields(self)[1:]))
 
 
 def _restore_options(chain: Any, *others: Any) -> Options:
@@ -57,7 +61,9 @@ class Segment:
         self.location: Location | None = locate(frames)
         self.cause: Miss | None = None  # why the one before it was not enough
         self.alone = (self,)
-        self.compilation = Compilation(options.executors, options.transforms)
+        self.compilation = Compilation(
+            options.executors, options.transforms, options.exact, options.cuda_graphs
+        )
         self.program: Program | None = None
         self.run: Callable[..., Any] = lambda *inputs: ()
         with (
