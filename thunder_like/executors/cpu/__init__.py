@@ -5,8 +5,8 @@ from typing import Any
 
 from thunder_like.executors.base import Context, Executor
 from thunder_like.executors.cpu import convolution, products
-from thunder_like.executors.cpu.fuser.evaluation import is_translatable
 from thunder_like.executors.cpu.fuser.fusion import compile_region
+from thunder_like.executors.cpu.fuser.policy import is_translatable
 from thunder_like.executors.cpu.normalization import recompute_norms
 from thunder_like.executors.cpu.sequences import join_sequences
 from thunder_like.ir import BoundSymbol, Symbol, Trace

@@ -3,20 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from thunder_like.executors.cpu.fuser import expressions
-from thunder_like.executors.cpu.fuser.expressions import (
-    ROW,
-    Buffer,
-    Index,
-    Node,
-    along,
-    at_most,
-    combine,
-    count,
-    exact_quotient,
-    offset,
-    walk,
-)
 from thunder_like.executors.cpu.fuser.loops import (
     SCRATCH_ELEMENTS,
     Accumulate,
@@ -30,9 +16,23 @@ from thunder_like.executors.cpu.fuser.loops import (
     Stream,
     identity,
 )
-from thunder_like.executors.cpu.fuser.materialization import total_cost
-from thunder_like.executors.cpu.fuser.stages import Stage, Store
 from thunder_like.executors.cpu.native import Target
+from thunder_like.fusion import expressions
+from thunder_like.fusion.expressions import (
+    ROW,
+    Buffer,
+    Index,
+    Node,
+    along,
+    at_most,
+    combine,
+    count,
+    exact_quotient,
+    offset,
+    walk,
+)
+from thunder_like.fusion.materialization import total_cost
+from thunder_like.fusion.stages import Stage, Store
 from thunder_like.ir import Size
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.strides import contiguous_strides

@@ -32,7 +32,8 @@ def _hash_sources() -> str:
     """Of all the code that a plan depends on, or nothing if that is not in files."""
     here = Path(__file__)
     cpu, package = here.parents[1], here.parents[3]
-    folders = package / "ir", package / "ops", cpu / "fuser", cpu / "native", cpu / "toolkit"
+    folders = [package / name for name in ("ir", "ops", "fusion")]
+    folders += [cpu / name for name in ("fuser", "native", "toolkit")]
     paths = [path for folder in folders for path in sorted(folder.rglob(f"*{here.suffix}"))]
     return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest() if paths else ""
 

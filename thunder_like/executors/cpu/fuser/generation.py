@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from thunder_like.executors.cpu.fuser.expressions import COMPARISONS, Buffer, Index, Node
 from thunder_like.executors.cpu.fuser.listing import Argument, Arguments
 from thunder_like.executors.cpu.fuser.loops import (
     SCRATCH_ELEMENTS,
@@ -22,11 +21,12 @@ from thunder_like.executors.cpu.fuser.loops import (
     Stream,
     identity,
 )
-from thunder_like.executors.cpu.fuser.stages import Store
 from thunder_like.executors.cpu.native import Kernel, Value
 from thunder_like.executors.cpu.native.emitter import Variable
 from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.executors.cpu.toolkit.elements import IN_MEMORY, IN_REGISTERS
+from thunder_like.fusion.expressions import COMPARISONS, Buffer, Index, Node
+from thunder_like.fusion.stages import Store
 from thunder_like.ir import FloatProxy, Size
 from thunder_like.ops.dtypes import HALVES
 

@@ -9,7 +9,6 @@ their machine code. Equal texts must mean equal code: the generator may read a n
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from thunder_like.executors.cpu.fuser.expressions import Buffer, Index, Node, number_key
 from thunder_like.executors.cpu.fuser.loops import (
     Accumulate,
     Carry,
@@ -21,7 +20,8 @@ from thunder_like.executors.cpu.fuser.loops import (
     Step,
     Stream,
 )
-from thunder_like.executors.cpu.fuser.stages import Store
+from thunder_like.fusion.expressions import Buffer, Index, Node, number_key
+from thunder_like.fusion.stages import Store
 from thunder_like.ir import FloatProxy, NumberProxy
 
 _LARGEST_LITERAL = 2

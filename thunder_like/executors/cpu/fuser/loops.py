@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from thunder_like.executors.cpu.fuser.expressions import Buffer, Index, Node
-from thunder_like.executors.cpu.fuser.stages import Store
+from thunder_like.fusion.expressions import Buffer, Index, Node
+from thunder_like.fusion.stages import Store
 from thunder_like.ir import Size
 
 SCRATCH_ELEMENTS = 8192

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from thunder_like.executors.cpu.fuser.arrangement import arrange
-from thunder_like.executors.cpu.fuser.expressions import Buffer, at_most, interning
 from thunder_like.executors.cpu.fuser.generation import generate
 from thunder_like.executors.cpu.fuser.listing import print_loops
-from thunder_like.executors.cpu.fuser.merging import merge_stages
+from thunder_like.executors.cpu.fuser.policy import CpuPolicy
 from thunder_like.executors.cpu.fuser.reuse import reuse_memory
-from thunder_like.executors.cpu.fuser.stages import Stage
-from thunder_like.executors.cpu.fuser.staging import Staging
+from thunder_like.executors.cpu.fuser.tables import with_tables
 from thunder_like.executors.cpu.native import Target, current_target, pool
+from thunder_like.fusion.domains import coalesced
+from thunder_like.fusion.expressions import Buffer, at_most, interning
+from thunder_like.fusion.merging import merge_stages
+from thunder_like.fusion.stages import Stage
+from thunder_like.fusion.staging import Staging
 from thunder_like.ir import FloatProxy, TensorProxy, Trace
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.printing import tuple_text
@@ -47,9 +50,12 @@ class Plan(NamedTuple):
 
 def plan_region(region: Trace) -> Plan:
     with interning():
-        staging = Staging(region)
+        policy = CpuPolicy()
+        staging = Staging(region, policy)
+        merged = merge_stages(staging.stages, policy)
+        stages = [coalesced(part) for stage in merged for part in with_tables(stage)]
         spent = {staging.inputs[x] for x in region.spent}
-        stages, donors = reuse_memory(merge_stages(staging.stages), spent, current_target().lanes())
+        stages, donors = reuse_memory(stages, spent, current_target().lanes())
         return _Planner(region, staging, donors).plan(stages)
 
 

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from thunder_like.executors.cpu.fuser.expressions import Buffer, exact_quotient
-from thunder_like.executors.cpu.fuser.stages import Stage
+from thunder_like.fusion.expressions import Buffer, exact_quotient
+from thunder_like.fusion.stages import Stage
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.strides import is_dense
 

@@ -4,9 +4,9 @@ A table can also spell out a broadcast that keeps a short inner axis apart from 
 so that vectors can span the two.
 """
 
-from thunder_like.executors.cpu.fuser.expressions import Node, Rewriter, count, load, walk
-from thunder_like.executors.cpu.fuser.materialization import MEMORY_COST, total_cost
-from thunder_like.executors.cpu.fuser.stages import Stage, Store, temporary_over
+from thunder_like.fusion.expressions import Node, Rewriter, count, load, walk
+from thunder_like.fusion.materialization import MEMORY_COST, total_cost
+from thunder_like.fusion.stages import Stage, Store, temporary_over
 from thunder_like.ir.numbers import hint
 
 _FEWEST_ELEMENTS = 1 << 15  # of a kernel, for another launch to pay

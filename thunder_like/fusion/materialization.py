@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from thunder_like.executors.cpu.fuser.evaluation import REDUCTIONS, VIEWS, operation_name
-from thunder_like.executors.cpu.fuser.expressions import Node
+from thunder_like.fusion.evaluation import REDUCTIONS, VIEWS, operation_name
+from thunder_like.fusion.expressions import Node
 from thunder_like.ir import BoundSymbol, TensorProxy
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ops import prims

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from thunder_like.executors.cpu.fuser import expressions, materialization
-from thunder_like.executors.cpu.fuser.evaluation import REDUCTIONS, Cut, Evaluator, Position, Split
-from thunder_like.executors.cpu.fuser.expressions import (
+from thunder_like.fusion import expressions, materialization
+from thunder_like.fusion.evaluation import REDUCTIONS, Cut, Evaluator, Position, Split
+from thunder_like.fusion.expressions import (
     Buffer,
     Index,
     Node,
@@ -18,8 +18,9 @@ from thunder_like.executors.cpu.fuser.expressions import (
     offset,
     walk,
 )
-from thunder_like.executors.cpu.fuser.reducing import reduction_stages
-from thunder_like.executors.cpu.fuser.stages import Stage, Store
+from thunder_like.fusion.policy import Policy
+from thunder_like.fusion.reducing import reduction_stages
+from thunder_like.fusion.stages import Stage, Store
 from thunder_like.ir import BoundSymbol, Size, Tag, TensorProxy, Trace
 from thunder_like.ir.dataflow import cone
 from thunder_like.ir.numbers import hint, same
@@ -40,7 +41,8 @@ class Piece(NamedTuple):
 class Staging:
     """The stages of a region, in a valid order."""
 
-    def __init__(self, region: Trace) -> None:
+    def __init__(self, region: Trace, policy: Policy) -> None:
+        self._policy = policy
         lowered = lower_to_prims(region)
         self.stages: list[Stage] = []
         self._evaluator = Evaluator(lowered.producers)
@@ -175,7 +177,7 @@ class Staging:
             reduced = frozenset(a for dim in dims for a in piece.position[dim].terms)
             targets = [(b, offset([piece.position[d] for d in kept], b.strides)) for b in results]
             domain = Stage(_in_memory_order(piece), [], reduced)
-            self.stages += reduction_stages(line.symbol, piece.value, domain, targets)
+            self.stages += reduction_stages(line.symbol, piece.value, domain, targets, self._policy)
 
     def _fill_empty_reduction(self, line: BoundSymbol, results: list[Buffer]) -> None:
         value = number(math.nan if line.symbol is prims.var_mean else 0, line.outputs[0].dtype)

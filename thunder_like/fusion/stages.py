@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from thunder_like.executors.cpu.fuser.expressions import (
+from thunder_like.fusion.expressions import (
     Buffer,
     Index,
     Node,
@@ -15,7 +15,7 @@ from thunder_like.executors.cpu.fuser.expressions import (
     offset,
     walk,
 )
-from thunder_like.executors.cpu.fuser.materialization import MEMORY_COST, total_cost
+from thunder_like.fusion.materialization import MEMORY_COST, total_cost
 from thunder_like.ir.numbers import same
 from thunder_like.ir.strides import contiguous_strides
 

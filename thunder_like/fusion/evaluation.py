@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from thunder_like.executors.cpu.fuser import expressions
-from thunder_like.executors.cpu.fuser.expressions import (
+from thunder_like.fusion import expressions
+from thunder_like.fusion.expressions import (
     Buffer,
     Index,
     Node,
@@ -21,7 +21,6 @@ from thunder_like.executors.cpu.fuser.expressions import (
     exact_quotient,
     offset,
 )
-from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.ir import BoundSymbol, Shape, Size, Symbol, TensorProxy
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ops import prims
@@ -76,13 +75,9 @@ def _rule(symbol: Symbol) -> Callable[[Callable[..., Node]], Callable[..., Node]
     return lambda rule: _RULES.setdefault(symbol, rule)
 
 
-def is_translatable(prim: BoundSymbol) -> bool:
-    tensors = (*prim.inputs, *prim.outputs)
-    if any(x.device.type != "cpu" or not elements.is_supported(x.dtype) for x in tensors):
-        return False
-    if prim.symbol in _RULES or prim.symbol in REDUCTIONS:
-        return True
-    return operation_name(prim.symbol) in elements.operations(prim.inputs[-1].dtype)
+def is_elementwise(prim: BoundSymbol) -> bool:
+    """Whether it becomes a node named `operation_name`, which each target has its own code for."""
+    return prim.symbol not in _RULES and prim.symbol not in REDUCTIONS
 
 
 def operation_name(symbol: Symbol) -> str:

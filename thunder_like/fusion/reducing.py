@@ -1,15 +1,14 @@
 """The stages of one reduction. See Note [Two kinds of reduction]."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from thunder_like.executors.cpu.fuser import expressions
-from thunder_like.executors.cpu.fuser.evaluation import REDUCTIONS
-from thunder_like.executors.cpu.fuser.expressions import (
+from thunder_like.fusion import expressions
+from thunder_like.fusion.evaluation import REDUCTIONS
+from thunder_like.fusion.expressions import (
     Buffer,
     Index,
     Node,
@@ -22,69 +21,40 @@ from thunder_like.executors.cpu.fuser.expressions import (
     number,
     reduce,
 )
-from thunder_like.executors.cpu.fuser.stages import Stage, Store, temporary_over
+from thunder_like.fusion.policy import Policy
+from thunder_like.fusion.stages import Stage, Store, temporary_over
 from thunder_like.ir import Size, Symbol
-from thunder_like.ir.numbers import hint
 from thunder_like.ops import prims
 from thunder_like.ops.dtypes import wide_dtype
 
-_SMALL_REDUCTION = 1 << 14  # elements
-_SHORT = 32
-# A share of a column is added up one row after another, so its length bounds the rounding error.
-_SHORTEST_SHARE, _LONGEST_SHARE = 16, 128
-
 
 def reduction_stages(
-    prim: Symbol, x: Node, domain: Stage, targets: Sequence[tuple[Buffer, Index]]
+    prim: Symbol, x: Node, domain: Stage, targets: Sequence[tuple[Buffer, Index]], policy: Policy
 ) -> list[Stage]:
     """`domain` is a stage without stores, and `targets` says where each result goes."""
-    wide, dealt = convert(x, wide_dtype(x.dtype)), _dealt_out(domain)
-    shares = _share_count(dealt) if expressions.at_most(1, count(domain.reduced)) else None
+    wide = convert(x, wide_dtype(x.dtype))
+    shares = policy.shares(domain) if expressions.at_most(1, count(domain.reduced)) else None
     if shares is None:
         stages, values = [domain], _reduce_at_once(prim, wide, domain.reduced)
     else:
-        stages, values = _reduce_in_shares(prim, wide, domain, dealt.reduced, shares)
+        stages, values = _reduce_in_shares(prim, wide, domain, *shares, policy)
     stores = [Store(*t, convert(v, x.dtype)) for t, v in zip(targets, values, strict=True)]
     return [*stages[:-1], replace(stages[-1], stores=stores)]
 
 
-def _dealt_out(domain: Stage) -> Stage:
-    """Short runs between long columns, as in a group norm of channels-last images, go last."""
-    runs = set(itertools.takewhile(domain.reduced.__contains__, reversed(domain.axes)))
-    columns = domain.reduced - runs
-    is_short = hint(count(runs)) <= _SHORT < hint(count(columns))
-    return replace(domain, reduced=columns) if is_short else domain
-
-
-def _share_count(domain: Stage) -> Size | None:
-    """None stands for the first kind of reduction."""
-    length, total = count(domain.reduced), hint(count(domain.axes))
-    may_grow = not isinstance(length, int)
-    if (total <= _SMALL_REDUCTION and not may_grow) or hint(length) <= _SHORT:
-        return None
-    tasks = max(8, 2 * torch.get_num_threads())
-    if domain.axes[-1] in domain.reduced:
-        rows = total // hint(length)
-        wanted = tasks if may_grow else min(tasks, hint(length) // _SMALL_REDUCTION)
-        return None if 2 * rows >= tasks or wanted < 2 else wanted
-    inner = itertools.takewhile(lambda member: member not in domain.reduced, reversed(domain.axes))
-    rows = total // max(hint(count(inner)), 1)
-    rows_each = min(max(rows // tasks, _SHORTEST_SHARE), _LONGEST_SHARE)
-    shares: Size = (length + rows_each - 1) // rows_each
-    return shares
-
-
 def _reduce_in_shares(
-    prim: Symbol, x: Node, domain: Stage, shared: frozenset[Node], shares: Size
+    prim: Symbol, x: Node, domain: Stage, shared: frozenset[Node], shares: Size, policy: Policy
 ) -> tuple[list[Stage], list[Node]]:
     """The last stage combines the shares, and has yet to store the values."""
     combining, share = REDUCTIONS[prim], expressions.axis("share", shares)
     stages, terms = [], [x]
     if prim is prims.var_mean:
-        rows = [member for member in domain.axes if member not in domain.reduced]
-        place = temporary_over(rows, x.dtype)
-        stages.append(Stage(rows, [Store(*place, _typical_value(x, domain.reduced))]))
-        pivot = load(*place)
+        pivot = _typical_value(x, domain.reduced)
+        if policy.has_cheap_launches:
+            rows = [member for member in domain.axes if member not in domain.reduced]
+            place = temporary_over(rows, x.dtype)
+            stages.append(Stage(rows, [Store(*place, pivot)]))
+            pivot = load(*place)
         distance = apply("sub", x, pivot)
         terms = [distance, apply("mul", distance, distance)]
     axes = [share, *(member for member in domain.axes if member not in shared)]
