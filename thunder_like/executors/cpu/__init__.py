@@ -9,7 +9,9 @@ from thunder_like.executors.cpu.fuser.fusion import compile_region
 from thunder_like.executors.cpu.fuser.policy import is_translatable
 from thunder_like.executors.cpu.normalization import recompute_norms
 from thunder_like.executors.cpu.sequences import join_sequences
+from thunder_like.executors.cpu.verification import verify_reuse
 from thunder_like.ir import BoundSymbol, Symbol, Trace
+from thunder_like.ir.verify import is_strict
 from thunder_like.ops.lowering import remembering_checker
 
 
@@ -36,4 +38,6 @@ class CpuExecutor(Executor):
         return compile_region(region)
 
     def after_claim(self, trace: Trace) -> Trace:
+        if is_strict():
+            verify_reuse(trace)
         return join_sequences(trace, self.name)

@@ -23,6 +23,7 @@ from thunder_like.executors.cpu.native.recipes import (
 )
 from thunder_like.executors.cpu.toolkit.division import round_up
 from thunder_like.executors.cpu.toolkit.resources import scratch
+from thunder_like.executors.cpu.verification import Span, Step, span, verify_steps
 from thunder_like.ir import (
     BoundSymbol,
     FloatProxy,
@@ -35,6 +36,7 @@ from thunder_like.ir import (
 )
 from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.proxies import map_leaves, tensors_in
+from thunder_like.ir.verify import is_strict
 
 _FEWEST_KERNELS, _FEWEST_LINES = 6, 16
 _LARGEST_RESULT_BYTES = 1 << 20
@@ -153,9 +155,14 @@ class _Address:
     """Stands for a tensor in a recipe."""
 
     base: TensorProxy | Fresh
-    offset: int = 0
-    shape: tuple[int, ...] = ()
-    strides: tuple[int, ...] = ()
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_written: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.base.dtype
 
     def stride(self) -> tuple[int, ...]:
         return self.strides
@@ -173,6 +180,8 @@ def _compile(body: Trace, numbers: dict[str, int]) -> Callable[..., Any] | None:
     made: list[Any] = [addresses[x].base for x in body.output]
     positions = {x: position for position, x in enumerate([*inputs, *made, *constants], 1)}
     offsets, size = _lay_out(gathering.launches, positions)
+    if is_strict():
+        _verify(gathering, [*inputs, *constants], made, offsets, size)
 
     def resolved(argument: Any) -> Any:
         if isinstance(argument, Scratch):
@@ -212,7 +221,7 @@ class _Gathering:
     def _evaluate(self, leaf: NumberProxy | Fresh) -> Any:
         if isinstance(leaf, Fresh):
             shape, strides = map_leaves(self.known, (leaf.shape, leaf.strides))
-            return _Address(Fresh(shape, strides, leaf.dtype))
+            return _Address(Fresh(shape, strides, leaf.dtype), 0, shape, strides, is_written=True)
         value = eval(leaf.name, self._namespace)
         return float(value) if isinstance(leaf, FloatProxy) else value
 
@@ -265,3 +274,22 @@ def _lay_out(launches: list[tuple[Any, ...]], outside: Any) -> tuple[dict[Any, i
             bisect.insort(taken, (start, start + length, last_use[x]))
             offsets[x], size = start, max(size, start + length)
     return offsets, size
+
+
+def _verify(
+    gathering: _Gathering, given: list[Any], made: list[Fresh], offsets: dict[Any, int], size: int
+) -> None:
+    def place(x: _Address) -> Span:
+        memory = "block" if x.base in offsets else x.base
+        return span(x.base, memory, offsets.get(x.base, 0) + x.offset, x)
+
+    inputs = [place(gathering.addresses[x]) for x in given]
+    results = [span(x, x, 0, x) for x in made]
+    steps = [Step(writes=inputs)]
+    for launch in gathering.launches:
+        tensors = [x for x in launch if isinstance(x, _Address)]
+        writes = [Span(object(), "block", 0, 4 * x.words) for x in launch if isinstance(x, Scratch)]
+        writes += [place(x) for x in tensors if x.is_written]
+        steps.append(Step([place(x) for x in tensors if not x.is_written], writes))
+    sizes = {x.memory: x.end for x in inputs + results}
+    verify_steps([*steps, Step(results)], {**sizes, "block": size})

@@ -56,6 +56,7 @@ def compile_region(region: Trace) -> Callable[..., Any]:
     kernels = [n.loops.replace("kernel", f"kernel{i}", 1) for i, n in enumerate(plan.launches)]
     function.loop_ir = "\n\n".join([plan.source, *kernels])
     function.code = "\n\n".join(dict.fromkeys(launch.code for launch in plan.launches))
+    function.reused = plan.reused
     function.recipe = functools.partial(_recipe, plan, addresses)
     return function
 

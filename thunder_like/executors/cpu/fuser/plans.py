@@ -9,7 +9,7 @@ from thunder_like.executors.cpu.fuser.arrangement import arrange
 from thunder_like.executors.cpu.fuser.generation import generate
 from thunder_like.executors.cpu.fuser.listing import print_loops
 from thunder_like.executors.cpu.fuser.policy import CpuPolicy
-from thunder_like.executors.cpu.fuser.reuse import reuse_memory
+from thunder_like.executors.cpu.fuser.reuse import first_owner, reuse_memory, verify_stages
 from thunder_like.executors.cpu.fuser.tables import with_tables
 from thunder_like.executors.cpu.native import Target, current_target, pool
 from thunder_like.fusion.domains import coalesced
@@ -20,6 +20,7 @@ from thunder_like.fusion.staging import Staging
 from thunder_like.ir import FloatProxy, TensorProxy, Trace
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.printing import tuple_text
+from thunder_like.ir.verify import is_strict
 
 _ALONE = 1 << 60  # a grain that no number of tasks reaches
 _OWN_NAME = re.compile(
@@ -45,6 +46,7 @@ class Plan(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     layouts: dict[str, tuple[Any, Any, str]]  # the shape, strides and dtype of what it allocates
+    reused: dict[int, int]  # the input whose memory an output takes, by their positions
     launches: list[Launch]
 
 
@@ -56,6 +58,8 @@ def plan_region(region: Trace) -> Plan:
         stages = [coalesced(part) for stage in merged for part in with_tables(stage)]
         spent = {staging.inputs[x] for x in region.spent}
         stages, donors = reuse_memory(stages, spent, current_target().lanes())
+        if is_strict():
+            verify_stages(stages, donors, staging.inputs.values(), staging.outputs)
         return _Planner(region, staging, donors).plan(stages)
 
 
@@ -90,7 +94,13 @@ class _Planner:
         body = textwrap.indent("\n".join(self.lines), "    ")
         source = f"def cpu_fusion({', '.join(inputs)}):\n{body}"
         results = [*map(self.text, outputs)]
-        return Plan(source, self.suffix, inputs, results, self.layouts, self.launches)
+        owners = [self.text(first_owner(buffer, self.donors)) for buffer in outputs]
+        reused = {
+            place: inputs.index(owner)
+            for place, owner in enumerate(owners)
+            if owner in inputs and owner != results[place]
+        }
+        return Plan(source, self.suffix, inputs, results, self.layouts, reused, self.launches)
 
     def launch(self, stage: Stage) -> None:
         target = current_target()

@@ -5,9 +5,10 @@ That memory is in the cache already, so the kernel saves reading it in just to o
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from thunder_like.executors.cpu.verification import Span, Step, span, verify_steps
 from thunder_like.fusion.expressions import Buffer, exact_quotient
 from thunder_like.fusion.stages import Stage
 from thunder_like.ir.numbers import hint, same
@@ -43,6 +44,40 @@ def reuse_memory(
                 taking.add(buffer)
         result.append(replace(stage, overwrites=stage.overwrites | taking) if taking else stage)
     return result, donors
+
+
+def first_owner(buffer: Buffer, donors: Mapping[Buffer, Buffer]) -> Buffer:
+    while buffer in donors:
+        buffer = donors[buffer]
+    return buffer
+
+
+def verify_stages(
+    stages: Sequence[Stage],
+    donors: Mapping[Buffer, Buffer],
+    inputs: Iterable[Buffer],
+    outputs: Iterable[Buffer],
+) -> None:
+    def place(buffer: Buffer) -> Span:
+        return span(buffer, first_owner(buffer, donors), 0, buffer)
+
+    given = {buffer: place(buffer) for buffer in inputs}
+    # Every load of an input is of its old values, so what overwrites it is another tensor.
+    new = {buffer: old._replace(tensor=object()) for buffer, old in given.items()}
+    steps = [Step(writes=[*given.values()])]
+    for stage in stages:
+        in_step = {
+            old
+            for buffer, indices in stage.stored.items()
+            if buffer in stage.overwrites
+            and stage.loads.get(old := donors.get(buffer, buffer)) == indices
+        }
+        reads = [place(buffer) for buffer in stage.loads if buffer not in in_step]
+        writes = [new.get(buffer) or place(buffer) for buffer in stage.stored]
+        steps.append(Step(reads, writes, [*map(place, in_step)]))
+    steps.append(Step([new.get(buffer) or place(buffer) for buffer in outputs]))
+    buffers = {buffer for stage in stages for buffer in stage.buffers}.union(given)
+    verify_steps(steps, {buffer: place(buffer).end for buffer in buffers})
 
 
 def _can_do_without_redoing(stage: Stage, lanes: int) -> bool:

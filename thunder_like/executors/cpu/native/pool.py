@@ -66,9 +66,13 @@ def empty_strided(
 @functools.lru_cache(4096)
 def _pooled_bytes(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> int:
     """0 for a tensor that is too small for the pool."""
-    reach = 1 + last_offset(shape, strides)
-    is_large = min(reach, math.prod(shape)) * dtype.itemsize >= SMALLEST_POOLED_BYTES
-    return reach * dtype.itemsize if is_large else 0
+    size = bytes_spanned(shape, strides, dtype)
+    return size if min(size, math.prod(shape) * dtype.itemsize) >= SMALLEST_POOLED_BYTES else 0
+
+
+def bytes_spanned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
+    """How much memory a tensor needs, with any gaps between its elements."""
+    return (1 + last_offset(shape, strides)) * dtype.itemsize if all(shape) else 0
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import array
 import functools
-import math
 import os
 import struct
 from collections.abc import Callable, Iterable, Sequence
@@ -36,7 +35,7 @@ _ARRIVED, _FAILED = range(2)  # the words that threads share
 
 @dataclass(eq=False)
 class Fresh:
-    """A tensor to allocate, without gaps."""
+    """A tensor to allocate. It may have gaps, as a piece of `unsafe_chunk` does."""
 
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
@@ -44,7 +43,7 @@ class Fresh:
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return pool.bytes_spanned(self.shape, self.strides, self.dtype)
 
     @property
     def allocator(self) -> Callable[[], torch.Tensor]:
