@@ -17,6 +17,7 @@ from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import is_dense
 from thunder_like.ir.symbols import substitute
 from thunder_like.ops import aten, prims, structure
+from thunder_like.ops.views import same_elements
 
 
 class Write(NamedTuple):
@@ -112,5 +113,8 @@ def own_memory(
             continue
         if shared is None or base not in shared:
             claimed.add(base)
+        if shared is None and not same(value.strides, strides):
+            # They differ for dimensions of size 1, from which torch guesses a memory format.
+            value = same_elements(value, strides)
         owned.append(value if value is base or shared is not None else aten.detach.default(value))
     return owned

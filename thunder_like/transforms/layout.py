@@ -201,6 +201,6 @@ class _Mover:
 
     def _add(self, line: BoundSymbol, layouts: dict[Any, Shape]) -> None:
         for x, strides in layouts.items():
-            if not x.has_layout(strides):
+            if not same(x.strides, strides):
                 self.moved[x] = x.fresh(strides=strides)
         builder().add(replace(line, output=substitute(line.output, self.moved)))
