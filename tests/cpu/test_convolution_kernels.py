@@ -42,7 +42,12 @@ def reference(x, weight, settings, gradient=None):
     return y.detach() if gradient is None else (y, *torch.autograd.grad(y, (x, weight), gradient))
 
 
+def quickest(settings):
+    return *settings, ("sparse", "winograd")
+
+
 def ours(x, weight, settings, gradient):
+    settings = quickest(settings)
     return (
         functions.convolve(x, weight, settings),
         functions.convolve(gradient, weight, settings, tuple(x.shape[2:])),
@@ -142,7 +147,9 @@ def test_epilogues(shape, weight_shape, settings):
     ]:
         frozen = FrozenWeight(weight)
         for held in (weight, frozen, frozen):
-            actual = functions.convolve(x, held, settings, scale=scale, shift=shift, **fields)
+            actual = functions.convolve(
+                x, held, quickest(settings), scale=scale, shift=shift, **fields
+            )
             torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4)
 
 
@@ -210,6 +217,7 @@ def dense_plans(monkeypatch):
 
 def check_sparse(x, weight, settings, gradient):
     y, _, expected = reference(x, weight, settings, gradient.double())
+    settings = quickest(settings)
     actual = functions.weight_gradient(gradient, x, settings, tuple(weight.shape), weight.stride())
     pairs = [(functions.convolve(x, weight, settings), y), (actual, expected)]
     for result, wanted in pairs:

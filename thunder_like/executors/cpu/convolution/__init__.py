@@ -23,7 +23,7 @@ def after_grad(trace: Trace, context: Context) -> Trace:
     laid_out = prefer_channels_last(trace, prefers_channels_last)
     if laid_out is trace and not any(map(is_worth_moving, trace.lines)):
         return fold_constants(trace, context.frozen)
-    trace = fuse_epilogues(use_our_kernels(laid_out), may_skip_rounding=bool(context.frozen))
+    trace = fuse_epilogues(use_our_kernels(laid_out, context.exact), context)
     return with_frozen_weights(fold_constants(trace, context.frozen), context.frozen)
 
 

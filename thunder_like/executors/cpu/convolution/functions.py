@@ -128,7 +128,7 @@ def _plan_convolution(
         strips = describe_strips(*operands, backward, target, threads)
         return _in_turn([plan_sliding(strips, curve, target)], result)
     sweeps = backward_sweeps(*operands) if backward else [forward_sweep(*operands)]
-    runs = [_plan_sweep(sweep, backward, curve, target, threads) for sweep in sweeps]
+    runs = [_plan_sweep(sweep, settings, backward, curve, target, threads) for sweep in sweeps]
     return _in_turn(runs, result)
 
 
@@ -153,11 +153,13 @@ def _in_turn(runs: list[Any], layout: Layout) -> Planned:
     return planned
 
 
-def _plan_sweep(sweep: Sweep, backward: bool, curve: str, target: Target, threads: int) -> Run:
+def _plan_sweep(
+    sweep: Sweep, settings: Settings, backward: bool, curve: str, target: Target, threads: int
+) -> Run:
     exact = functools.partial(plan_direct, sweep, curve, target, threads)
-    if suits_winograd(sweep, target):
+    if "winograd" in settings.shortcuts and suits_winograd(sweep, target):
         return _or_else(plan_winograd(sweep, curve, target, threads), exact)
-    if not backward and (tile := sparse_tile(sweep, target)):
+    if "sparse" in settings.shortcuts and not backward and (tile := sparse_tile(sweep, target)):
         return _or_else(plan_sparse(sweep, curve, tile, threads), exact)
     return exact()
 
@@ -188,10 +190,10 @@ def _choose_for_weight(
 ) -> Run:
     sweep, dtype = forward_sweep(x, result, gradient, settings), x.dtype
     exact = functools.partial(plan_weight_gradient, sweep, dtype, target, threads)
-    if suits_winograd(sweep, target):
+    if "winograd" in settings.shortcuts and suits_winograd(sweep, target):
         return _or_else(plan_winograd_gradient(sweep, dtype, target), exact)
     is_by_filters = result.strides[0] == math.prod(result.shape[1:])
-    if is_by_filters and (tile := sparse_tile(sweep, target)):
+    if "sparse" in settings.shortcuts and is_by_filters and (tile := sparse_tile(sweep, target)):
         return _or_else(plan_sparse_gradient(sweep, tile, threads), exact)
     if not gradient_suits_strips(x, result, gradient, settings, target):
         return exact()

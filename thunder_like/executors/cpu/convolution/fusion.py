@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.convolution.epilogue import CURVES
 from thunder_like.executors.cpu.convolution.routes import as_channel_vector
 from thunder_like.executors.cpu.convolution.symbols import WITH_EPILOGUE
@@ -25,8 +26,8 @@ _AFFINE = {"scale", "shift"}
 _LINEAR = _AFFINE | {"residual"}
 
 
-def fuse_epilogues(trace: Trace, may_skip_rounding: bool) -> Trace:
-    """Eager rounds half-precision results after each operator, and an epilogue only at its end."""
+def fuse_epilogues(trace: Trace, context: Context) -> Trace:
+    """Eager rounds after each operator. An epilogue merges factors, and rounds only at its end."""
     private = {x for x, lines in trace.consumers.items() if len(lines) == 1}
     private.difference_update(tensors_in(trace.output))
 
@@ -36,9 +37,11 @@ def fuse_epilogues(trace: Trace, may_skip_rounding: bool) -> Trace:
             source, result = producers.get(x), line.outputs[0]
             if not (extend and source and source.symbol in WITH_EPILOGUE and x in private):
                 continue
-            keeps_rounding = x.dtype == torch.float32 or extend is _clamp or may_skip_rounding
+            may_round = not context.exact and (x.dtype == torch.float32 or bool(context.frozen))
             fits = x.can_replace(result) and line.inputs.count(x) == 1
-            is_free = fits and keeps_rounding and source.recompute == line.recompute
+            is_free = (
+                fits and (may_round or extend is _clamp) and source.recompute == line.recompute
+            )
             if is_free and (fields := extend(line, x, source.kwargs)):
                 fused = source.symbol(*source.args, **(source.kwargs | fields))
                 private.update([fused] if result in private else [])

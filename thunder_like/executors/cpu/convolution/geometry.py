@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     padding: Pair
     dilation: Pair
     groups: int
+    shortcuts: tuple[str, ...] = ()  # those of "sparse" and "winograd" that it may take
 
 
 class Axis(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from thunder_like.executors.cpu.convolution import symbols
+from thunder_like.executors.cpu.convolution.noise import showing_noise
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
 from thunder_like.executors.cpu.native import current_target
 from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit
@@ -63,14 +64,21 @@ def prefers_channels_last(line: BoundSymbol) -> bool:
     return _is_candidate(line) and (line.args[0].ndim == 4 or _suits_our_kernels(line))
 
 
-def use_our_kernels(trace: Trace) -> Trace:
+def use_our_kernels(trace: Trace, exact: bool) -> Trace:
     used = {*trace.consumers, *tensors_in(trace.output)}
+    showing = showing_noise(trace)
+
+    def shortcuts(line: BoundSymbol) -> tuple[str, ...]:
+        if exact:
+            return ()
+        must_sum = line.symbol is _FORWARD and line.output in showing
+        return ("sparse",) if must_sum else ("sparse", "winograd")
 
     def route(line: BoundSymbol, producers: Producers) -> Any:
         if line.symbol in _POOLINGS:
             return _pool(line, producers, used)
         if _is_candidate(line) and _suits_our_kernels(line):
-            return _forward(line) if line.symbol is _FORWARD else _backward(line)
+            return (_forward if line.symbol is _FORWARD else _backward)(line, shortcuts(line))
         return None
 
     return rewrite(trace, "Convolutions on our kernels", route)
@@ -84,14 +92,14 @@ def _with_rank(image: TensorProxy, rank: int) -> Any:
     return image if rank == 4 else aten.squeeze.dim(image, 2)
 
 
-def _settings(line: BoundSymbol) -> tuple[tuple[Any, ...], bool]:
-    """The stride, padding, dilation and groups in two dimensions, and whether it is transposed."""
+def _settings(line: BoundSymbol, shortcuts: tuple[str, ...]) -> tuple[tuple[Any, ...], bool]:
+    """The fields of `Settings`, and whether it is transposed."""
     x, _, _, *lists, transposed, _, groups = _operands(line)
     pairs = [
         (neutral,) * (4 - x.ndim) + per_dimension(values, x.ndim - 2)
         for values, neutral in zip(lists, (1, 0, 1), strict=True)
     ]
-    return (*pairs, groups), transposed
+    return (*pairs, groups, shortcuts), transposed
 
 
 def _sweep(
@@ -116,15 +124,15 @@ def as_channel_vector(x: TensorProxy) -> TensorProxy:
     return structure.with_layout(vector, (1,))
 
 
-def _forward(line: BoundSymbol) -> Any:
+def _forward(line: BoundSymbol, shortcuts: tuple[str, ...]) -> Any:
     x, weight, bias = line.args[:3]
     epilogue: dict[str, Any] = {"shift": as_channel_vector(bias)} if bias else {}
-    return _sweep(x, weight, *_settings(line), line.output, **epilogue)
+    return _sweep(x, weight, *_settings(line, shortcuts), line.output, **epilogue)
 
 
-def _backward(line: BoundSymbol) -> Any:
+def _backward(line: BoundSymbol, shortcuts: tuple[str, ...]) -> Any:
     """The two directions are each other's gradients."""
-    (gradient, x, weight), (settings, transposed) = line.args[:3], _settings(line)
+    (gradient, x, weight), (settings, transposed) = line.args[:3], _settings(line, shortcuts)
     for_input, for_weight, for_bias = line.output
     if for_bias:
         for_bias = aten.sum.dim_IntList(gradient, [0, *range(2, x.ndim)])

@@ -38,8 +38,9 @@ def implement(line: BoundSymbol) -> Symbol | None:
 
 
 def before_grad(trace: Trace, context: Context) -> Trace:
-    return fuse_attention(trace, is_worth_fusing)
+    return trace if context.exact else fuse_attention(trace, is_worth_fusing)
 
 
 def after_grad(trace: Trace, context: Context) -> Trace:
-    return prepack(improve_products(trace, context.cotangents), context.frozen)
+    merged = trace if context.exact else improve_products(trace, context.cotangents)
+    return prepack(merged, context.frozen)
