@@ -81,6 +81,25 @@ reinterpret_tensor = _guards._reinterpret_tensor
 increment_versions = torch._C._increment_version
 
 
+def empty_strided_cuda() -> Any:
+    """The function that allocates on the current GPU. Only builds for GPUs have these two."""
+    return _guards._empty_strided_cuda
+
+
+def raw_stream_getter() -> Any:
+    return _C._cuda_getCurrentRawStream
+
+
+def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """With few launches."""
+    if destinations:
+        torch._foreach_copy_(destinations, sources)
+
+
+def convolutions_may_use_tf32() -> bool:
+    return bool(_C._get_fp32_precision_getter("cuda", "conv") == "tf32")
+
+
 def data_pointer_function() -> int:
     """The address of a C function from a tensor object to its data."""
     return int(_guards._torchinductor_pyobject_tensor_data_ptr)

@@ -1,4 +1,4 @@
-"""Runs functions of tensors on the CPU fuser, with no interpreter in between."""
+"""Runs functions of tensors on a fuser, with no interpreter in between."""
 
 import math
 
@@ -15,7 +15,8 @@ from thunder_like.runtime.program import Program
 class Fused:
     """A function that returns a tuple. Each of the `symbolic` sizes becomes a variable."""
 
-    def __init__(self, function, *args, symbolic=()):
+    def __init__(self, function, *args, symbolic=(), executor="cpu"):
+        self.executor = executor
         self.environment = Environment()
         self.sizes = {n: self.environment.integer(f"s{n}", n, 2) for n in symbolic}
         self.places = {
@@ -24,7 +25,7 @@ class Fused:
         }
         inputs = [self._proxy(x, f"input{i}") if symbolic else x for i, x in enumerate(args)]
         trace = record(lambda *given: function(*given[: len(args)]), *inputs, *self.sizes.values())
-        self.program = Program(trace, Compilation(resolve(["cpu"])))
+        self.program = Program(trace, Compilation(resolve([executor])))
 
     def _proxy(self, x, name):
         shape = [self.sizes.get(size, size) for size in x.shape]
@@ -51,13 +52,19 @@ class Fused:
     @property
     def regions(self):
         lines = [line for trace in self.traces for line in trace.lines]
-        return [line.symbol.function for line in lines if line.children and line.executor == "cpu"]
+        return [
+            line.symbol.function
+            for line in lines
+            if line.children and line.executor == self.executor
+        ]
 
     @property
     def unfused(self):
         """The names of the operators that do work outside the regions."""
         lines = [line for trace in self.traces for line in trace.lines]
-        working = [n for n in lines if n.executor != "cpu" and not n.has(Tag.VIEW | Tag.CONSTANT)]
+        working = [
+            n for n in lines if n.executor != self.executor and not n.has(Tag.VIEW | Tag.CONSTANT)
+        ]
         return {line.symbol.name for line in working} - {"with_strides"}
 
     @property

@@ -17,7 +17,7 @@ def without_randomness(model):
 
 
 def flat(tensors):
-    return torch.cat([x.detach().double().flatten() for x in tensors] or [torch.zeros(1)])
+    return torch.cat([x.detach().cpu().double().flatten() for x in tensors] or [torch.zeros(1)])
 
 
 def step(model, args, kwargs, dtype=torch.float32, autocast=False):
@@ -25,13 +25,16 @@ def step(model, args, kwargs, dtype=torch.float32, autocast=False):
     args = [x.to(dtype) if x.is_floating_point() else x for x in args]
     kwargs = {k: x.to(dtype) if x.is_floating_point() else x for k, x in kwargs.items()}
     model.zero_grad()
-    with torch.set_grad_enabled(model.training), torch.autocast("cpu", enabled=autocast):
+    device = next(model.parameters()).device.type
+    with torch.set_grad_enabled(model.training), torch.autocast(device, torch.bfloat16, autocast):
         result = model(*args, **kwargs)
     result = dict(result) if isinstance(result, dict) else result
     outputs = [x for x in leaves(result) if isinstance(x, torch.Tensor)]
     if model.training:
         seeded = torch.Generator().manual_seed(1)
-        sum((x * torch.randn(x.shape, generator=seeded)).sum() for x in outputs).backward()
+        sum(
+            (x * torch.randn(x.shape, generator=seeded).to(device)).sum() for x in outputs
+        ).backward()
     gradients = [x.grad for x in model.parameters() if x.grad is not None]
     return {
         "outputs": flat(outputs),

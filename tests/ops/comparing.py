@@ -54,7 +54,7 @@ def assert_same_values(actual, expected, operands=()):
     )
 
 
-def copied(value):
+def copied(value, device=None):
     """New leaves with the same strides and offsets. Tensors that share memory still do."""
     storages, copies = {}, {}
 
@@ -63,8 +63,11 @@ def copied(value):
             return x.detach().clone().requires_grad_(x.requires_grad)
         if id(x) not in copies:
             memory = x.untyped_storage()
-            memory = storages.setdefault(memory.data_ptr() or id(x), memory.clone())
-            new = x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
+            moved = x.new_empty(0, dtype=torch.uint8).set_(memory).to(device or x.device, copy=True)
+            memory = storages.setdefault(memory.data_ptr() or id(x), moved.untyped_storage())
+            new = x.new_empty(0, device=moved.device).set_(
+                memory, x.storage_offset(), x.shape, x.stride()
+            )
             new = new.conj() if x.is_conj() else new
             copies[id(x)] = new.detach().requires_grad_(x.requires_grad)
         return copies[id(x)]
@@ -107,7 +110,7 @@ class _Call:
         if not results or not operands or any(x.layout != torch.strided for x in results):
             return []
         generator = torch.Generator().manual_seed(0)
-        cotangents = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in results]
+        cotangents = [torch.randn(x.shape, generator=generator).to(x) for x in results]
         found = torch.autograd.grad(results, operands, cotangents, allow_unused=True)
         return [None if x is None else x.to_dense().contiguous() for x in found]
 

@@ -1,6 +1,7 @@
 """What an executor is. The built-in ones and users' own share this interface."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,13 +58,14 @@ class Executor:
         """Whether the line may join a region that `compile` is given."""
         return False
 
-    def compile(self, region: Trace) -> Callable[..., Any] | None:
+    def compile(self, region: Trace) -> Callable[..., Any] | Future[Any] | None:
         """Return a function from the region's inputs to the tuple of its outputs.
 
         The inputs are tensors, then every number variable that the region mentions. Each output
         is a new tensor with its proxy's strides, and never a view; only the result of a
         `prims.write` is the tensor that it overwrote. Returning None leaves the region's lines to
-        the executors further down. So does raising, with a warning.
+        the executors further down. So does raising, with a warning. A future of the function
+        lets the regions of a trace compile side by side.
         """
         raise NotImplementedError(f"{self.name} fuses lines but does not compile them")
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -49,6 +50,7 @@ def _may_choose_layout(line: BoundSymbol) -> bool:
 class _Claim:
     def __init__(self, executor: Executor, complain: Complain, pass_on: Reclaim) -> None:
         self.executor, self.complain, self.pass_on = executor, complain, pass_on
+        self.begun: dict[Any, Future[Any]] = {}
         self.compiled: dict[Any, Callable[..., Any] | None] = {}
 
     def run(self, trace: Trace) -> Trace:
@@ -63,9 +65,14 @@ class _Claim:
         def can_fuse(line: BoundSymbol) -> bool:
             return not line.executor and _device(line) == device and self.executor.can_fuse(line)
 
+        # Every region is begun before any is waited for, so that they can compile side by side.
+        steps = [
+            self.begin(step, trace) if isinstance(step, Region) else step
+            for step in partition(trace, can_fuse)
+        ]
         lines = []
-        for step in partition(trace, can_fuse):
-            lines += self.fuse(step, trace) if isinstance(step, Region) else [step]
+        for step in steps:
+            lines += [step] if isinstance(step, BoundSymbol) else self.fuse(*step)
         return trace.derive(trace.stage, _first_bindings(lines))
 
     def implement(self, line: BoundSymbol) -> BoundSymbol:
@@ -86,33 +93,40 @@ class _Claim:
             line.executor == self.executor.name if line.executor else self.executor.can_fuse(line)
         )
 
-    def fuse(self, region: Region, trace: Trace) -> list[BoundSymbol]:
-        name = self.executor.name
-        location = next((line.location for line in region.lines if line.location), None)
+    def begin(self, region: Region, trace: Trace) -> tuple[Trace, Any]:
         dying = () if self.executor.supervised else region.dying
         spent = frozenset(x for x in dying if self.is_own(trace.producers.get(x)))
         body = Trace(
             "region", region.inputs, region.lines, region.outputs, trace.names, spent=spent
         )
         key = region_key(body)
+        if key not in self.begun:
+            self.begun[key] = _as_future(self.executor.compile, body)
+        return body, key
+
+    def fuse(self, region: Trace, key: Any) -> list[BoundSymbol]:
+        name = self.executor.name
+        location = next((line.location for line in region.lines if line.location), None)
         if key not in self.compiled:
-            self.compiled[key] = self.compile(body, location)
+            self.compiled[key] = self.finish(self.begun[key], region, location)
         if (function := self.compiled[key]) is None:
             return region.lines
         tags = Tag.EXACT_LAYOUT
         for line in region.lines:
             tags |= line.symbol.tags & (Tag.RANDOM | Tag.MAY_RAISE | Tag.EFFECT)
             tags |= Tag.EFFECT if line.has(Tag.WRITES) else Tag.NONE
-        symbol = Symbol(trace.names.numbered(f"{name}_fusion"), function, tags=tags)
+        symbol = Symbol(region.names.numbered(f"{name}_fusion"), function, tags=tags)
         arguments, children = tuple(region.inputs), tuple(region.lines)
         return [
-            BoundSymbol(symbol, arguments, {}, region.outputs, children, location, executor=name)
+            BoundSymbol(symbol, arguments, {}, region.output, children, location, executor=name)
         ]
 
-    def compile(self, region: Trace, location: Location | None) -> Callable[..., Any] | None:
+    def finish(
+        self, begun: Future[Any], region: Trace, location: Location | None
+    ) -> Callable[..., Any] | None:
         name, complain, pass_on = self.executor.name, self.complain, self.pass_on
         try:
-            function = self.executor.compile(region)
+            function = begun.result()
         except Exception as error:
             if is_strict():
                 raise
@@ -126,6 +140,17 @@ class _Claim:
             lambda: pass_on(region).function,
             lambda error: complain(f"{name} could not run a region: {_summary(error)}", location),
         )
+
+
+def _as_future(compile_region: Callable[[Trace], Any], region: Trace) -> Future[Any]:
+    future: Future[Any] = Future()
+    try:
+        result = compile_region(region)
+    except Exception as error:
+        future.set_exception(error)
+        return future
+    future.set_result(result)
+    return result if isinstance(result, Future) else future
 
 
 def _summary(error: Exception) -> str:

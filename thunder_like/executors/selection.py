@@ -6,12 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from thunder_like.executors.base import Executor
 from thunder_like.executors.cpu import CpuExecutor
 from thunder_like.executors.eager import TorchExecutor
-from thunder_like.executors.nvfuser import NvFuserExecutor, library
+from thunder_like.executors.nvfuser import NvFuserExecutor
+from thunder_like.executors.nvfuser import library as nvfuser
 from thunder_like.executors.torch_compile import TorchCompileExecutor
+from thunder_like.executors.triton import TritonExecutor
+from thunder_like.executors.triton import library as triton
 from thunder_like.ir import Trace
 
 _MAKERS: dict[str, Callable[[], Executor]] = {
     "nvfuser": NvFuserExecutor,
+    "triton": TritonExecutor,
     "cpu": CpuExecutor,
     "torch_compile": TorchCompileExecutor,
     "torch": TorchExecutor,
@@ -44,7 +48,8 @@ def default_chain(trace: Trace) -> Sequence[Executor]:
     if "cuda" not in types:
         return resolve(["cpu"] if types == {"cpu"} else [])
     # What little a CUDA program does on the host is not worth LLVM or a C++ compiler.
-    return resolve(["nvfuser"] * library.is_available() + [TorchCompileExecutor({"cuda"})])
+    fuser: str | Executor = "triton" if triton.is_available() else TorchCompileExecutor({"cuda"})
+    return resolve([*["nvfuser"] * nvfuser.is_available(), fuser])
 
 
 def name_if_built_in(executor: Executor) -> str | Executor:

@@ -6,6 +6,7 @@ asks for the loops to be arranged differently instead: see `Refinement`.
 
 import itertools
 import math
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -48,22 +49,39 @@ class Cut(Refinement):
 
 
 class Evaluator:
-    def __init__(self, producers: dict[Any, BoundSymbol]) -> None:
-        self.producers = producers
+    def __init__(self, producers: dict[Any, BoundSymbol], has_masks: bool) -> None:
+        self.producers, self.has_masks = producers, has_masks
         self.buffers: dict[TensorProxy, Buffer] = {}  # the tensors that are in memory
-        self._values: dict[tuple[TensorProxy, Position], Node] = {}
+        # Where one of these is false, the position may be out of range, and the value is not used.
+        self.masks: tuple[Node, ...] = ()
+        self._values: dict[tuple[TensorProxy, Position, tuple[Node, ...]], Node] = {}
 
     def read(self, x: TensorProxy, position: Position) -> Node:
         if buffer := self.buffers.get(x):
-            return expressions.load(buffer, offset(position, buffer.strides))
-        value = self._values.get((x, position))
+            index = offset(position, buffer.strides)
+            if self.masks and not all(map(expressions.is_within, position, x.shape)):
+                masks = expressions.make_index(dict.fromkeys(self.masks, 1))
+                index = combine([(index, 1), (masks, 1)])
+            return expressions.load(buffer, index)
+        key = x, position, self.masks
+        value = self._values.get(key)
         if value is None:
             line = self.producers[x]
             rule = _RULES.get(line.symbol, _elementwise)
-            value = self._values[x, position] = rule(
-                self, line, position, *line.args, **line.kwargs
-            )
+            value = self._values[key] = rule(self, line, position, *line.args, **line.kwargs)
         return value
+
+    def read_part(self, x: TensorProxy, at: Position, dim: int, elsewhere: Node | None) -> Node:
+        """An element of `x` if the position is inside it, and otherwise `elsewhere`."""
+        if expressions.is_within(at[dim], x.shape[dim]):
+            return self.read(x, at)
+        mask, outer = expressions.node("inside", torch.bool, (), x.shape[dim], at[dim]), self.masks
+        self.masks += (mask,)
+        try:
+            value = self.read(x, at)
+        finally:
+            self.masks = outer
+        return expressions.apply("where", mask, value, elsewhere) if elsewhere else value
 
 
 _RULES: dict[Symbol, Callable[..., Node]] = {}
@@ -156,7 +174,10 @@ def _flip(scope: Evaluator, line: Any, at: Position, x: TensorProxy, dims: Any) 
 
 @_rule(prims.gather)
 def _gather(scope: Evaluator, line: Any, at: Position, x: Any, dim: int, index: Any) -> Node:
-    checked = expressions.node("checked", torch.int64, (scope.read(index, at),), x.shape[dim])
+    place = scope.read(index, at)
+    for mask in scope.masks:
+        place = expressions.apply("where", mask, place, expressions.number(0, place.dtype))
+    checked = expressions.node("checked", torch.int64, (place,), x.shape[dim])
     value = scope.read(x, replaced(at, dim, expressions.make_index({checked: 1})))
     if checked in expressions.walk([value]):
         return value
@@ -210,8 +231,20 @@ def _prefer_split(index: Index, divisor: Size) -> None:
 
 @_rule(prims.cat)
 def _cat(scope: Evaluator, line: Any, at: Position, tensors: Any, dim: int) -> Node:
-    part, index = _locate(line.output, at[dim], [x.shape[dim] for x in tensors])
-    return scope.read(tensors[part], replaced(at, dim, index))
+    lengths = [x.shape[dim] for x in tensors]
+    try:
+        part, index = _locate(line.output, at[dim], lengths)
+    except Cut:
+        if not scope.has_masks:
+            raise
+    else:
+        return scope.read(tensors[part], replaced(at, dim, index))
+    value: Any = None
+    for x, start in zip(tensors, [0, *itertools.accumulate(lengths)], strict=False):
+        if not same(x.shape[dim], 0):
+            shifted = replaced(at, dim, combine([(at[dim], 1)], -start))
+            value = scope.read_part(x, shifted, dim, value)
+    return typing.cast(Node, value)
 
 
 @_rule(prims.pad)
@@ -225,10 +258,15 @@ def _pad(
     after: Size,
     value: Any,
 ) -> Node:
-    part, index = _locate(line.output, at[dim], [before, x.shape[dim], after])
-    if part == 1:
-        return scope.read(x, replaced(at, dim, index))
-    return expressions.number(value, x.dtype)
+    filling = expressions.number(value, x.dtype)
+    try:
+        part, index = _locate(line.output, at[dim], [before, x.shape[dim], after])
+    except Cut:
+        if not scope.has_masks:
+            raise
+        shifted = replaced(at, dim, combine([(at[dim], 1)], -before))
+        return filling if same(x.shape[dim], 0) else scope.read_part(x, shifted, dim, filling)
+    return scope.read(x, replaced(at, dim, index)) if part == 1 else filling
 
 
 def _locate(whole: TensorProxy, index: Index, lengths: list[Size]) -> tuple[int, Index]:

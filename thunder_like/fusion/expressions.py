@@ -54,12 +54,13 @@ class Node:
     axis      a loop counter below `data`, its extent
     quotient  `index // data`, rounded down
     checked   its operand, which must lie in `range(data)`
+    inside    whether `index` lies in `range(data)`. As an atom it is 0, and masks the load
     index     the value of `index`
     number    the Python number or proxy `data`
     load      element `index` of the buffer `data`
     reduce    its operand over the kernel's reduced axes, combined by the prim named `data`
 
-    The first three are the *atoms* that indices are sums of.
+    The first four are the *atoms* that indices are sums of.
     """
 
     __slots__ = (
@@ -218,7 +219,15 @@ class Index:
         return low, high
 
 
+def is_within(index: Index, length: Size) -> bool:
+    """Whether it is known to lie in `range(length)`."""
+    ends = index.range
+    return ends is not None and at_most(0, ends[0]) and at_most(ends[1] + 1, length)
+
+
 def _atom_range(atom: Node) -> tuple[Size, Size] | None:
+    if atom.operation == "inside":
+        return 0, 0
     if atom.operation != "quotient":
         return 0, atom.extent - 1
     ends = atom.index.range

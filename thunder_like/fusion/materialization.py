@@ -23,7 +23,7 @@ _COSTS |= dict.fromkeys(("log", "log2", "log10", "sin", "cos"), 24)
 _MOST_RECOMPUTED = 45
 _MOST_INLINED = 400
 _DEEPEST = 60  # evaluation recurses
-_MOST_INLINED_PARTS = 4
+MOST_INLINED_PARTS = 4
 _TINY = 1024  # recomputing this many elements is quicker than launching a kernel
 
 _FREE = {*VIEWS, prims.relayout, prims.write, prims.full, prims.iota, prims.cat, prims.pad}
@@ -64,7 +64,7 @@ def choose(lines: Sequence[BoundSymbol], required: set[TensorProxy]) -> set[Tens
         if (
             (x in shared and total > _MOST_RECOMPUTED and line.symbol is not prims.broadcast)
             or (x in repeats and computes and total > MEMORY_COST + 1)
-            or (line.symbol is prims.cat and len(line.inputs) > _MOST_INLINED_PARTS)
+            or (line.symbol is prims.cat and len(line.inputs) > MOST_INLINED_PARTS)
             # A long chain is best cut where it forks, so that neither side redoes the other's work.
             or max(total / _MOST_INLINED, depth / _DEEPEST) > (0.5 if readers[x] > 1 else 1)
         ):

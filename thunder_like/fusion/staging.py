@@ -45,7 +45,7 @@ class Staging:
         self._policy = policy
         lowered = lower_to_prims(region)
         self.stages: list[Stage] = []
-        self._evaluator = Evaluator(lowered.producers)
+        self._evaluator = Evaluator(lowered.producers, policy.has_masks)
         self._buffers = self._evaluator.buffers
         for position, x in enumerate(region.inputs):
             if isinstance(x, TensorProxy):
@@ -102,6 +102,8 @@ class Staging:
         if x not in self._buffers:
             line = self._evaluator.producers[x]
             is_joined = line.symbol in (prims.cat, prims.pad)
+            if self._policy.has_masks and len(line.inputs) <= materialization.MOST_INLINED_PARTS:
+                is_joined = False
             pieces = list(self._pieces_by_part(line)) if is_joined else self._pieces(x)
             self._buffers[x] = self._buffer_for(x, pieces, range(x.ndim))
             self._fill(self._buffers[x], pieces)

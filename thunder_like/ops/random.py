@@ -21,7 +21,7 @@ from thunder_like.ops.recording import unwrap, wrap
 from thunder_like.ops.registry import aten, expansion, gradient, shape_rule
 from thunder_like.ops.terms import Term, as_term, call, formula
 
-_LIMIT = 2**31  # of int32
+MOST_ELEMENTS = _LIMIT = 2**31  # of int32
 UNIFORM_BITS = 24
 _DRAWS = Tag.RANDOM | Tag.MAY_RAISE
 
@@ -62,6 +62,11 @@ def _mask(seed: Term, shape: Shape, strides: Shape, chance: Any) -> Any:
     return uniform(counter, *keys).to(torch.float32) < chance * 2**UNIFORM_BITS
 
 
+def draw_seeds(count: int, device: torch.device) -> Any:
+    """Each is two numbers from the device's generator."""
+    return aten.randint.low(-_LIMIT, _LIMIT, [2 * count], dtype=torch.int32, device=device)
+
+
 @expansion(aten.bernoulli.p)
 def _bernoulli(like: torch.Tensor, chance: float = 0.5, *, generator: Any = None) -> Any:
     """See Note [Masks from a seed]."""
@@ -69,7 +74,7 @@ def _bernoulli(like: torch.Tensor, chance: float = 0.5, *, generator: Any = None
     ordinary = result.device == CPU and is_ordinary(result) and 0 < result.numel < _LIMIT
     if generator is not None or not (ordinary and 0 <= chance <= 1):
         return NotImplemented
-    seed = aten.randint.low(-_LIMIT, _LIMIT, [2], dtype=torch.int32, device=CPU)
+    seed = draw_seeds(1, CPU)
     return wrap(structure.converted(mask(seed, result.shape, result.strides, chance), result.dtype))
 
 

@@ -29,6 +29,7 @@ class Backward:
         self.trace, self.replay = trace, replay
         self.node, self._compilation = node, compilation
         self._variants: dict[tuple[int, ...], list[Trace]] = {}
+        self._functions: dict[tuple[int, ...], Callable[..., Any]] = {}
         self._latest: tuple[int, ...] = ()
 
     @property
@@ -50,8 +51,11 @@ class Backward:
 
     def function(self, absent: tuple[int, ...]) -> Callable[..., Any]:
         self._latest = absent
-        trace = (self._variants.get(absent) or self.stages(absent))[-1]
-        return with_named_regions(trace) if torch_internals.is_profiling() else trace.function
+        if torch_internals.is_profiling():
+            return with_named_regions(self.stages(absent)[-1])
+        if absent not in self._functions:
+            self._functions[absent] = self._compilation.function_of(self.stages(absent)[-1])
+        return self._functions[absent]
 
     def as_traced(self, saved: list[torch.Tensor], numbers: Sequence[Any]) -> list[torch.Tensor]:
         """A hook, or an assignment to `.data`, may have put other memory in a saved tensor."""

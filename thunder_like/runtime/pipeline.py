@@ -18,6 +18,7 @@ from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.verify import is_strict, verify, verify_pair
 from thunder_like.ops import prims
+from thunder_like.runtime.graphs import with_graphs
 from thunder_like.runtime.lock import compiler_lock
 from thunder_like.runtime.logs import log
 from thunder_like.transforms.edges import Edge, flatten, own_memory, peel
@@ -42,6 +43,7 @@ class Compilation:
     stages: list[Trace] = field(default_factory=list)
     seconds: Counter[str] = field(default_factory=Counter)
     fallbacks: list[tuple[str, Location | None]] = field(default_factory=list)
+    without_graphs: dict[tuple[str, Location | None], None] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def timing(self, stage: str) -> Iterator[None]:
@@ -62,6 +64,12 @@ class Compilation:
             claimed = checked(claim(trace, chain, self._note_fallback, self._reclaim))
         log.debug("%s", claimed)
         return claimed
+
+    def function_of(self, claimed: Trace, saved: Any = ()) -> Callable[..., Any]:
+        """`saved` is the part of a forward's output that only its backwards see."""
+        if not self.cuda_graphs:
+            return claimed.function
+        return with_graphs(claimed, self.without_graphs.setdefault, saved)
 
     def _reclaim(self, region: Trace, executors: Sequence[Executor]) -> Trace:
         with compiler_lock.held(), torch_internals.compiler_context(), self.timing("executors"):

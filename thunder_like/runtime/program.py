@@ -47,7 +47,8 @@ class Program:
         with compiler_lock.held(), torch_internals.compiler_context():
             compiled = run_passes(captured, compilation)
         self.forward, edge, core = compiled.forward, compiled.edge, compiled.differentiated
-        self._forward = self.forward.function
+        saved = self.forward.output[1:] if compiled.nodes else ()
+        self._forward = compilation.function_of(self.forward, saved)
         self.backwards: list[Backward] = []
 
         # The slots of a call's values: inputs, owners, and then all that is made afterwards.
@@ -128,7 +129,7 @@ class Program:
     def failed_line(self, error: BaseException) -> BoundSymbol | None:
         """The line of the forward that raised, if it is safe to run the segment again."""
         traceback = error.__traceback__
-        name = self._forward.__code__.co_filename
+        name = self.forward.function.__code__.co_filename
         while traceback is not None and traceback.tb_frame.f_code.co_filename != name:
             traceback = traceback.tb_next
         line = traceback and self.forward.listing.origins.get(traceback.tb_lineno)

@@ -39,16 +39,21 @@ _PRODUCTS = frozenset({aten.mm.default, aten.addmm.default, aten.bmm.default, at
 _COPIES = frozenset({aten.clone.default, prims.relayout})
 
 
-def prefer_channels_last(trace: Trace, is_chosen: Callable[[BoundSymbol], bool]) -> Trace:
+def prefer_channels_last(
+    trace: Trace, is_chosen: Callable[[BoundSymbol], bool], with_weights: bool = False
+) -> Trace:
     """Lay out for the convolutions, and their backwards, that `is_chosen`. Outputs may move too."""
-    chosen = {line for line in trace.lines if is_chosen(line)}
+    chosen = {line: _operands(line, with_weights) for line in trace.lines if is_chosen(line)}
     if not chosen:
         return trace
     mover = _Mover(trace, _wishes(trace, chosen))
     with building(trace.names) as built:
         for line in trace.lines:
             built.follow(line)
-            (mover.place_convolution if line in chosen else mover.place)(line)
+            if line in chosen:
+                mover.place_convolution(line, chosen[line])
+            else:
+                mover.place(line)
     output = substitute(trace.output, mover.moved)
     return trace.derive("Channels-last", live_lines(built.lines, output), output=output)
 
@@ -57,8 +62,10 @@ def _channels_last(x: TensorProxy) -> Order:
     return 0, *range(2, x.ndim), 1
 
 
-def _activations(convolution: BoundSymbol) -> Sequence[TensorProxy]:
-    return convolution.args[: 1 if convolution.symbol is aten.convolution.default else 2]
+def _operands(convolution: BoundSymbol, with_weight: bool) -> Sequence[TensorProxy]:
+    """Those to lay out."""
+    activations = 1 if convolution.symbol is aten.convolution.default else 2
+    return convolution.args[: activations + with_weight]
 
 
 def _is_indifferent(line: BoundSymbol) -> bool:
@@ -69,11 +76,13 @@ def _is_indifferent(line: BoundSymbol) -> bool:
     return is_known and not line.has(Tag.EXACT_LAYOUT | Tag.RANDOM | Tag.WRITES | Tag.EFFECT)
 
 
-def _wishes(trace: Trace, chosen: set[BoundSymbol]) -> dict[TensorProxy, Order]:
+def _wishes(
+    trace: Trace, chosen: dict[BoundSymbol, Sequence[TensorProxy]]
+) -> dict[TensorProxy, Order]:
     wishes: dict[TensorProxy, Order] = {}
     for line in reversed(trace.lines):
         if line in chosen:
-            wishes.update({x: _channels_last(x) for x in _activations(line)})
+            wishes.update({x: _channels_last(x) for x in chosen[line]})
             continue
         result = next((x for x in line.outputs if x in wishes), None)
         if result is None:
@@ -108,15 +117,16 @@ class _Mover:
         self.moved: dict[TensorProxy, TensorProxy] = {}
         self._restored: set[TensorProxy] = set()
 
-    def place_convolution(self, line: BoundSymbol) -> None:
+    def place_convolution(self, line: BoundSymbol, chosen: Sequence[TensorProxy]) -> None:
         operands = {x: self._now(x) for x in line.inputs}
-        for x in _activations(line):
+        for x in chosen:
             if not same(operands[x].strides[1], 1):
                 operands[x] = structure.with_layout(operands[x], channels_last_strides(x.shape))
         first, *others = line.output if isinstance(line.output, tuple) else [line.output]
         layouts = {first: channels_last_strides(first.shape)} if first else {}
         if others and others[0]:
-            layouts[others[0]] = dense_strides(line.args[2])
+            weight = line.args[2]
+            layouts[others[0]] = dense_strides(operands[weight] if weight in chosen else weight)
         self._add(line.substitute(operands), layouts)
 
     def place(self, line: BoundSymbol) -> None:

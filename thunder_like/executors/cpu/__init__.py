@@ -7,12 +7,12 @@ from thunder_like.executors.base import Context, Executor
 from thunder_like.executors.cpu import convolution, products
 from thunder_like.executors.cpu.fuser.fusion import compile_region
 from thunder_like.executors.cpu.fuser.policy import is_translatable
-from thunder_like.executors.cpu.normalization import recompute_norms
 from thunder_like.executors.cpu.sequences import join_sequences
 from thunder_like.executors.cpu.verification import verify_reuse
 from thunder_like.ir import BoundSymbol, Symbol, Trace
 from thunder_like.ir.verify import is_strict
 from thunder_like.ops.lowering import remembering_checker
+from thunder_like.transforms.normalization import recompute_norms
 
 
 class CpuExecutor(Executor):
@@ -26,7 +26,8 @@ class CpuExecutor(Executor):
         return products.before_grad(trace, context)
 
     def after_grad(self, trace: Trace, context: Context) -> Trace:
-        return recompute_norms(products.after_grad(convolution.after_grad(trace, context), context))
+        trace = products.after_grad(convolution.after_grad(trace, context), context)
+        return recompute_norms(trace, "cpu")
 
     def implement(self, line: BoundSymbol) -> Symbol | None:
         return convolution.implement(line) or products.implement(line)

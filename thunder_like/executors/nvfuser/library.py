@@ -6,7 +6,7 @@ import importlib.util
 import warnings
 from typing import Any
 
-from looseversion import LooseVersion
+from torch.torch_version import TorchVersion
 
 _MODULE = "nvfuser_direct"
 _OLDEST = "0.2.34"
@@ -24,7 +24,7 @@ def load() -> Any:
     except (ImportError, OSError) as error:
         raise ImportError(f"the nvfuser executor needs {_MODULE} ({error}). {_ADVICE}") from error
     version = str(module.version()).partition("+")[0]
-    if LooseVersion(version) < LooseVersion(_OLDEST):
+    if TorchVersion(version) < _OLDEST:
         raise ImportError(f"nvFuser {version} is older than {_OLDEST}. {_ADVICE}")
     return module
 

@@ -39,8 +39,12 @@ def _decompose(x: Term, *vectors: Any) -> Any:
     return normalize_channels(x, *vectors)
 
 
-def recompute_norms(joint: Trace) -> Trace:
-    derivatives = {line.args[0]: line for line in joint.lines if line.symbol is _BACKWARD}
+def recompute_norms(joint: Trace, device_type: str) -> Trace:
+    derivatives = {
+        line.args[0]: line
+        for line in joint.lines
+        if line.symbol is _BACKWARD and line.args[0].device.type == device_type
+    }
 
     def recompute(line: BoundSymbol, producers: Producers) -> Any:
         if not line.has(Tag.POINTWISE) or line.outputs[0] not in derivatives:
@@ -65,4 +69,4 @@ def _norm_behind(x: TensorProxy, user: BoundSymbol, producers: Producers) -> Bou
     if line is None or line.symbol not in _FORWARDS or line.output[0] is not x or not line.args[5]:
         return None
     is_exact = line.output[1].dtype == wide_dtype(x.dtype)
-    return line if is_exact and x.device.type == "cpu" and x.can_replace(line.args[0]) else None
+    return line if is_exact and x.can_replace(line.args[0]) else None

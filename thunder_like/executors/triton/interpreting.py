@@ -1,0 +1,92 @@
+"""Runs kernels on CPU tensors in Triton's interpreter, so that they can be tested with no GPU.
+
+The interpreter has no `libdevice`, truncates to bfloat16 and skips assertions. That is mended here,
+for the length of a launch, so the kernels are the very ones that a GPU gets.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.executors.triton import elements, library
+from thunder_like.executors.triton.devices import Device
+from thunder_like.executors.triton.kernels import Kernel, schedule
+from thunder_like.executors.triton.machine import Machine
+from thunder_like.executors.triton.plans import Launch
+
+_lock = threading.Lock()  # the interpreter keeps its state in globals
+
+
+class Interpreter(Device):
+    def __init__(self) -> None:
+        # A program takes milliseconds, and with few processors reductions are split into few.
+        self.machine = Machine(processors=2)
+        self.empty_strided = torch_internals.empty_strided_cpu
+        self.current_stream = lambda: None
+
+    def launcher(self, launch: Launch) -> tuple[Callable[..., None], None]:
+        return functools.partial(self._run, launch.kernel), None
+
+    def _run(
+        self, kernel: Kernel, stream: None, tensors: Sequence[Any], sizes: Any, *floats: float
+    ) -> None:
+        variant, programs, integers = schedule(kernel, sizes, True, self.machine)
+        function = library.function_of(kernel)
+        with _lock, torch_internals.compiler_context(), _mended(function.fn.__globals__):
+            tensors = [x.detach() for x in tensors]
+            function[(programs,)](*tensors, *floats, *integers, **library.constants_of(variant))
+
+
+@contextlib.contextmanager
+def _mended(namespace: dict[str, Any]) -> Iterator[None]:
+    numpy = importlib.import_module("numpy")
+    module: Any = importlib.import_module("triton.runtime.interpreter")
+    builder, language = module.interpreter_builder, module.tl
+    cast, reduce = builder.cast_impl, module.ReduceOps.apply_impl
+
+    def by_torch(function: Any, *operands: Any) -> Any:
+        data = function(*(torch.from_numpy(numpy.array(x.handle.data)) for x in operands))
+        like = max(operands, key=lambda x: x.handle.data.size)
+        kind = language.block_type(like.dtype, [*data.shape]) if like.shape else like.dtype
+        return language.tensor(module.TensorHandle(data.numpy(), like.dtype), kind)
+
+    def rounding(value: Any, kind: Any) -> Any:
+        if language.bfloat16 not in (value.dtype.scalar, kind.scalar):
+            return cast(value, kind)
+        data = torch.from_numpy(numpy.array(value.data))
+        is_narrowing = kind.scalar == language.bfloat16
+        data = (
+            data.bfloat16().view(torch.uint16)
+            if is_narrowing
+            else data.view(torch.bfloat16).float()
+        )
+        return module.TensorHandle(data.numpy(), kind.scalar)
+
+    def at_once(self: Any, tiles: Any) -> Any:
+        """It would call our maximum and minimum element by element."""
+        function = {"maximum": numpy.max, "minimum": numpy.min}.get(self.combine_fn.__name__)
+        return self.min_max(tiles[0], function) if function else reduce(self, tiles)
+
+    def check(condition: Any, message: str, *rest: Any) -> None:
+        if not condition.data.all():
+            raise IndexError(message)
+
+    names = {name: name for name in (*elements.LIBRARY, "pow")} | {"nearbyint": "round"}
+    functions = {own: functools.partial(by_torch, getattr(torch, x)) for own, x in names.items()}
+    namespace["libdevice"] = types.SimpleNamespace(**functions)
+    options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
+    with (
+        numpy.errstate(all="ignore"),
+        mock.patch.multiple(builder, cast_impl=rounding, create_assert=check, options=options),
+        mock.patch.object(module.ReduceOps, "apply_impl", at_once),
+    ):
+        yield
