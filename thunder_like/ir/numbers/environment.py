@@ -78,7 +78,9 @@ class Environment:
         if text in self._interned:
             return self._interned[text]
         value = FUNCTIONS[name](*map(hint, operands))
-        if len(text) > _LONGEST_EXPRESSION or type(value) not in (int, float):
+        # Once sealed it is too late to specialize, and executors add only a level or two.
+        is_too_long = len(text) > _LONGEST_EXPRESSION and not self.sealed
+        if is_too_long or type(value) not in (int, float):
             return FUNCTIONS[name](*map(specialize, operands))
         if known is None and name not in _TOTAL:
             # Evaluating it among the guards turns a domain error or an overflow into a miss.
