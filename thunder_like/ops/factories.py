@@ -21,7 +21,7 @@ from thunder_like.ops.terms import Term, as_term, call, formula
 
 _FRESH = Tag.CHEAP | Tag.EXACT_LAYOUT
 _CHANNELS_LAST_RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
-_GIVEN = object()
+_GIVEN, _UNSET = object(), object()
 
 
 def _formatted_strides(shape: Sequence[Size], memory_format: Any) -> Shape:
@@ -97,19 +97,29 @@ def _factory(symbol: Symbol, make: Any, value: Any = _GIVEN) -> None:
     @decomposition(symbol)
     def decompose(*args: Any, **options: Any) -> Any:
         number = args[-1] if value is _GIVEN else value
-        if not is_ordinary(number):
+        if value is not _UNSET and not is_ordinary(number):
             return NotImplemented
         result = make(*args, **options)
         if not is_ordinary(result):
             return NotImplemented
+        number = unset_value(result.dtype) if value is _UNSET else number
         return prims.full(result.shape, number, result.dtype, result.device)
+
+
+def unset_value(dtype: torch.dtype) -> Any:
+    """What `empty` is filled with. Deterministic mode promises a value that stands out."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return 0
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.nan
+    return True if dtype == torch.bool else torch.iinfo(dtype).max
 
 
 def _ignoring_value(make: Any) -> Any:
     return lambda *args, **options: make(*args[:-1], **options)
 
 
-for _name, _value in (("zeros", 0), ("ones", 1), ("empty", 0)):
+for _name, _value in (("zeros", 0), ("ones", 1), ("empty", _UNSET)):
     _overload = "memory_format" if _name == "empty" else "default"
     _factory(getattr(getattr(aten, _name), _overload), new_tensor, _value)
     _factory(getattr(aten, f"new_{_name}").default, _new_from, _value)

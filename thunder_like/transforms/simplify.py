@@ -14,6 +14,7 @@ from thunder_like.ir.proxies import map_leaves, structure_key, tensors_in
 from thunder_like.ir.strides import view_strides
 from thunder_like.ops import aten, prims, structure, views
 from thunder_like.ops.custom_gradient import with_backward
+from thunder_like.ops.factories import unset_value
 from thunder_like.transforms.rewrite import Producers, Rule, rewrite
 
 _RULES: dict[Symbol, Rule] = {}
@@ -158,8 +159,9 @@ def _write_once(line: BoundSymbol, producers: Producers) -> Any:
 # For operators that read only a tensor's metadata: the value they give, or where to find it.
 _FILLS: dict[Symbol, Callable[..., Any]] = {
     **dict.fromkeys([aten.zeros_like.default, aten.new_zeros.default], lambda *args: 0),
-    **dict.fromkeys([aten.empty_like.default, aten.new_empty.default], lambda *args: 0),
-    **dict.fromkeys([aten.new_empty_strided.default, aten.zero.default], lambda *args: 0),
+    **dict.fromkeys([aten.empty_like.default, aten.new_empty.default], lambda *args: None),
+    aten.new_empty_strided.default: lambda *args: None,
+    aten.zero.default: lambda *args: 0,
     **dict.fromkeys([aten.ones_like.default, aten.new_ones.default], lambda *args: 1),
     **dict.fromkeys([aten.full_like.default, aten.new_full.default], lambda *args: args[-1]),
     aten.fill.Scalar: lambda *args: args[-1],
@@ -172,4 +174,5 @@ def reads_values(line: BoundSymbol) -> bool:
 
 @_rule(*_FILLS)
 def _fill_without_operand(line: BoundSymbol, producers: Producers) -> Any:
-    return structure.filled_like(line.output, _FILLS[line.symbol](*line.args))
+    result, value = line.output, _FILLS[line.symbol](*line.args)
+    return structure.filled_like(result, unset_value(result.dtype) if value is None else value)
