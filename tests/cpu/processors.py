@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from thunder_like.executors.cpu.native import Target, compiler, current_target
+from thunder_like.executors.cpu.native.target import host_target
 
 _X86 = "x86_64-unknown-linux-gnu"
 SSE = Target(_X86, "x86-64-v2", frozenset({"sse4.2"}), 16)
@@ -43,6 +44,20 @@ class _Cramped(Target):
     registers = 16
 
 
+class _Pretender(Target):
+    """Routes are chosen by its features, while its code is this processor's."""
+
+    feature_text = host_target().feature_text
+
+
+def _pretending(present, absent):
+    host = host_target()
+    return replace(_Pretender(*astuple(host)), features=host.features - absent | present)
+
+
+# One that runs everything on our kernels, as AMD's do, and one that prefers the libraries.
+OUR_ROUTES = _pretending({"sse4a"}, {"amx-bf16", "amx-fp16", "bf16"})
+LIBRARY_ROUTES = _pretending({"amx-bf16", "amx-fp16"}, {"sse4a"})
 LOOKALIKES = [
     pytest.param(with_vector_bytes(vector_bytes, kind), id=name)
     for name, kind, vector_bytes in (

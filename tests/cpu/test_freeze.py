@@ -7,6 +7,8 @@ from torch import nn
 
 import thunder_like
 from tests.cpu.convolving import calls, compare, compare_call, forward_text, tensors
+from tests.cpu.processors import LIBRARY_ROUTES, OUR_ROUTES
+from thunder_like.executors.cpu.native import using_target
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +70,7 @@ def test_what_epilogues_leave(name):
     assert "cpu_convolution" in text and "batch_norm_legit" not in text
 
 
+@using_target(OUR_ROUTES)
 def test_half_precision_keeps_eagers_roundings_unless_frozen():
     model, x = Block(FUSED["residual"]).bfloat16(), images().bfloat16()
     model.convolution.weight.random_(-2, 3), x.random_(-2, 3)
@@ -76,6 +79,14 @@ def test_half_precision_keeps_eagers_roundings_unless_frozen():
     actual = frozen(x)
     torch.testing.assert_close(actual, model.float()(x.float()).bfloat16())
     assert "batch_norm_legit" not in forward_text(frozen)
+
+
+@using_target(LIBRARY_ROUTES)
+def test_half_precision_on_a_matrix_unit_keeps_eagers_roundings_even_if_frozen():
+    """The library rounds the convolution's result, so there is no epilogue to skip that."""
+    model, x = Block(FUSED["residual"]).bfloat16(), images().bfloat16()
+    model.convolution.weight.random_(-2, 3), x.random_(-2, 3)
+    assert calls(forward_text(compare(model, x, close={}, freeze=True)), "aten.convolution")
 
 
 @pytest.mark.parametrize("freeze", [False, True])

@@ -8,7 +8,7 @@ from thunder_like.executors.cpu.convolution import symbols
 from thunder_like.executors.cpu.convolution.noise import showing_noise
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
 from thunder_like.executors.cpu.native import current_target
-from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit
+from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace
 from thunder_like.ir.numbers import hint
 from thunder_like.ir.proxies import tensors_in
@@ -56,7 +56,8 @@ def _suits_our_kernels(line: BoundSymbol) -> bool:
     x, weight, *_, groups = _operands(line)
     if has_narrow_groups(weight, groups):
         return all(taps <= MOST_TAPS for taps in weight.shape[2:])
-    return not has_matrix_unit(current_target(), x.dtype)
+    target = current_target()
+    return not (has_matrix_unit(target, x.dtype) or may_narrow(target, x.dtype, "conv"))
 
 
 def prefers_channels_last(line: BoundSymbol) -> bool:

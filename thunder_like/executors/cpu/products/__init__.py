@@ -10,6 +10,7 @@ from thunder_like.executors.cpu.products.attention.planning import (
 from thunder_like.executors.cpu.products.layouts import planned
 from thunder_like.executors.cpu.products.planning import plan_product
 from thunder_like.executors.cpu.products.prepacking import prepack
+from thunder_like.executors.cpu.toolkit.tiles import may_narrow
 from thunder_like.ir import BoundSymbol, Symbol, Tag, Trace
 from thunder_like.ops import attention
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
@@ -31,6 +32,8 @@ def implement(line: BoundSymbol) -> Symbol | None:
         return None
     first = line.inputs[0]
     if first.device.type != "cpu" or first.dtype not in SUMMED_AS_FLOAT32:
+        return None
+    if may_narrow(current_target(), first.dtype, "matmul"):
         return None
     function = planned(plan_product, (current_target(), first.dtype), line.inputs)
     name = line.symbol.name.replace("aten.", "cpu_")

@@ -11,6 +11,7 @@ import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix, along_row
+from thunder_like.executors.cpu.toolkit.tiles import SUM_DEPTH
 
 MOST_ROWS = 4
 _BYTES_AHEAD = 512
@@ -49,9 +50,10 @@ def _dots(
     kernel: Kernel, left: Matrix, rows: int, columns: list[Matrix], depth: Value
 ) -> dict[tuple[int, int], Value]:
     places = [(row, n) for row in range(rows) for n in range(len(columns))]
+    totals = [kernel.variable(kernel.constant(0, "double")) for _ in places]
 
-    def add_up(start: Value | int, stop: Value, lanes: int, initial: list[Value]) -> list[Value]:
-        sums = [kernel.variable(value) for value in initial]
+    def add_up(start: Value, stop: Value, lanes: int) -> None:
+        sums = [kernel.variable(kernel.constant(0, "float", lanes)) for _ in places]
         with kernel.loop(start, stop, lanes) as step:
             for column in columns if lanes > 1 else ():
                 kernel.prefetch(column.at(step + _BYTES_AHEAD // column.dtype.itemsize, 0))
@@ -59,12 +61,18 @@ def _dots(
             rights = [column.load(step, 0, lanes) for column in columns]
             for (row, n), total in zip(places, sums, strict=True):
                 total.set(kernel.fma(lefts[row], rights[n], total.get()))
-        return [total.get() for total in sums]
+        for total, part in zip(totals, sums, strict=True):
+            wide = kernel.cast("fpext", kernel.reduce(part.get(), operator.add), "double")
+            total.set(total.get() + wide)
 
     lanes = kernel.target.lanes(4) * (2 if rows == 1 else 1)
-    vectors = add_up(0, depth & -lanes, lanes, [kernel.constant(0, "float", lanes)] * len(places))
-    scalars = add_up(depth & -lanes, depth, 1, [kernel.reduce(v, operator.add) for v in vectors])
-    return dict(zip(places, scalars, strict=True))
+    whole = depth & -lanes
+    with kernel.loop(0, whole, SUM_DEPTH * lanes) as start:
+        add_up(start, kernel.minimum(start + SUM_DEPTH * lanes, whole), lanes)
+    with kernel.when(whole < depth):
+        add_up(whole, depth, 1)
+    results = [kernel.cast("fptrunc", total.get(), "float") for total in totals]
+    return dict(zip(places, results, strict=True))
 
 
 @functools.cache

@@ -35,6 +35,7 @@ _STREAMS = 8  # how many rows of a large unpacked `right` are read side by side
 _STREAM_WORDS = 4096
 _SMALL_SIDE = 128
 _SHORT_SUM = 16
+_LONG_DOT = 1 << 16
 
 
 class Strides(NamedTuple):
@@ -83,7 +84,9 @@ def plan_product(threads: Threads, target: Target, dtype: torch.dtype, *layouts:
     shape = left.shape[:-1] + right.shape[max(len(left.shape) - 1, 1) :]
     result = Layout(shape, contiguous_strides(shape))
     problem = _problem(threads, result, *layouts)
-    if not _suits_our_kernels(problem, dtype, target):
+    # Our kernels share out results, so a single one would be left to one thread.
+    is_long_dot = not shape and dtype == torch.float32 and problem.depth >= _LONG_DOT
+    if is_long_dot or not _suits_our_kernels(problem, dtype, target):
         return _plan_library(result, dtype, len(layouts) - 2)
     with using_target(target):
         for way in (problem, problem.transposed):

@@ -186,6 +186,16 @@ def has_matrix_unit(target: Target, dtype: torch.dtype) -> bool:
     return is_apple_silicon or not target.features.isdisjoint(features.get(dtype, ()))
 
 
+def may_narrow(target: Target, dtype: torch.dtype, operation: str) -> bool:
+    """Whether the user lets the libraries round float32 operands, and the processor gains by it.
+
+    `operation` is "matmul", which `torch.set_float32_matmul_precision` governs, or "conv".
+    """
+    features = {"bf16": ("avx512bf16", "amx-bf16", "bf16"), "tf32": ("amx-fp16",)}
+    precision = getattr(torch.backends.mkldnn, operation).fp32_precision
+    return dtype == torch.float32 and not target.features.isdisjoint(features.get(precision, ()))
+
+
 def paired(low: Value, high: Value) -> Value:
     """Two vectors of bfloat16 bits as one of words: see Note [Words]."""
     kernel = low.function

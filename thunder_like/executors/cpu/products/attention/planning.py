@@ -23,7 +23,7 @@ from thunder_like.executors.cpu.products.attention.writer import Sizes, Variant
 from thunder_like.executors.cpu.products.layouts import Layout, planned
 from thunder_like.executors.cpu.toolkit.division import parts
 from thunder_like.executors.cpu.toolkit.resources import Threads, adapted, launching
-from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, multiplies_pairs
+from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow, multiplies_pairs
 from thunder_like.ir import BoundSymbol, Shape, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.ir.strides import dimension_order, strides_in_order
@@ -61,7 +61,8 @@ def _suits_our_kernels(query: Shape, key: Shape, like: TensorProxy) -> bool:
 
 def _prefers_library(dtype: torch.dtype, target: Target) -> bool:
     """Our kernels widen everything to float32."""
-    return has_matrix_unit(target, dtype) or (dtype == torch.bfloat16 and multiplies_pairs(target))
+    has_pairs = dtype == torch.bfloat16 and multiplies_pairs(target)
+    return has_pairs or has_matrix_unit(target, dtype) or may_narrow(target, dtype, "matmul")
 
 
 def implement_flash(line: BoundSymbol) -> Symbol | None:
