@@ -137,6 +137,34 @@ def storage_words() -> StorageWords | None:
     return None
 
 
+class TensorWords(NamedTuple):
+    """The way from a tensor object to its number of elements, and to its storage's bytes."""
+
+    implementation: int  # in the object: its `c10::TensorImpl`
+    elements: int  # in that
+    storage: int  # likewise
+    storage_size: int
+
+
+def tensor_words() -> TensorWords | None:
+    """None if a probe is not as expected."""
+    probe, in_storage = empty_strided_cpu((7, 11, 13), (143, 13, 1), torch.uint8), storage_words()
+    outer = [*(ctypes.c_int64 * (TensorBase.__basicsize__ // 8)).from_address(id(probe))]
+    inner = [*(ctypes.c_int64 * 22).from_address(probe._cdata)]
+    wanted = [(outer, probe._cdata), (inner, probe.numel()), (inner, storage_address(probe))]
+    if in_storage is None or any(words.count(word) != 1 for words, word in wanted):
+        return None
+    return TensorWords._make([*(words.index(word) for words, word in wanted), in_storage.size])
+
+
+def is_profiling_memory() -> bool:
+    """Where torch cannot be asked, any profile is taken to be one of memory."""
+    if not is_profiling():
+        return False
+    ask = getattr(native_library(), "_ZN3c1022memoryProfilingEnabledEv", None)
+    return ask is None or bool(ask() & 1)
+
+
 def convolution_memory_format(x: torch.Tensor, weight: torch.Tensor, *settings: Any) -> Any:
     """The memory format of a convolution's results. `settings` follow the bias in its schema."""
     backend = torch._C._select_conv_backend(x, weight, None, *settings)

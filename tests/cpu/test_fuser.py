@@ -2,6 +2,7 @@
 
 import math
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -408,7 +409,7 @@ def test_code_for_other_processors_compiles_to_their_vectors(name, register, mon
 
     def assemble(code, target):
         listings.append(assembly(code, target))
-        return 0
+        return SimpleNamespace(address=0)
 
     monkeypatch.setattr(fusion, "load_kernel", assemble)
     with using_target(getattr(processors, name)):

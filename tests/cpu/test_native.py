@@ -1,12 +1,15 @@
 """The launcher, the disk cache and the memory pool, when things go wrong too."""
 
 import errno
+import gc
 import itertools
 import os
 import random
+import re
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +19,6 @@ from thunder_like.executors.cpu import native
 from thunder_like.executors.cpu.native import Kernel, cache, compile_kernel, compiler, pool
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and fork")
-_LINK_NUMBERS = itertools.count(1)
 
 
 def adding_kernel(offset):
@@ -74,6 +76,49 @@ def test_threads_can_launch_and_allocate_at_once():
     assert sums == {number: {number} for number in range(4)}
 
 
+def test_an_interrupted_link_can_be_done_again(monkeypatch):
+    def interrupted(*arguments, link=compiler._link):
+        linked.append(link(*arguments))
+        raise KeyboardInterrupt
+
+    check_kernel(0)
+    linked = []
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(compiler, "_link", interrupted)
+        check_kernel(12345)
+    check_kernel(12345)
+
+
+def test_a_launcher_keeps_its_code_loaded():
+    launch, values = compile_kernel(adding_kernel(54321)), torch.zeros(1, dtype=torch.float64)
+    check_kernel(54321)
+    gc.collect()
+    launch(1, values, 0, 0.0)
+    assert values.item() == 54321
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's dynamic linker")
+def test_a_preloaded_openmp_is_the_one_that_runs_kernels(tmp_path):
+    """A renamed copy of GNU's stands for Intel's, which has the same entry points."""
+    maps = Path("/proc/self/maps").read_text()
+    if not (found := re.search(r"/\S*/libgomp\S*", maps)):
+        pytest.skip("this torch does not use GNU's OpenMP")
+    other = tmp_path / "libother.so"
+    other.write_bytes(re.sub(rb"libgomp(?=[-.]\S)", b"libgomq", Path(found[0]).read_bytes()))
+    run_python(
+        """if True:
+        import ctypes, os, torch
+        from tests.cpu.test_native import check_kernel
+        torch.set_num_threads(3)
+        torch.ones(1 << 20).sin()
+        threads = len(os.listdir("/proc/self/task"))
+        check_kernel(0)
+        assert len(os.listdir("/proc/self/task")) == threads
+        """,
+        LD_PRELOAD=str(other),
+    )
+
+
 # The disk cache
 
 
@@ -86,15 +131,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """Counts LLVM's jobs. Each load acts like that of a new process."""
-    jobs, compile_object, link = [], compiler.compile_object, compiler._link
-
-    class Forgetful(dict):
-        def __contains__(self, key):
-            return False
-
-    monkeypatch.setattr(compiler, "_loaded", Forgetful())
-    monkeypatch.setattr(compiler, "_link", lambda key, *a: link(f"{key}{next(_LINK_NUMBERS)}", *a))
+    """Counts LLVM's jobs. No kernel stays loaded, so each load acts like that of a new process."""
+    jobs, compile_object = [], compiler.compile_object
     monkeypatch.setattr(compiler, "compile_object", lambda *a: jobs.append(a) or compile_object(*a))
     return jobs
 
@@ -232,7 +270,9 @@ def test_a_pooled_tensor_is_an_ordinary_one(tmp_path):
 def small_arena(monkeypatch):
     arena = pool._Arena(64 << 20, torch_internals.storage_words())
     monkeypatch.setattr(pool, "_arena", lambda: arena)
-    return range(arena._base, arena._base + (64 << 20))
+    native.empty((1 << 18,), torch.uint8)
+    (base,) = arena._ranges
+    return range(base, base + (64 << 20))
 
 
 @posix_only
@@ -255,6 +295,40 @@ def test_what_does_not_fit_comes_from_torch(small_arena):
     assert second.data_ptr() not in small_arena
 
 
+@posix_only
+def test_addresses_are_reserved_as_they_are_needed(monkeypatch):
+    monkeypatch.setattr(pool, "_SMALLEST_RANGE", 8 << 20)
+    arena = pool._Arena(1 << 30, torch_internals.storage_words())
+    monkeypatch.setattr(pool, "_arena", lambda: arena)
+    live = [native.empty((3 << 20,), torch.uint8).fill_(n) for n in range(12)]
+    assert [len(memory) >> 20 for memory in arena._ranges.values()] == [8, 8, 16, 32]
+    del live[::2]
+    for _ in range(2):
+        arena.review()
+    assert [x.unique().item() for x in live] == [*range(1, 12, 2)]
+
+
+@posix_only
+def test_reviews_spare_what_was_used_between_them(small_arena):
+    arena = pool._arena()
+    native.empty((8 << 20,), torch.uint8).fill_(1)
+    arena.review()
+    native.empty((4 << 20,), torch.uint8)
+    arena.review()
+    values = native.empty((8 << 20,), torch.uint8)
+    assert (values[: 4 << 20] == 1).all() and not values[5 << 20 :].any()
+
+
+@posix_only
+def test_reviews_go_on_without_calls(monkeypatch):
+    arena, reviewed = pool._Arena(64 << 20, torch_internals.storage_words()), threading.Event()
+    monkeypatch.setattr(pool, "_arena", lambda: arena)
+    monkeypatch.setattr(pool, "_IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(arena, "review", reviewed.set)
+    native.empty((1 << 18,), torch.uint8)
+    assert reviewed.wait(60)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident pages")
 @pytest.mark.parametrize("is_asked", [True, False], ids=["asked", "idle"])
 def test_only_free_memory_goes_back_to_the_system(is_asked):
@@ -268,7 +342,7 @@ def test_only_free_memory_goes_back_to_the_system(is_asked):
     if is_asked:
         native.release_memory()
     for _ in range(0 if is_asked else 2):  # the first period saw it used
-        pool._arena().next_review = 0
-        native.empty((1 << 18,), torch.uint8)
+        with pool._lock:
+            pool._arena().review()
     assert resident_bytes() < before - (48 << 20)
     assert (kept == 7).all()

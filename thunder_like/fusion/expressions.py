@@ -41,7 +41,7 @@ class Buffer:
     shape: Shape
     strides: Shape
     is_temporary: bool = False
-    is_scratch: bool = False  # on the stack of the thread that uses it
+    is_scratch: bool = False  # private to the thread that uses it
 
     @property
     def elements_hint(self) -> int:

@@ -10,6 +10,7 @@ from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, Symbol, Tag, Trace
 from thunder_like.ir.printing import with_strides
 from thunder_like.ir.proxies import tensors_in
+from thunder_like.ir.strides import last_offset
 from thunder_like.ir.trace import evaluator
 from thunder_like.runtime.lock import compiler_lock
 from thunder_like.runtime.pipeline import Compilation, checked
@@ -64,6 +65,9 @@ class Backward:
         for x, like, (shape, _) in zip(saved, proxies, layouts, strict=True):
             if (x.shape, x.dtype, x.device) != (shape, like.dtype, like.device):
                 raise RuntimeError("a saved tensor's shape, dtype or device has changed")
+            reach = x.storage_offset() + last_offset(shape, x.stride()) + 1
+            if x.numel() and x.untyped_storage().nbytes() < reach * x.itemsize:
+                raise RuntimeError("a saved tensor's storage has been freed or has shrunk")
         return [with_strides(x, strides) for x, (_, strides) in zip(saved, layouts, strict=True)]
 
     @functools.cached_property

@@ -185,7 +185,7 @@ class _Builder:
         self.results = (scratch + self.windows.table_words).pointing_to("i64")
         self.staged = scratch + self.windows.table_words * 2
         self.partial = self.staged + self.plan.staged_words
-        self.finished = kernel.stack("float", tile.rows * tile.columns)
+        self.finished = kernel.local("float", tile.rows * tile.columns)
 
     def build(self) -> Kernel:
         kernel, plan = self.kernel, self.plan

@@ -52,7 +52,7 @@ class Writer:
         self._has_residual = residual.pointer.differs(0)
         # One vector that adds nothing stands in for all of an absent residual.
         nothing = replace(
-            residual, pointer=kernel.stack(residual.pointer.pointee, kernel.target.lanes(4))
+            residual, pointer=kernel.local(residual.pointer.pointee, kernel.target.lanes(4))
         )
         nothing.store(0, 0, kernel.constant(-0.0, "float", kernel.target.lanes(4)))
         chosen = kernel.select(self._has_residual, residual.pointer, nothing.pointer)

@@ -110,7 +110,7 @@ class _Walker:
         self.zeros = kernel.cast("inttoptr", self.walk.zeros, "ptr")
         self._columns = [column for column, _ in pattern.uses]
         self._columns += self._columns[-1:] * (-len(self._columns) % 4)
-        self._pointers = kernel.stack("i64", MOST_TAPS * len(self._columns))
+        self._pointers = kernel.local("i64", MOST_TAPS * len(self._columns))
 
     @contextmanager
     def tasks(self) -> Iterator[tuple[Value, Value, Value]]:

@@ -78,8 +78,8 @@ class _Builder:
         self.pixels, self.plan = declare(kernel, Pixels), declare(kernel, _Plan)
         self.factors = scratch + kernel.thread * self.plan.thread_words
         self.partial = self.factors + self.plan.window * DEPTH
-        self.masks = kernel.stack("i64", _WINDOW_PIXELS)
-        self.table = kernel.stack("i64", 2 * _WINDOW_PIXELS * len(Pixel._fields))
+        self.masks = kernel.local("i64", _WINDOW_PIXELS)
+        self.table = kernel.local("i64", 2 * _WINDOW_PIXELS * len(Pixel._fields))
 
     def build(self) -> Kernel:
         kernel, plan, total = self.kernel, self.plan, self.pixels.total

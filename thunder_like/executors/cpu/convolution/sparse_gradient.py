@@ -89,12 +89,12 @@ class _Builder:
         )
         self.sums = kernel.pointer("float")
         self.pixels, self.plan = declare(kernel, Pixels), declare(kernel, _Plan)
-        self.table = kernel.stack("i64", 2 * DEPTH * len(Pixel._fields))
-        self.factors = kernel.stack(
+        self.table = kernel.local("i64", 2 * DEPTH * len(Pixel._fields))
+        self.factors = kernel.local(
             "float", _BLOCK_ROWS * DEPTH
         )  # [channel // 16][pixel][channel % 16]
-        self.masks = kernel.stack("i32", 2 * _BLOCK_ROWS)  # the low halves, then the high ones
-        self.panel = kernel.stack("float", DEPTH * tile.columns)
+        self.masks = kernel.local("i32", 2 * _BLOCK_ROWS)  # the low halves, then the high ones
+        self.panel = kernel.local("float", DEPTH * tile.columns)
         self.probe = kernel.variable(kernel.constant(0, "i32", tile.lanes))
 
     def build(self) -> Kernel:

@@ -138,7 +138,7 @@ def _write_row(
     overlap = kernel.maximum((row & -lanes) + lanes - taps.results, 0)
     probe, square = (
         kernel.variable(kernel.constant(0, "float", lanes)),
-        kernel.stack("float", 9 * lanes),
+        kernel.local("float", 9 * lanes),
     )
     width = kernel.minimum(tile.columns, taps.summed - panel * tile.columns)
     with kernel.loop(0, kernel.select((row & lanes - 1) < overlap, 0, width), lanes) as at:

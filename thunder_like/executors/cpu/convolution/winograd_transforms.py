@@ -95,7 +95,7 @@ def on_both_axes(
     `read(column, row)` gives one. `write(row, values)` takes the rows, from the last to the first.
     """
     lanes = kernel.target.lanes(4)
-    halfway = kernel.stack("float", PLANES * lanes)
+    halfway = kernel.local("float", PLANES * lanes)
     with kernel.loop(0, size) as column:
         values = transform([read(column, row) for row in range(size)])
         for n, value in enumerate(values):
@@ -167,7 +167,7 @@ class Planes(NamedTuple):
     ) -> None:
         """Transform a patch of inputs, or of results' gradients if `size` is 4."""
         image, top, left = corner
-        lanes, pixels = kernel.target.lanes(4), kernel.stack("ptr", size * size)
+        lanes, pixels = kernel.target.lanes(4), kernel.local("ptr", size * size)
         zeros = kernel.cast("inttoptr", self.zeros, "ptr")
         with kernel.loop(0, size) as column:
             across = left + self.left + column

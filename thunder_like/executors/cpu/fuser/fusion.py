@@ -14,6 +14,7 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.executors.cpu.fuser.plans import Launch, Plan, plan_region
 from thunder_like.executors.cpu.native import cache, current_target, pool
+from thunder_like.executors.cpu.native.compiler import Code
 from thunder_like.executors.cpu.native.launch import launcher, load_kernel
 from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
 from thunder_like.ir import TensorProxy, Trace
@@ -45,19 +46,19 @@ _SOURCES = _hash_sources()
 def compile_region(region: Trace) -> Callable[..., Any]:
     """The function has the attributes `loop_ir` and `code`, the second in LLVM IR."""
     plan = _stored_plan(region) if _is_storable(region) else plan_region(region)
-    addresses = [load_kernel(launch.code, current_target()) for launch in plan.launches]
+    kernels = [load_kernel(launch.code, current_target()) for launch in plan.launches]
     names: dict[str, Any] = dict(_HELPERS)
-    for position, (launch, address) in enumerate(zip(plan.launches, addresses, strict=True)):
-        names[f"kernel{position}"] = launcher(address, launch.grain)
-        names[f"threaded_kernel{position}"] = launcher(address)
+    for position, (launch, kernel) in enumerate(zip(plan.launches, kernels, strict=True)):
+        names[f"kernel{position}"] = launcher(kernel, launch.grain)
+        names[f"threaded_kernel{position}"] = launcher(kernel)
     namespace = {name + plan.suffix: value for name, value in names.items()}
     listing = Listing("cpu_fusion", plan.source, {**namespace, "math": math, "torch": torch})
     function: Any = listing.function
-    kernels = [n.loops.replace("kernel", f"kernel{i}", 1) for i, n in enumerate(plan.launches)]
-    function.loop_ir = "\n\n".join([plan.source, *kernels])
+    loops = [n.loops.replace("kernel", f"kernel{i}", 1) for i, n in enumerate(plan.launches)]
+    function.loop_ir = "\n\n".join([plan.source, *loops])
     function.code = "\n\n".join(dict.fromkeys(launch.code for launch in plan.launches))
     function.reused = plan.reused
-    function.recipe = functools.partial(_recipe, plan, addresses)
+    function.recipe = functools.partial(_recipe, plan, kernels)
     return function
 
 
@@ -71,7 +72,8 @@ def _is_storable(region: Trace) -> bool:
 def _stored_plan(region: Trace) -> Plan:
     target = current_target()
     machine = target.triple, target.cpu, target.feature_text, target.vector_bytes
-    settings = torch.get_num_threads(), torch.get_default_dtype(), torch.__version__, sys.version
+    modes = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+    settings = torch.get_num_threads(), modes, torch.__version__, sys.version
     key = cache.key_for(_SOURCES, repr((machine, settings, region_key(region))))
     if stored := cache.read(key):
         *fields, launches = marshal.loads(stored)
@@ -81,13 +83,13 @@ def _stored_plan(region: Trace) -> Plan:
     return plan
 
 
-def _recipe(plan: Plan, addresses: list[int], *tensors: Any) -> Recipe:
+def _recipe(plan: Plan, kernels: list[Code], *tensors: Any) -> Recipe:
     """See Note [Recipes]."""
     values: dict[Any, Any] = dict(zip(plan.inputs, tensors, strict=True))
     for name, (shape, strides, dtype) in plan.layouts.items():
         values[name] = Fresh(shape, strides, getattr(torch, dtype))
     calls = [
-        (launcher(address, n.grain_in_sequence), *(values.get(x, x) for x in n.arguments))
-        for address, n in zip(addresses, plan.launches, strict=True)
+        (launcher(kernel, n.grain_in_sequence), *(values.get(x, x) for x in n.arguments))
+        for kernel, n in zip(kernels, plan.launches, strict=True)
     ]
     return Recipe(calls, [values[name] for name in plan.outputs])

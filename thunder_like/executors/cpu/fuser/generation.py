@@ -301,7 +301,7 @@ class _Generator:
         if not buffer.is_scratch:
             return self.given[self.arguments.buffer(buffer)]
         if buffer not in self.scratch:
-            self.scratch[buffer] = self.function.stack(IN_MEMORY[buffer.dtype], SCRATCH_ELEMENTS)
+            self.scratch[buffer] = self.function.local(IN_MEMORY[buffer.dtype], SCRATCH_ELEMENTS)
         return self.scratch[buffer]
 
     def lane_step(self, index: Index) -> Value:

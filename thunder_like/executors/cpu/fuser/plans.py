@@ -27,6 +27,7 @@ _OWN_NAME = re.compile(
     r"(in|out|t|kernel|threaded_kernel)\d+|empty_strided|pooled|reinterpret|increment_versions"
 )
 
+_MOST_CODES = 2048
 _codes: dict[tuple[str, Target], str] = {}
 
 
@@ -107,6 +108,8 @@ class _Planner:
         nest = arrange(stage, target)
         loops, arguments = print_loops(nest.body)
         if (loops, target) not in _codes:
+            if len(_codes) == _MOST_CODES:
+                _codes.clear()
             _codes[loops, target] = str(generate(nest.body, arguments))
         for buffer in stage.stored:
             self.allocate(buffer)

@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from thunder_like.executors.cpu.native import cache
@@ -18,26 +20,45 @@ if hasattr(os, "register_at_fork"):
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
 
-_loaded: dict[str, list[int]] = {}
+
+class Code:
+    """A function in machine code, which stays loaded while this object lives."""
+
+    def __init__(self, library: Any, name: str) -> None:
+        self.address: int = library[name]
+        self._library = library  # `keep_forever` must hold it too, when the finalizers are gone
+        weakref.finalize(self, _unload, library).atexit = False
 
 
-def load(
-    code: str, names: Sequence[str], target: Target, imports: Mapping[str, int] | None = None
-) -> list[int]:
-    """The addresses of `names` in a module, which stays loaded for good.
+_loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
+_unused: list[Any] = []
+# The linker never takes a name twice, not even that of a library whose loading was interrupted.
+_library_numbers = itertools.count()
 
-    It may call the C library and `imports`.
-    """
+
+def load(text: str, name: str, target: Target, imports: Mapping[str, int] | None = None) -> Code:
+    """The function `name` of a module, which may call the C library and `imports`."""
     llvm = _llvm()
-    key = cache.key_for(code, str(llvm.llvm_version_info), *_description(target))
+    key = cache.key_for(text, str(llvm.llvm_version_info), *_description(target))
     with _lock:
-        if key not in _loaded:
+        if (code := _loaded.get(key)) is None:
             image = cache.read(key)
             if image is None:
-                image = compile_object(code, target)
+                image = compile_object(text, target)
                 cache.write(key, image)
-            _loaded[key] = _link(key, image, names, imports or {})
-        return _loaded[key]
+            code = _loaded[key] = Code(_link(image, name, imports or {}), name)
+        return code
+
+
+def _unload(library: Any) -> None:
+    """The collector may call this anywhere, so it must not wait. The next call catches up."""
+    _unused.append(library)
+    if _lock.acquire(blocking=False):
+        try:
+            while _unused:
+                _unused.pop().close()
+        finally:
+            _lock.release()
 
 
 def compile_object(code: str, target: Target) -> bytes:
@@ -67,15 +88,11 @@ def _optimized(code: str, target: Target) -> Any:
     return module
 
 
-def _link(key: str, image: bytes, names: Sequence[str], imports: Mapping[str, int]) -> list[int]:
+def _link(image: bytes, name: str, imports: Mapping[str, int]) -> Any:
     builder = _llvm().JITLibraryBuilder().add_object_img(image).add_current_process()
-    for name, address in imports.items():
-        builder.import_symbol(name, address)
-    for name in names:
-        builder.export_symbol(name)
-    library = builder.link(_linker(), key)
-    keep_forever(library)
-    return [library[name] for name in names]
+    for imported, address in imports.items():
+        builder.import_symbol(imported, address)
+    return builder.export_symbol(name).link(_linker(), f"library{next(_library_numbers)}")
 
 
 @functools.cache

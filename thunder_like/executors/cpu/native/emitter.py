@@ -17,6 +17,7 @@ BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "ptr": 64}
 BITS |= {"half": 16, "float": 32, "double": 64}
 FLOATS = ("half", "float", "double")
 
+_LARGEST_ON_STACK = 4 << 10  # bytes. All of a thread's stack may be as small as 32 KB.
 _IDENTITIES = {"add": "0", "sub": "0", "mul": "1", "sdiv": "1", "shl": "0", "or": "0"}
 _FLOAT_PREDICATES = {"slt": "olt", "sle": "ole", "sgt": "ogt", "sge": "oge", "eq": "oeq"}
 
@@ -99,7 +100,7 @@ class Variable:
     """A value that loops and branches may change. It ends up in a register."""
 
     def __init__(self, function: Function, initial: Value) -> None:
-        self._like, self._slot = initial, function.stack(initial.type)
+        self._like, self._slot = initial, function.local(initial.type)
         self.set(initial)
 
     def get(self) -> Value:
@@ -125,6 +126,7 @@ class Function:
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._count = 0
+        self._heap_bytes = 0
 
     # Instructions
 
@@ -331,11 +333,16 @@ class Function:
         settings = [self.constant(n, "i32") for n in (int(write), 4 - level, 1)]
         self.call("llvm.prefetch.p0", "void", pointer, *settings)
 
-    def stack(self, element: str, count: int = 1) -> Value:
-        """Memory that lasts for the call. Threads have small stacks: stay under 256 KB."""
-        self._count += 1
-        self._entry.append(f"%v{self._count} = alloca {element}, i64 {count}, align 64")
-        return Value(self, "ptr", 1, f"%v{self._count}", element)
+    def local(self, element: str, count: int = 1) -> Value:
+        """Memory that lasts for the call. If it is large and cannot be had, the call returns 1."""
+        size = count * BITS[element] // 8 if count > 1 else 0
+        with self.at_entry():
+            if size <= _LARGEST_ON_STACK:
+                return self.instruction(
+                    f"alloca {element}, i64 {count}, align 64", "ptr", 1, element
+                )
+            start, self._heap_bytes = self._heap_bytes, self._heap_bytes + (size + 63 & -64)
+            return (Value(self, "ptr", 1, "%heap") + start).pointing_to(element)
 
     def variable(self, initial: Value | int) -> Variable:
         return Variable(self, self.index(initial))
@@ -403,17 +410,40 @@ class Function:
     def definition(self) -> str:
         header = f"define {self.result} @{self.name}({', '.join(map(str, self.parameters))})"
         end = "ret void" if self.result == "void" else f"ret {self.result} zeroinitializer"
-        return "\n".join([f"{header} nounwind {{", *self._entry, *self._lines, end, "}"])
+        body = [*self._entry, *self._lines, end]
+        if self._heap_bytes:
+            body = self._with_heap(body)
+        return "\n".join([f"{header} nounwind {{", *body, "}"])
+
+    def _with_heap(self, body: list[str]) -> list[str]:
+        self.declarations["malloc"] = "declare noalias ptr @malloc(i64)"
+        self.declarations["free"] = "declare void @free(ptr)"
+        taking = [
+            f"%block = call ptr @malloc(i64 {self._heap_bytes + 63})",
+            "%address = ptrtoint ptr %block to i64",
+            "%negated = sub i64 0, %address",
+            "%padding = and i64 %negated, 63",
+            "%heap = getelementptr i8, ptr %block, i64 %padding",
+        ]
+        checking = [
+            "%is_missing = icmp eq ptr %block, null",
+            "br i1 %is_missing, label %missing, label %start",
+            f"missing:\nret {self.result} 1\nstart:",
+        ]
+        count, freeing = len(self._entry), "call void @free(ptr %block)\n"
+        rest = [freeing + line if line.startswith("ret ") else line for line in body[count:]]
+        return [*taking, *body[:count], *checking, *rest]
 
     def __str__(self) -> str:
         return module_text(self)
 
 
 def module_text(*functions: Function) -> str:
+    definitions = [function.definition for function in functions]
     declarations = {name: text for each in functions for name, text in each.declarations.items()}
     for function in functions:
         declarations.pop(function.name, None)
-    return "\n".join([*(function.definition for function in functions), *declarations.values()])
+    return "\n".join([*definitions, *declarations.values()])
 
 
 def _suffix(value: Value) -> str:

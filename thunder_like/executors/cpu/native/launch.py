@@ -9,6 +9,7 @@ import functools
 import os
 import re
 import struct
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -75,23 +76,34 @@ def compile_kernel(kernel: Kernel, grain: int = 1, dynamic: bool = False) -> Cal
     return launcher(load_kernel(str(kernel), kernel.target), grain, dynamic)
 
 
-def load_kernel(code: str, target: Target) -> int:
-    """The address of the machine code for a kernel's text."""
+def load_kernel(code: str, target: Target) -> compiler.Code:
     imports = {name: torch_symbol(name) for name in re.findall(r"@(Sleef\w+)", code)}
-    return compiler.load(code, ["kernel"], target, imports)[0]
+    return compiler.load(code, "kernel", target, imports)
 
 
-def launcher(address: int, grain: int = 1, dynamic: bool = False) -> Callable[..., None]:
+class _Settings(bytes):
+    """The `__self__` of a launcher, which keeps its kernel loaded."""
+
+    code: compiler.Code
+
+
+def launcher(code: compiler.Code, grain: int = 1, dynamic: bool = False) -> Callable[..., None]:
     """`compile_kernel`, for a kernel that is loaded."""
-    settings = struct.pack("3q", address, grain, dynamic)
+    settings = _Settings(struct.pack("3q", code.address, grain, dynamic))
+    settings.code = code
     launch: Callable[..., None] = _new_builtin(ctypes.addressof(_launcher()), settings, None)
     return launch
 
 
 @functools.cache
 def torch_symbol(name: str) -> int:
-    """The address of a C function in torch or in a library that it loaded, or 0."""
-    function: Any = getattr(torch_internals.native_library(), name, None)
+    """The address of the C function that torch itself would call by this name, or 0.
+
+    A preloaded library, such as Intel's OpenMP, comes before those that torch depends on.
+    """
+    scopes = [ctypes.CDLL(None)] if sys.platform == "linux" else []
+    scopes.append(torch_internals.native_library())
+    function: Any = next((getattr(scope, name) for scope in scopes if hasattr(scope, name)), None)
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -117,6 +129,7 @@ def _launcher() -> _MethodDefinition:
         "float_type": float,
         "none": None,
         "index_error": IndexError,
+        "runtime_error": RuntimeError,
         "get_num_threads": torch.get_num_threads,
     }
     imports = {name: id(value) for name, value in objects.items()}
@@ -128,9 +141,9 @@ def _launcher() -> _MethodDefinition:
     for name in functions[0].declarations:
         if name.startswith("Py"):
             imports[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-    (address,) = compiler.load(code, ["launch"], host_target(), imports)
-    definition = _MethodDefinition(b"launch", address, _METH_FASTCALL, None)
-    compiler.keep_forever(definition)
+    loaded = compiler.load(code, "launch", host_target(), imports)
+    definition = _MethodDefinition(b"launch", loaded.address, _METH_FASTCALL, None)
+    compiler.keep_forever((definition, loaded))
     return definition
 
 
@@ -147,7 +160,7 @@ def _launch(threaded: bool) -> Function:
     with function.when(function.call("PyErr_Occurred", "ptr").differs(0)):
         function.finish(function.constant(0, "ptr"))
 
-    job = function.stack("i64", _JOB_WORDS)
+    job = function.local("i64", _JOB_WORDS)
     settings = function.call("PyBytes_AsString", "ptr", settings).pointing_to("i64")
     for word in (_KERNEL, _GRAIN, _DYNAMIC):
         function.store(job + word, function.load(settings + word))
@@ -161,13 +174,27 @@ def _launch(threaded: bool) -> Function:
         _run_large(function, job, threaded)
 
     with function.when(function.load(job + _FAILED).differs(0)):
-        message = function.stack("i8", 32)
-        function.store(message, function.constant(b"index out of range".ljust(32, b"\0"), "i8"))
-        function.call("PyErr_SetString", "void", _symbol(function, "index_error"), message)
-        function.finish(function.constant(0, "ptr"))
+        _raise(function, "index_error", b"index out of range")
     function.call("Py_IncRef", "void", _symbol(function, "none"))
     function.finish(_symbol(function, "none"))
     return function
+
+
+def _raise(function: Function, kind: str, text: bytes) -> None:
+    message = function.local("i8", 64)
+    function.store(message, function.constant(text.ljust(64, b"\0"), "i8"))
+    function.call("PyErr_SetString", "void", _symbol(function, kind), message)
+    function.finish(function.constant(0, "ptr"))
+
+
+def _check_memory(function: Function, tensor: Value) -> None:
+    """Sharding and offloading free a tensor's storage and leave its shape."""
+    if words := torch_internals.tensor_words():
+        inner = function.load(tensor.pointing_to("ptr") + words.implementation).pointing_to("i64")
+        storage = function.load(inner.pointing_to("ptr") + words.storage).pointing_to("i64")
+        is_empty = function.load(storage + words.storage_size).equals(0)
+        with function.when(is_empty & (function.load(inner + words.elements) > 0), is_rare=True):
+            _raise(function, "runtime_error", b"a tensor's storage has been freed")
 
 
 def _unpack(function: Function, item: Value, word: Value) -> None:
@@ -179,6 +206,7 @@ def _unpack(function: Function, item: Value, word: Value) -> None:
         function.call("PyType_IsSubtype", "i32", kind, tensor_type).differs(0)
     ) as otherwise:
         function.store(word, function.call("data_pointer", "ptr", item))
+        _check_memory(function, item)
         otherwise()
         with function.when(kind.equals(_symbol(function, "float_type"))) as not_a_float:
             function.store(word, function.call("PyFloat_AsDouble", "double", item))

@@ -4,9 +4,11 @@ The C allocator hands large blocks back to the system, and faulting them in agai
 times more than filling them. Pooled tensors are ordinary ones whose storage has a deleter of ours,
 so a block returns only when torch itself frees it, and on whichever thread that happens.
 
-The bookkeeping is generated code: it runs between kernels, when Python is out of the caches.
+The bookkeeping is generated code: it runs between kernels, when Python is out of the caches. A
+thread that mostly sleeps gives idle pages back, since the program may never call again.
 """
 
+import _thread
 import contextlib
 import ctypes
 import functools
@@ -29,14 +31,16 @@ from thunder_like.ir.strides import contiguous_strides, last_offset
 
 SMALLEST_POOLED_BYTES = 256 << 10
 
-# The arena starts with these words. The gaps follow, in no order, each as its start and its end.
-_FREED, _TOP, _GAP_COUNT, _GAPS = range(4)
+# The arena's table starts with these words. Two lists of spans follow, each span as its start and
+# its end: the gaps, and the parts of them that no block has covered since the last review.
+_FREED, _GAP_COUNT, _IDLE_COUNT, _IDLE_START, _GAPS = range(5)
 # A block is a header and then the data. The header's words:
 _NEXT_FREED, _ARENA, _END = range(3)
 _HEADER_BYTES = 64
 # Arrays that start a whole number of pages apart would compete for the same cache sets.
 _STAGGER_BYTES = 5 * 64
 _IDLE_SECONDS = 10.0  # memory that is not needed for this long goes back to the system
+_SMALLEST_RANGE = 256 << 20
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -50,16 +54,13 @@ def empty_strided(
 ) -> torch.Tensor:
     """Like `torch.empty_strided` on the CPU."""
     size = _pooled_bytes(shape, strides, dtype)
-    if size and (arena := _arena()):
+    # The profiler sees only what torch's own allocator does.
+    if size and not torch_internals.is_profiling_memory() and (arena := _arena()):
         holder = torch_internals.empty_strided_cpu((0,), (1,), dtype)
         with _lock:
-            if time.monotonic() > arena.next_review:
-                arena.review()
-            try:
-                arena.allocate(torch_internals.storage_address(holder), size)
-            except IndexError:  # there is no room
-                return torch_internals.empty_strided_cpu(shape, strides, dtype)
-        return torch_internals.reinterpret_tensor(holder, shape, strides, 0)
+            is_filled = arena.fill(torch_internals.storage_address(holder), size)
+        if is_filled:
+            return torch_internals.reinterpret_tensor(holder, shape, strides, 0)
     return torch_internals.empty_strided_cpu(shape, strides, dtype)
 
 
@@ -84,42 +85,90 @@ def release_memory() -> None:
     """Give the system back all pooled memory that no tensor is using."""
     if _arena.cache_info().currsize and (arena := _arena()):
         with _lock:
-            arena.release(0)
+            arena.release(arena.gaps())
 
 
 class _Arena:
-    """Best-fit allocation from one reserved range of addresses."""
+    """Best-fit allocation from ranges of addresses that are reserved when they are needed."""
 
-    def __init__(self, size: int, storage_words: torch_internals.StorageWords) -> None:
-        self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-        self._words = memoryview(self._memory).cast("q")
-        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        table_bytes = 8 * _GAPS + 16 * (size // SMALLEST_POOLED_BYTES + 2)
-        first = self._base + table_bytes + -table_bytes % mmap.PAGESIZE
-        self._words[_GAP_COUNT] = 1
-        self._words[_GAPS], self._words[_GAPS + 1] = first, self._base + size
-        (deleter,) = compiler.load(str(_deleter()), ["deleter"], host_target())
+    def __init__(self, most_bytes: int, storage_words: torch_internals.StorageWords) -> None:
+        self._most_bytes = most_bytes
+        self._ranges: dict[int, mmap.mmap] = {}  # by their first address
+        list_words = 2 * (most_bytes // SMALLEST_POOLED_BYTES + most_bytes // _SMALLEST_RANGE + 4)
+        table = mmap.mmap(-1, 8 * (_GAPS + 2 * list_words), flags=mmap.MAP_PRIVATE)
+        self._words = memoryview(table).cast("q")
+        self._words[_IDLE_START] = _GAPS + list_words
+        self._deleter = compiler.load(str(_deleter()), "deleter", host_target())
         with using_target(host_target()):
             launch = compile_kernel(_allocator(storage_words))
         # Takes a storage that has no memory, and a size. With none, it only collects what is free.
-        self.allocate = functools.partial(launch, 1, self._base, deleter)
-        self.next_review = time.monotonic() + _IDLE_SECONDS
+        self._allocate = functools.partial(launch, 1, _address(table), self._deleter.address)
+        self._is_watched = False
+        os.register_at_fork(after_in_child=functools.partial(setattr, self, "_is_watched", False))
         compiler.keep_forever(self)
 
-    def review(self) -> None:
-        self.release(self._words[_TOP])
-        self._words[_TOP], self.next_review = 0, time.monotonic() + _IDLE_SECONDS
+    def fill(self, storage: int, size: int) -> bool:
+        """Give a storage memory, unless there is no room."""
+        if not self._is_watched:
+            self._is_watched = True
+            with contextlib.suppress(RuntimeError):  # no more threads can start
+                _thread.start_new_thread(self._watch, ())
+        while True:
+            try:
+                self._allocate(storage, size)
+                return True
+            except IndexError:
+                if not self._grow(size):
+                    return False
 
-    def release(self, lowest: int) -> None:
-        """Drop the pages of the gaps, from the address `lowest` up."""
-        self.allocate(None, 0)
-        for gap in range(_GAPS, _GAPS + 2 * self._words[_GAP_COUNT], 2):
-            start, end = max(self._words[gap], lowest), self._words[gap + 1]
-            start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
-            if start < end:
-                self._memory.madvise(mmap.MADV_DONTNEED, start - self._base, end - start)
+    def _grow(self, size: int) -> bool:
+        """Ranges double, so they are few. Under a limit, spare addresses would be the user's."""
+        import resource  # only POSIX has it
+
+        limits = [resource.getrlimit(n)[0] for n in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+        total, needed = sum(map(len, self._ranges.values())), (size >> 21) + 2 << 21
+        length = min(max(needed, total, _SMALLEST_RANGE), self._most_bytes - total)
+        if length < needed or limits != [resource.RLIM_INFINITY] * 2:
+            return False
+        try:
+            memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+        except OSError:
+            return False
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        start, gap = _address(memory), _GAPS + 2 * self._words[_GAP_COUNT]
+        self._ranges[start] = memory
+        self._words[gap], self._words[gap + 1] = start, start + length
+        self._words[_GAP_COUNT] += 1
+        return True
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_IDLE_SECONDS)
+            with _lock:
+                self.review()
+
+    def review(self) -> None:
+        """Release what has been idle since the last review."""
+        start = self._words[_IDLE_START]
+        self.release(self._words[start : start + 2 * self._words[_IDLE_COUNT]])
+        gaps = self.gaps()
+        self._words[start : start + len(gaps)] = gaps
+        self._words[_IDLE_COUNT] = len(gaps) // 2
+
+    def gaps(self) -> memoryview:
+        self._allocate(None, 0)
+        return self._words[_GAPS : _GAPS + 2 * self._words[_GAP_COUNT]]
+
+    def release(self, spans: memoryview) -> None:
+        """Drop the pages that lie wholly inside the spans. One may cross ranges that touch."""
+        for base, memory in self._ranges.items():
+            for low, high in zip(spans[::2], spans[1::2], strict=True):
+                start, end = max(low - base, 0), min(high - base, len(memory))
+                start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+                if start < end:
+                    with contextlib.suppress(OSError):  # some of them are locked
+                        memory.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 @functools.cache
@@ -129,8 +178,12 @@ def _arena() -> _Arena | None:
         return None
     try:
         return _Arena(os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE, storage_words)
-    except OSError:  # the address space is limited
+    except OSError:  # there is no room even for its table
         return None
+
+
+def _address(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def _words_at(address: Value) -> Value:
@@ -152,13 +205,22 @@ def _allocator(words: torch_internals.StorageWords) -> Kernel:
         start = kernel.load(gap)
         end, data = start + length, start + _HEADER_BYTES
         kernel.store(gap, end)  # one that is now empty goes when a neighbour is freed
-        kernel.store(arena + _TOP, kernel.maximum(kernel.load(arena + _TOP), end))
+        _end_idleness(kernel, arena, start, end)
         kernel.store(_words_at(start) + _ARENA, arena)
         kernel.store(_words_at(start) + _END, end)
         fields = {words.data: data, words.context: data, words.deleter: deleter, words.size: size}
         for word, value in fields.items():
             kernel.store(storage + word, value)
     return kernel
+
+
+def _end_idleness(kernel: Kernel, arena: Value, start: Value, end: Value) -> None:
+    """A block starts where a gap does, so it can only take the beginning of an idle span."""
+    spans = arena + kernel.load(arena + _IDLE_START)
+    with kernel.loop(0, kernel.load(arena + _IDLE_COUNT) * 2, 2) as place:
+        low, high = (kernel.load(spans + (place + n)) for n in range(2))
+        with kernel.when((low < end) & (start < high)):
+            kernel.store(spans + place, kernel.minimum(end, high))
 
 
 def _tightest_gap(kernel: Kernel, arena: Value, length: Value) -> Value:

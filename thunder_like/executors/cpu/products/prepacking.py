@@ -22,7 +22,13 @@ from thunder_like.executors.cpu.products.planning import prefers_library
 from thunder_like.executors.cpu.toolkit.division import parts
 from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix
 from thunder_like.executors.cpu.toolkit.resources import Threads, cache_bytes, launching
-from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, SUM_DEPTH, Tile, choose_tile
+from thunder_like.executors.cpu.toolkit.tiles import (
+    LINE_WORDS,
+    SUM_DEPTH,
+    Tile,
+    choose_tile,
+    may_narrow,
+)
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.ir.strides import contiguous_strides
@@ -82,6 +88,8 @@ def _tile_for(line: BoundSymbol) -> Tile | None:
     if not (dots.MOST_ROWS < hint(rows) <= _MOST_ROWS and bounds(rows)[0] > 0 and right.numel):
         return None
     if prefers_library(hint(rows), columns, right.dtype, target):
+        return None
+    if may_narrow(target, right.dtype, "matmul"):
         return None
     return choose_tile(target, hint(rows), columns)
 
@@ -159,7 +167,7 @@ def _product_kernel(tile: Tile, addends: int) -> Callable[..., None]:
     arguments, _ = Arguments(kernel), kernel.pointer("float")
     down, across, rows, columns, depth, block_rows = (arguments.number() for _ in range(6))
     *results, left = (arguments.batch(torch.float32, 1, rank=2).at() for _ in range(2 + addends))
-    panels, sums = kernel.pointer("float"), kernel.stack("float", tile.rows * tile.columns)
+    panels, sums = kernel.pointer("float"), kernel.local("float", tile.rows * tile.columns)
     first_row, last_row = _share(kernel, down, rows, tile.rows)
     first, last = _share(kernel, across, columns, tile.columns)
     with (
