@@ -1,6 +1,7 @@
 """What it means for a result to be eager's."""
 
 import contextlib
+import copy
 import functools
 
 import torch
@@ -58,7 +59,7 @@ def copied(value, device=None):
     """New leaves with the same strides and offsets. Tensors that share memory still do."""
     storages, copies = {}, {}
 
-    def copy(x):
+    def copy_of(x):
         if x.layout != torch.strided:
             return x.detach().clone().requires_grad_(x.requires_grad)
         if id(x) not in copies:
@@ -72,7 +73,7 @@ def copied(value, device=None):
             copies[id(x)] = new.detach().requires_grad_(x.requires_grad)
         return copies[id(x)]
 
-    return map_tensors(copy, value)
+    return map_tensors(copy_of, value)
 
 
 def eager_error(function, args, kwargs=None):
@@ -88,11 +89,12 @@ def eager_error(function, args, kwargs=None):
 class _Call:
     """All that one call can be seen to do."""
 
-    def __init__(self, function, args, kwargs):
+    def __init__(self, function, args, kwargs, state=False):
         args, kwargs = copied((args, kwargs))
         torch.manual_seed(0)
         self.results = leaves(function(*args, **kwargs))
         self.operands = tensors((args, kwargs))
+        self.operands += [*function.parameters(), *function.buffers()] if state else []
 
     def sharing(self):
         """Which of the tensors are in the same memory."""
@@ -126,9 +128,13 @@ def _assert_as_accurate(actual, expected, exact):
     assert own <= 4 * eagers
 
 
-def assert_call_like_eager(compiled, function, args, kwargs=None, values=True):
-    """Compare one call's results, their aliasing, its writes and its gradients."""
-    eager, own = (_Call(callee, args, kwargs or {}) for callee in (function, compiled))
+def assert_call_like_eager(compiled, function, args, kwargs=None, values=True, state=False):
+    """Compare one call's results, their aliasing, its writes and its gradients.
+
+    With `state`, the callees are twin modules, whose parameters and buffers count as operands.
+    """
+    reference = copy.deepcopy(function).double() if state else function
+    eager, own = (_Call(callee, args, kwargs or {}, state) for callee in (function, compiled))
     assert own.sharing() == eager.sharing()
     parts = ["results", "operands"]
     with contextlib.suppress(RuntimeError):  # eager has no derivative
@@ -150,7 +156,9 @@ def assert_call_like_eager(compiled, function, args, kwargs=None, values=True):
             except AssertionError:
                 if expected.dtype not in (torch.float32, torch.float16, torch.bfloat16):
                     raise
-                precise = _Call(function, *map_tensors(_in_double, (args, kwargs or {})))
+                precise = _Call(
+                    reference, *map_tensors(_in_double, (args, kwargs or {})), state=state
+                )
                 _assert_as_accurate(actual, expected, getattr(precise, part)[position])
 
 

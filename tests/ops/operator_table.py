@@ -32,7 +32,7 @@ _UNINITIALISED = re.compile(r"empty|resize_")
 _OWN_RANDOM_STREAM = re.compile(r"dropout|bernoulli")
 
 
-def _samples(entry, dtype, count):
+def samples_of(entry, dtype, count):
     supported = entry.supported_dtypes("cpu")
     choices = [dtype] if dtype else [torch.float32, torch.int64, torch.complex64, *supported]
     if not (dtype := next((choice for choice in choices if choice in supported), None)):
@@ -45,7 +45,7 @@ def _samples(entry, dtype, count):
     return samples[:count]
 
 
-def _has_fixed_values(name, args, kwargs):
+def has_fixed_values(name, args, kwargs):
     if name.endswith("attention"):
         return not kwargs.get("dropout_p")
     if name.endswith("attention_forward"):
@@ -63,11 +63,11 @@ def check_entry(name, count=None, dtype=None, in_place=False, **options):
     entry = TABLE[name]
     function = _in_place(entry) if in_place else entry.op
     reasons = []
-    for sample in _samples(entry, dtype, count) if function else ():
+    for sample in samples_of(entry, dtype, count) if function else ():
         args, kwargs = (sample.input, *sample.args), sample.kwargs
         if eager_error(function, args, kwargs):
             continue
-        values = _has_fixed_values(name, args, kwargs)
+        values = has_fixed_values(name, args, kwargs)
         compiled = thunder_like.jit(function, fullgraph=True, **options)
         try:
             assert_call_like_eager(compiled, function, args, kwargs, values)
