@@ -13,7 +13,7 @@ from thunder_like.capture import (  # noqa: F401
 )
 from thunder_like.capture.guards import Miss, why_missed
 from thunder_like.capture.handlers import substitute
-from thunder_like.capture.history import History
+from thunder_like.capture.history import Handover, History, SharedHistory
 from thunder_like.capture.locations import locate
 from thunder_like.capture.segment import Break, BreakKind, Capture, capture, entry_frame
 from thunder_like.capture.tracer import frame_key, slots
@@ -22,8 +22,10 @@ __all__ = [
     "Break",
     "BreakKind",
     "Capture",
+    "Handover",
     "History",
     "Miss",
+    "SharedHistory",
     "capture",
     "entry_frame",
     "frame_key",

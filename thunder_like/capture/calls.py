@@ -115,7 +115,8 @@ def enter(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, 
         for index, variable in enumerate(function.__code__.co_freevars):
             source = known.reaching(f"{known.name}.__closure__[{index}]", "")
             closure[index] = outside.defer(closure[index], source._replace(path=variable))
-    if not is_own and (runs_natively(function) or function.__code__ in outside.history.native_code):
+    native_code = outside.history.shared.native_code
+    if not is_own and (runs_natively(function) or function.__code__ in native_code):
         raise Unsupported(f"{function.__module__}.{name} runs natively")
     if len(tracer.frames) > sys.getrecursionlimit():
         raise Unsupported("the recursion is too deep")

@@ -7,12 +7,14 @@ import itertools
 import math
 import operator
 from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from thunder_like.capture import sequences
 from thunder_like.capture.dictionaries import MAPPING_ITERATORS, MAPPINGS, VIEWS
+from thunder_like.capture.guards import Source
 from thunder_like.capture.handlers import (
     DECLINED,
     handles,
@@ -21,14 +23,16 @@ from thunder_like.capture.handlers import (
     natively,
     substitute,
 )
+from thunder_like.capture.outside import Known
 from thunder_like.capture.polyfills import iterators, protocols, updates
-from thunder_like.capture.pure import call_pure, computed, plain
+from thunder_like.capture.pure import call_pure, computed, plain, spelled
 from thunder_like.capture.stops import NotPlain
 from thunder_like.capture.values import (
     Varying,
     View,
     is_constant,
     is_instance,
+    is_symbolic,
     is_tensor,
     make_size,
     type_of,
@@ -41,6 +45,7 @@ if TYPE_CHECKING:
 
 _ORDERED = (list, tuple, deque)
 _SETS = (set, frozenset)
+_SCALARS = frozenset([str, bytes, int, float, bool, type(None)])  # whose `==` runs no Python
 _SEQUENCE_ITERATORS = methods(sequences.BASES, "__iter__")
 
 _POLYFILLS: dict[Any, Any] = {
@@ -202,9 +207,11 @@ def _get_item(tracer: Tracer, method: Any, sequence: Any, index: Any) -> Any:
     is_open = type(index) is slice and index.stop is None and index.step is None
     if is_open and method.__objclass__ is list and type(index.start) is int and index.start < 0:
         return tracer.sequences.tail(sequence, -index.start)
-    contents = tracer.sequences.contents(sequence)
-    found = natively(sequences.base_of(sequence).__getitem__, contents, _index(tracer, index))
-    return make_size(found) if method.__objclass__ is torch.Size and type(index) is slice else found
+    if type(index) is not slice:
+        contents = tracer.sequences.contents(sequence)
+        return natively(sequences.base_of(sequence).__getitem__, contents, _index(tracer, index))
+    found = tracer.sequences.part(sequence, _index(tracer, index))
+    return make_size(found) if method.__objclass__ is torch.Size else found
 
 
 @handles(list.append, deque.append)
@@ -267,8 +274,28 @@ def _number_of_elements(tracer: Tracer, size: Any) -> Any:
     return math.prod(size)
 
 
+def _search_in_guards(tracer: Tracer, method: Any, known: Known, args: Sequence[Any]) -> Any:
+    """A vocabulary is searched on each call, as in eager, and only the answer is guarded."""
+    container, guards = known.value, tracer.guards
+    items = sequences.base_of(container).__iter__(container)
+    is_simple = method.__objclass__ in _SETS or _SCALARS.issuperset(map(type, items))
+    if not (is_simple and all(is_constant(x) or is_symbolic(x) for x in args)):
+        return NULL
+    texts, hints = spelled(tracer, args, [])
+    try:
+        found = method(container, *hints)
+    except (ValueError, TypeError):
+        return NULL
+    expression = f"{guards.constant(method)}({', '.join([known.name, *texts])})"
+    path = f"a search of {known.path}"
+    return tracer.outside.load(found, Source(expression, path))
+
+
 @handles_each(*methods(_ORDERED, "__contains__ index count"))
 def _search(tracer: Tracer, method: Any, sequence: Any, *args: Any) -> Any:
+    known = tracer.sequences.unread(sequence)
+    if known and (found := _search_in_guards(tracer, method, known, args)) is not NULL:
+        return found
     items, name = tracer.sequences.items(sequence), method.__name__
     is_varying = Varying in map(type, args)
     if (
@@ -299,7 +326,14 @@ def _iterate(tracer: Tracer, sequence: Any) -> Any:
     if base in _SETS:
         arguments = sequence, base, tracer.sequences.items(sequence), "keys"
         return tracer.call(iterators.iterate_mapping, arguments, {})
+    tracer.sequences.begin_loop(sequence)
     return tracer.call(iterators.iterate_sequence, (sequence, base), {})
+
+
+@handles(range)
+def _make_range(tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    with tracer.outside.unrolling():
+        return call_pure(tracer, range, args, kwargs)
 
 
 @handles(range.__iter__)
@@ -318,9 +352,15 @@ def _iterate_backwards(tracer: Tracer, container: Any) -> Any:
 # Sets
 
 
-@handles(*methods(_SETS, "__contains__"))
-def _has_member(tracer: Tracer, members: Any, item: Any) -> bool:
-    key, known = tracer.mappings.key(item), tracer.outside.find(members)
+@handles_each(*methods(_SETS, "__contains__"))
+def _has_member(tracer: Tracer, method: Any, members: Any, item: Any) -> Any:
+    known = tracer.outside.find(members)
+    if is_symbolic(item) and (known is None or not known.is_changed):
+        if known is not None:
+            return _search_in_guards(tracer, method, known, [item])
+        if type(members) in _SETS and is_constant(frozenset(members)):
+            return call_pure(tracer, frozenset.__contains__, (frozenset(members), item), {})
+    key = tracer.mappings.key(item)
     if known and not known.is_changed and type(members) in _SETS and is_constant(key):
         test = f"{tracer.guards.literal(key)} {'not in' if key in members else 'in'} {known.name}"
         tracer.guards.forbid(test, f"the contents of {known.path} changed")

@@ -72,4 +72,5 @@ def _read_counter(tracer: Tracer, counter: Any) -> Any:
         tracer.tensors.check_now(inputs[x])
     function = tracer.guards.constant(trace.function, "counter")
     expression = f"{function}({', '.join([x.name for x in parameters])}).item()"
-    return tracer.outside.number(trace(*arguments).item(), Source(expression, "a step count"))
+    source = Source(expression, "a step count")
+    return tracer.outside.number(trace(*arguments).item(), source, is_restless=True)

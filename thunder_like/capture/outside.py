@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from thunder_like.capture.values import (
 )
 from thunder_like.interpreter import UNBOUND, Deferred, Generator
 from thunder_like.interpreter.semantics import class_attribute
-from thunder_like.ir import NumberProxy
+from thunder_like.ir import NumberProxy, Unsupported
 from thunder_like.ir.numbers import Environment
 
 _COMPOUND = (tuple, torch.Size, slice)
@@ -54,6 +55,9 @@ class Outside:
     def __init__(self, guards: Guards, history: History) -> None:
         self.guards, self.history = guards, history
         self.environment = Environment()
+        self.fixed: list[NumberProxy | Varying] = []  # the symbols that have become constants
+        self.fixed_restless: list[NumberProxy | Varying] = []
+        self.environment.before_fixing = self._note_fixed
         self.numbers: dict[NumberProxy, str] = {}  # the variables, and their paths
         self._numbers_guarded = 0
         self._known: dict[int, Known] = {}
@@ -120,7 +124,9 @@ class Outside:
                 self._add(namespace, known.reaching(expression, ""), f"{known.path}_attributes")
         return namespace
 
-    def number(self, value: Any, source: Source, lower: int | None = None) -> NumberProxy:
+    def number(
+        self, value: Any, source: Source, is_restless: bool, lower: int | None = None
+    ) -> NumberProxy:
         """A new variable. The source must give a number of this type."""
         prefix = "f" if type(value) is float else "i" if lower is None else "s"
         name = self.guards.variable(source, self.guards.names.numbered(prefix))
@@ -133,23 +139,47 @@ class Outside:
                 name, value
             )
         self.numbers[proxy] = source.path
+        if is_restless:
+            self.environment.restless.add(proxy)
         return proxy
 
-    def vary(self, value: Any, source: Source) -> Any:
+    def vary(self, value: Any, source: Source, is_restless: bool) -> Any:
         """Like `load`, for a scalar that is sure to be symbolic."""
         if source.expression not in self._loaded:
             symbol: NumberProxy | Varying
             if type(value) in (int, float):
-                name = (symbol := self.number(value, source)).name
-            else:
-                symbol = Varying(name := self.guards.variable(source), value)
+                name = (symbol := self.number(value, source, is_restless)).name
+            else:  # a string is more often one of a few names
+                name = self.guards.variable(source)
+                symbol = Varying(name, value, is_restless and type(value) is not str)
             self.guards.require_type(source._replace(expression=name), type(value))
             self._loaded[source.expression] = symbol
         return self._loaded[source.expression]
 
+    def is_restless(self, symbol: NumberProxy | Varying) -> bool:
+        if isinstance(symbol, Varying):
+            return symbol.is_restless
+        return self.environment.is_restless(symbol)
+
+    def _note_fixed(self, symbol: NumberProxy | Varying) -> None:
+        self.fixed.append(symbol)
+        if self.is_restless(symbol):
+            self.fixed_restless.append(symbol)
+
+    def unrolling(self) -> AbstractContextManager[None]:
+        """For the count of a loop. After a break it would be compiled for each value just so."""
+        return self.environment.watching(self.fixed.append)
+
     def specialize(self, value: Varying) -> Any:
+        self._note_fixed(value)
         self.guards.require_equal(Source(value.expression, value.expression), value.hint)
         return value.hint
+
+    def require_settled_length(self, container: Any, length: int, path: str, is_data: bool) -> None:
+        """For a container of which every item is about to be read."""
+        is_call = path in ("args", "kwargs")
+        if not is_call and self.history.keeps_changing_length(path, id(container), length, is_data):
+            raise Unsupported(f"all of {path} is read, and its length keeps changing")
 
     def _is_static(self, constant: Any, source: Source) -> bool:
         """Whether no part of a constant should be symbolic."""
@@ -158,6 +188,8 @@ class Outside:
         if type(constant) not in _COMPOUND:
             return True
         parts = _parts(constant)
+        if type(constant) is tuple:
+            self.require_settled_length(constant, len(parts), source.path, is_data=False)
         verdicts = [
             self._is_static(x, source._replace(path=source.path + step)) for x, step in parts
         ]
@@ -168,9 +200,12 @@ class Outside:
         if is_unique_value(value):
             guards.require_identical(source, value, guards.literal(value))
         elif is_constant(value):
-            if not self._is_static(value, source):
-                return (self.vary if is_scalar(value) else self._load_parts)(value, source)
-            guards.require_equal(source, value)
+            if self._is_static(value, source):
+                guards.require_equal(source, value)
+            elif is_scalar(value):
+                return self.vary(value, source, self.history.is_restless(source.path))
+            else:
+                return self._load_parts(value, source)
         elif kind is slice:
             return self._load_parts(value, source)
         elif id(value) not in self._known and is_singleton(value):

@@ -156,7 +156,7 @@ def computed(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -
     """
     symbols: list[Any] = []
     try:
-        texts, hints = _spelled(tracer, [*args, *kwargs.values()], symbols)
+        texts, hints = spelled(tracer, [*args, *kwargs.values()], symbols)
     except NotPlain:
         return NULL
     if not symbols:
@@ -168,18 +168,20 @@ def computed(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -
         return NULL  # the error holds only for these very values
     texts[count:] = [f"**{{{k!r}: {text}}}" for k, text in zip(kwargs, texts[count:], strict=True)]
     expression = f"{tracer.guards.constant(function)}({', '.join(texts)})"
+    is_restless = any(map(tracer.outside.is_restless, symbols))
     makes_text = getattr(function, "__objclass__", None) is str or function in (str, repr, format)
     if makes_text and type(result) is str and len(expression) < _LONGEST_EXPRESSION:
-        return Varying(expression, result)  # a message is often never shown, and then costs nothing
+        # A message is often never shown, and then costs nothing.
+        return Varying(expression, result, is_restless)
     source = Source(expression, f"{getattr(function, '__name__', 'call')}(...)")
     if is_scalar(result):
-        return tracer.outside.vary(result, source)
+        return tracer.outside.vary(result, source, is_restless)
     if result is None or issubclass(type(result), (bool, *numpy_types("bool_"))):
         return tracer.outside.load(result, source)
     return NULL
 
 
-def _spelled(tracer: Tracer, values: Any, symbols: list[Any]) -> tuple[list[str], list[Any]]:
+def spelled(tracer: Tracer, values: Any, symbols: list[Any]) -> tuple[list[str], list[Any]]:
     """An expression and a hint for each value."""
     expressions, hints = [], []
     for value in values:
@@ -193,7 +195,7 @@ def _spelled(tracer: Tracer, values: Any, symbols: list[Any]) -> tuple[list[str]
                 (value.expression, value.hint) if kind is Varying else (value.text, hint(value))
             )
         elif kind in (tuple, list, SymbolicSize):
-            parts, items = _spelled(tracer, tracer.sequences.items(value), symbols)
+            parts, items = spelled(tracer, tracer.sequences.items(value), symbols)
             expression = f"{tracer.guards.constant(type_of(value))}({tuple_text(parts)})"
             value = type_of(value)(items)
         else:

@@ -20,13 +20,16 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.capture.history import History
+from thunder_like.capture.outside import Outside
 from thunder_like.capture.polyfills import protocols
 from thunder_like.capture.rebuilding import Epilogue
 from thunder_like.capture.stops import Earlier, Failed, Unbuildable
 from thunder_like.capture.torch_calls import grouped_by_call
-from thunder_like.capture.tracer import Tracer
+from thunder_like.capture.tracer import Tracer, slots
+from thunder_like.capture.values import is_symbolic
 from thunder_like.interpreter import Frame, Operation, decode
 from thunder_like.ir import Location, Names, Tag, TensorProxy, Trace, Unsupported, building
+from thunder_like.ir.numbers import variables_in
 from thunder_like.ir.printing import Listing
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.verify import is_strict
@@ -113,6 +116,8 @@ def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) 
             if snapshot.has_changed() or any(map(rebuilt.makes, snapshot.mutable)):
                 raise Earlier(*undoing)
         trace, kept = _trace(tracer, rebuilt), list(rebuilt.kept)
+    if stop is not None and tracer.outside.history.shared.handover.numbers:
+        _hand_over(tracer)
     tracer.outside.guard_distinctness()
     frozen = tracer.tensors.add_guards(freeze)
 
@@ -125,16 +130,17 @@ def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) 
 
 
 def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | None:
-    lines, recorder = tracer.builder.lines, tracer.tensors.recorder
+    lines, recorder, outside = tracer.builder.lines, tracer.tensors.recorder, tracer.outside
     entered: list[int] = []  # the step that pushed each frame
     productive = 0
     # Where a break would be an error, it is worth waiting longer.
-    patience = MOST_STEPS_WITHOUT_OPERATORS * (4 if tracer.outside.history.fullgraph else 1)
+    patience = MOST_STEPS_WITHOUT_OPERATORS * (4 if outside.history.fullgraph else 1)
     while tracer.frames:
         frame = tracer.frames[-1]
         entered[len(tracer.frames) :] = []
         entered += [tracer.steps - 1] * (len(tracer.frames) - len(entered))
         count, writes, position = len(lines), recorder.writes, frame.position
+        fixed = len(outside.fixed)
         stop = None
         if limit is not None and tracer.steps >= limit[0]:
             stop = limit[1:]
@@ -154,6 +160,8 @@ def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | No
                 effects = Tag.RANDOM | Tag.EFFECT | Tag.MAY_RAISE
                 if recorder.writes != writes or any(line.has(effects) for line in lines[count:]):
                     raise Earlier(tracer.steps, str(error), failed) from None
+                if len(outside.fixed) > fixed:  # a native step needs no guard on its numbers
+                    raise Earlier(tracer.steps, str(error), failed) from None
                 stop = str(error), BreakKind.FAILURE if failed else BreakKind.STEP
             except TypeError as error:  # most likely a call that does not fit its handler
                 if is_strict():
@@ -164,6 +172,9 @@ def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | No
             location = tracer.location()
             frame.position = position
             return Break(stop[0], location, stop[1])
+        if outside.fixed_restless and not outside.history.fullgraph:
+            outside.history.shared.handover.numbers |= outside.history.restless_values()
+            raise Earlier(tracer.steps, _why_restless(outside))  # see Note [Restless numbers]
         tracer.steps += 1
         if len(lines) > count:
             productive = tracer.steps
@@ -172,6 +183,27 @@ def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | No
         reason = f"{type(raised).__name__} is raised{message}"
         return Break(reason, tracer.raised_at.get(id(raised)), BreakKind.ERROR)
     return None
+
+
+def _why_restless(outside: Outside) -> str:
+    variables = [
+        x for x in variables_in(outside.fixed_restless) if x in outside.environment.restless
+    ]
+    subject = outside.numbers[variables[0]] if variables else "a value"
+    return f"{subject} keeps changing, and this step takes it only as a constant"
+
+
+def _hand_over(tracer: Tracer) -> None:
+    """Tell the places after a break what is restless, and which sizes are not."""
+    outside, handover = tracer.outside, tracer.outside.history.shared.handover
+    held = [value for frame in tracer.frames for value in slots(frame)]
+    symbols = [x for x in held if is_symbolic(x) and outside.is_restless(x)]
+    handover.numbers |= {
+        (type(x.hint), x.hint) for x in symbols
+    } | outside.history.restless_values()
+    tensors = [*tracer.tensors.by_proxy, *(x for n in tracer.builder.lines for x in n.outputs)]
+    sizes = (size for x in tensors for size in x.shape)
+    handover.steady_sizes.update(size for size in sizes if type(size) is int)
 
 
 def _busy_loop(entered: list[int], halfway: int) -> tuple[str, BreakKind]:

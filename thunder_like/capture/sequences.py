@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
-from thunder_like.capture.guards import Source, changed
+from thunder_like.capture.guards import Source, Stability, changed
+from thunder_like.capture.handlers import natively
 from thunder_like.capture.outside import Known, Outside
-from thunder_like.capture.values import is_constant, is_singleton
+from thunder_like.capture.values import MOST_ITEMS, is_constant, is_singleton
 from thunder_like.interpreter import Raised
 from thunder_like.ir import IntegerProxy, Unsupported
 from thunder_like.ir.numbers import current, hint
 
 BASES = (list, tuple, collections.deque, set, frozenset)
+_LONG = 64
 
 
 def base_of(sequence: Any) -> Any:
@@ -104,6 +106,29 @@ class Sequences:
         length = self.length(sequence)
         return [self.item(sequence, index) for index in range(-min(count, length), 0)]
 
+    def begin_loop(self, sequence: Any) -> None:
+        """A loop over a sequence that keeps growing would be unrolled again for each length."""
+        if (shadow := self._shadow(sequence)) is not None:
+            count = base_of(sequence).__len__(sequence)
+            self._outside.require_settled_length(sequence, count, shadow.known.path, is_data=False)
+
+    def part(self, sequence: Any, part: slice) -> Any:
+        """`sequence[part]`. The other items of a long sequence are not read."""
+        base, known = base_of(sequence), self.unread(sequence)
+        if known is not None and base in (list, tuple):
+            positions = natively(range(base.__len__(sequence)).__getitem__, part)
+            if len(positions) <= MOST_ITEMS:
+                _require_length(self._outside, known, base)
+                return base([self._load_item(known, base, index) for index in positions])
+        return natively(base.__getitem__, self.contents(sequence), part)
+
+    def unread(self, sequence: Any) -> Known | None:
+        """An outside sequence that is as it was, and too long to read for one answer."""
+        shadow = self._shadow(sequence)
+        if shadow is None or shadow.contents is not None or shadow.appended:
+            return None
+        return shadow.known if base_of(sequence).__len__(sequence) > _LONG else None
+
     def _shadow(self, sequence: Any) -> Shadow | None:
         if id(sequence) not in self.shadows:
             known = self._outside.find(sequence)
@@ -124,8 +149,7 @@ class Sequences:
     def _load_all(self, known: Known, base: Any) -> list[Any]:
         if base is list or base is tuple:
             count = _settled_length(self._outside, known, base)
-            length = _length_source(self._outside, known, base)
-            self._outside.guards.forbid(f"{length.expression} != {count}", changed(length, count))
+            _require_length(self._outside, known, base)
             return [self._load_item(known, base, index) for index in range(count)]
         return load_members(self._outside, known, base)
 
@@ -143,20 +167,28 @@ def _length_source(outside: Outside, known: Known, base: Any) -> Source:
     return Source(expression, f"len({known.path})")
 
 
+def _require_length(outside: Outside, known: Known, base: Any) -> None:
+    count, source = base.__len__(known.value), _length_source(outside, known, base)
+    outside.guards.forbid(f"{source.expression} != {count}", changed(source, count))
+
+
 def _settled_length(outside: Outside, known: Known, base: Any) -> int:
     """The length of a container that is about to be read whole."""
     count: int = base.__len__(known.value)
-    is_mutable = base not in (tuple, frozenset) and known.path != "kwargs"
-    if is_mutable and outside.history.keeps_growing(known.path, id(known.value), count):
-        raise Unsupported(f"all of {known.path} is read, and it keeps growing")
+    if count > MOST_ITEMS and not outside.history.fullgraph:
+        raise Unsupported(f"all of {known.path} is read, and it has {count:,} items")
+    is_data = known.stability is Stability.FREE and base in BASES
+    outside.require_settled_length(known.value, count, known.path, is_data)
     return count
 
 
 def load_length(outside: Outside, known: Known, base: Any) -> Any:
     count, source = base.__len__(known.value), _length_source(outside, known, base)
+    if id(known.value) in outside.history.shared.handover.containers:
+        outside.history.expect_change(source.path)
     if outside.history.has_changed(source.path, count):
         return outside.load(count, source)
-    outside.guards.forbid(f"{source.expression} != {count}", changed(source, count))
+    _require_length(outside, known, base)
     return count
 
 
@@ -164,6 +196,12 @@ def load_members(outside: Outside, known: Known, base: Any) -> list[Any]:
     """What iterating over a set, deque or dictionary gives. Constants stay constants."""
     _settled_length(outside, known, base)
     members = list(base.__iter__(known.value))
+    if known.stability is Stability.FREE and known.path != "kwargs" and is_constant((*members,)):
+        keys = f"the {len(members)} keys of {known.path}"
+        if base is not collections.deque and outside.history.keeps_being_replaced(
+            keys, hash(repr(members))
+        ):
+            raise Unsupported(f"all of {known.path} is read, and its keys keep changing")
     guards, iterator = outside.guards, known.name
     if type(known.value).__iter__ is not base.__iter__:
         iterator = f"{guards.constant(base)}.__iter__({known.name})"

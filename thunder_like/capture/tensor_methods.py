@@ -97,7 +97,8 @@ def _length(tracer: Tracer, tensor: Any) -> Any:
 def _iterate(tracer: Tracer, tensor: Any) -> Any:
     if not read_property(tracer, tensor, "ndim"):
         return DECLINED
-    rows = call_torch(tracer, torch.Tensor.unbind, (tensor,), {})
+    with tracer.outside.unrolling():
+        rows = call_torch(tracer, torch.Tensor.unbind, (tensor,), {})
     return tracer.call(iterators.iterate_sequence, (rows, tuple), {})
 
 

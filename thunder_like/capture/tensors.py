@@ -147,10 +147,11 @@ class Tensors:
         def number(method: str, dim: int, value: int, forced: bool = False) -> Size:
             path = f"{known.path}.{method}({dim}) of {tensor.ndim}"
             source = Source(f"{known.name}.{method}({dim})", path, stability)
-            if not (history.is_symbolic(source, value) or forced) or value < 2:
+            if not (history.is_symbolic(source, value, is_size=True) or forced) or value < 2:
                 return value
             self._guards.forbid(f"{known.name}.ndim != {tensor.ndim}", describer([(known, tensor)]))
-            return self._outside.number(value, source._replace(path=path.rpartition(" of")[0]), 2)  # type: ignore[return-value]
+            source = source._replace(path=path.rpartition(" of")[0])
+            return self._outside.number(value, source, history.is_restless(path), 2)  # type: ignore[return-value]
 
         shape = [number("size", dim, size, dim in marked) for dim, size in enumerate(tensor.shape)]
         strides: list[Size] = list(tensor.stride())

@@ -20,6 +20,7 @@ from thunder_like.capture.values import (
     is_constant,
     is_instance,
     is_singleton,
+    is_symbolic,
     is_tensor,
     make_size,
     numpy_types,
@@ -28,6 +29,7 @@ from thunder_like.capture.values import (
 from thunder_like.ir import BoundSymbol, NumberProxy, Symbol, Trace, Unsupported
 from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
 from thunder_like.ops.recording import TracedTensor, unwrap
+from thunder_like.ops.registry import OPENED, OPENED_FOR_NUMBERS
 from thunder_like.ops.symbolic import SYMBOLIC_TYPES, from_torch, to_torch
 
 if TYPE_CHECKING:
@@ -171,10 +173,20 @@ def _result(tracer: Tracer, value: Any) -> Any:
     return value
 
 
+def _is_opened(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if function not in OPENED_FOR_NUMBERS:
+        return function in OPENED
+    values = [*args, *kwargs.values()]
+    values += [x for value in values if type(value) in (tuple, list, SymbolicSize) for x in value]
+    return any(map(is_symbolic, values))
+
+
 def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name in _NATIVE:
         raise Unsupported(f"{name} needs a real tensor")
+    if type(function) is types.FunctionType and _is_opened(function, args, kwargs):
+        raise NotPlain(f"{name} is stepped through")
     if "attention" in name:
         tracer.modes.guard_attention()
     arguments, built, recorder = _Arguments(tracer, name), tracer.builder, tracer.tensors.recorder

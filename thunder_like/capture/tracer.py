@@ -195,5 +195,6 @@ class Tracer(Interpreter):
         for generator in (*self.new_generators, *self.generator_shadows.values()):
             generator.frame = None  # or its finalizer would run traced code natively
         self.outside.environment.locate = lambda: None
+        self.outside.environment.before_fixing = lambda value: None
         for part in (self.outside, self.tensors, self.guards, self):
             vars(part).clear()

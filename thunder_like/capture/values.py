@@ -21,6 +21,9 @@ from thunder_like import torch_internals
 from thunder_like.ir import FloatProxy, IntegerProxy, NumberProxy
 from thunder_like.ops.recording import TracedTensor
 
+# Each item that is read costs a guard on every call. Native code reads so many far sooner.
+MOST_ITEMS = 4096
+
 
 class SymbolicSize(tuple[Any, ...]):
     """A `torch.Size` that holds a number proxy."""
@@ -37,6 +40,7 @@ class Varying:
 
     expression: str
     hint: Any
+    is_restless: bool = False  # see Note [Restless numbers]
 
 
 @dataclass(eq=False)
@@ -126,7 +130,7 @@ def is_constant(value: Any) -> bool:
     if kind in _VALUE_TYPES:
         return True
     if kind is tuple or kind is frozenset:
-        return all(map(is_constant, value))
+        return len(value) <= MOST_ITEMS and all(map(is_constant, value))
     if kind is slice:
         return is_constant((value.start, value.stop, value.step))
     return issubclass(kind, numpy_types("number", "bool_", "dtype"))

@@ -9,7 +9,16 @@ from weakref import WeakKeyDictionary
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.ir import BoundSymbol, Names, Symbol, Tag, TensorProxy, Unsupported, builder
+from thunder_like.ir import (
+    BoundSymbol,
+    Names,
+    NumberProxy,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Unsupported,
+    builder,
+)
 from thunder_like.ir.numbers import SealedError
 from thunder_like.ir.proxies import leaves, map_leaves, structure_key
 from thunder_like.ir.symbols import substitute
@@ -29,10 +38,22 @@ def gradients_of(
     if line.symbol.gradient is not None:
         found = _from_rule(line, cotangents, needs)
     if found is NotImplemented and line.symbol.is_aten:
-        found = _from_remembered_formula(line, cotangents, needs)
+        with _keeping_restless_numbers(line):
+            found = _from_remembered_formula(line, cotangents, needs)
     if found is NotImplemented:
         found = _from_autograd(line, cotangents, needs)
     return [(x, _fitted(g, x)) for x, g in found if g is not None and x in needs]
+
+
+def _keeping_restless_numbers(line: BoundSymbol) -> contextlib.AbstractContextManager[None]:
+    """Makes a formula fail instead of fixing one. See Note [Restless numbers]."""
+
+    def refuse(number: NumberProxy) -> None:
+        if number.environment.is_restless(number):
+            raise Unsupported(f"the formula of {line.symbol} takes {number} only as a constant")
+
+    numbers = [x for x in line.uses if isinstance(x, NumberProxy)]
+    return numbers[0].environment.watching(refuse) if numbers else contextlib.nullcontext()
 
 
 def _from_rule(line: BoundSymbol, cotangents: Any, needs: Container[TensorProxy]) -> Any:

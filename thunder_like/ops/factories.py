@@ -15,6 +15,7 @@ from thunder_like.ops import prims, structure
 from thunder_like.ops.dtypes import is_ordinary, promoted_dtype
 from thunder_like.ops.inference import CPU
 from thunder_like.ops.layouts import preserved_strides
+from thunder_like.ops.recording.passing import passes
 from thunder_like.ops.registry import SUBSTITUTES, aten, decomposition, gradient, shape_rule
 from thunder_like.ops.symbolic import from_torch
 from thunder_like.ops.terms import Term, as_term, call, formula
@@ -168,6 +169,16 @@ def _arange(*bounds: Any, **options: Any) -> Any:
         steps = steps.to(torch.float64)
     steps = steps if same(step, 1) else steps * step
     return (steps if same(start, 0) else steps + start).proxy
+
+
+@shape_rule(aten.linspace.default, aten.logspace.default, tags=Tag.MAY_RAISE)
+def _infer_spaced(start: Any, end: Any, steps: Size, *base: Any, **options: Any) -> Any:
+    is_real = not isinstance(start, complex) and not isinstance(end, complex)
+    return new_tensor((steps,), **options) if is_real else NotImplemented
+
+
+passes(torch.linspace, aten.linspace.default, "steps")
+passes(torch.logspace, aten.logspace.default, "steps", "base")
 
 
 def _from_numbers(build: Any, /, data: Any, *args: Any, **options: Any) -> Any:

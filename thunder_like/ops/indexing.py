@@ -1,5 +1,6 @@
 """Operators that read or write where a tensor of indices says."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import torch
 
 from thunder_like.ir import Shape, Size, Tag, TensorProxy, Unsupported
-from thunder_like.ir.numbers import same
+from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.strides import broadcast_shapes, broadcast_strides, contiguous_strides
 from thunder_like.ops import structure
 from thunder_like.ops.dtypes import INDICES
 from thunder_like.ops.factories import new_like
+from thunder_like.ops.inference import infer_for_hints
 from thunder_like.ops.layouts import pointwise_strides
-from thunder_like.ops.registry import aten, gradient, shape_rule
+from thunder_like.ops.registry import OPENED, SUBSTITUTES, aten, bind, gradient, shape_rule
 from thunder_like.ops.terms import Term, formula
 from thunder_like.ops.views import replaced, wrap_dim
 
@@ -52,6 +54,65 @@ formula(aten.embedding.default)(lambda weight, index, *options: take(weight, 0, 
 @shape_rule(aten.embedding_dense_backward.default, tags=Tag.MAY_RAISE | Tag.EXACT_LAYOUT)
 def _infer_embedding_backward(grad: TensorProxy, index: TensorProxy, rows: Size, *rest: Any) -> Any:
     return grad.fresh((rows, grad.shape[-1]))
+
+
+def _embedding_bag(
+    weight: torch.Tensor, indices: torch.Tensor, offsets: torch.Tensor, *options: Any, **named: Any
+) -> Any:
+    """Torch's own asks for plain sizes, which it needs only to give `padding_idx` its sign."""
+    if named or len(options) != 6 or weight.ndim != 2:
+        return torch.embedding_bag(weight, indices, offsets, *options, **named)
+    rows, padding = weight.shape[0], options[-1]
+    if padding is not None and not -rows <= padding < rows:
+        raise RuntimeError("padding_idx must be within the number of embeddings")
+    padding = -1 if padding is None else padding + rows if padding < 0 else padding
+    is_trained = weight.requires_grad or getattr(options[3], "requires_grad", False)
+    operator = aten._embedding_bag if is_trained else aten._embedding_bag_forward_only
+    operands = weight, indices.contiguous(), offsets.contiguous()
+    return operator.default.operator(*operands, *options[:-1], padding)
+
+
+SUBSTITUTES[torch.embedding_bag] = _embedding_bag
+OPENED.add(torch.nn.functional.embedding_bag)
+
+
+def _infer_bags(
+    operator: Any, weight: TensorProxy, indices: TensorProxy, offsets: TensorProxy, *options: Any
+) -> Any:
+    """Which of its extra results a CPU's kernel fills in depends on its path, so it is asked."""
+    given = dict(bind(operator, (weight, indices, offsets, *options), {}))
+    if given["sparse"] and operator is aten._embedding_bag.default.operator:
+        raise Unsupported("an embedding with sparse gradients")
+    if weight.device.type != "cpu" or (weight.ndim, indices.ndim, offsets.ndim) != (2, 1, 1):
+        return NotImplemented
+    examples = infer_for_hints(operator, weight, indices, offsets, *options)
+    bags = offsets.numel - given["include_last_offset"]
+    if bags < 0 or (given["per_sample_weights"] or indices).shape != indices.shape:
+        raise RuntimeError("the offsets or the weights do not suit the indices")
+    counts = bags, offsets.numel, 0
+    results = []
+    for x, lengths in zip(examples, [(bags,), (indices.numel, 0), counts, counts], strict=True):
+        length = next((n for n in lengths if hint(n) == x.shape[0]), None)
+        if length is None:
+            return NotImplemented
+        results.append(x.fresh((length, *weight.shape[1 : x.ndim])))
+    return tuple(results)
+
+
+for _symbol in (aten._embedding_bag.default, aten._embedding_bag_forward_only.default):
+    shape_rule(_symbol, tags=Tag.MAY_RAISE)(functools.partial(_infer_bags, _symbol.operator))
+
+
+@shape_rule(aten._embedding_bag_backward.default, tags=Tag.MAY_RAISE)
+def _infer_bags_backward(grad: TensorProxy, *rest: Any) -> Any:
+    return grad.fresh((rest[5], grad.shape[1]))
+
+
+@shape_rule(aten._embedding_bag_per_sample_weights_backward.default, tags=Tag.MAY_RAISE)
+def _infer_bag_weights_backward(
+    grad: TensorProxy, weight: Any, indices: TensorProxy, *rest: Any
+) -> Any:
+    return grad.fresh(indices.shape)
 
 
 @shape_rule(aten.index_select.default, tags=Tag.MAY_RAISE, run=torch.index_select)

@@ -97,13 +97,18 @@ def infer_with_meta_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             with torch_internals.python_dispatcher():
                 results = _run_on(operator, arguments, "meta")
-            examples = leaves(_remembered_static(operator, _with_numbers(hint, arguments)))
+            examples = leaves(infer_for_hints(operator, *args, **kwargs))
             return map_leaves(lambda x: _laid_out_like(x, examples.pop(0), operator), results)
         except SealedError:
             raise
         except Exception:
             arguments = _with_numbers(specialize, arguments)
     return _remembered_static(operator, arguments)
+
+
+def infer_for_hints(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The results of this very call, with plain sizes."""
+    return _remembered_static(operator, _with_numbers(hint, (args, kwargs)))
 
 
 def _laid_out_like(x: TensorProxy | None, example: Any, operator: Any) -> TensorProxy | None:

@@ -11,8 +11,9 @@ from thunder_like.ir.strides import channels_last_strides, contiguous_strides
 from thunder_like.ops import prims
 from thunder_like.ops.dtypes import FLOATS, HALVES, wide_dtype
 from thunder_like.ops.layouts import suggested_strides
+from thunder_like.ops.recording.passing import passes
 from thunder_like.ops.reductions import count_of
-from thunder_like.ops.registry import aten, gradient, shape_rule
+from thunder_like.ops.registry import OPENED_FOR_NUMBERS, aten, gradient, shape_rule
 from thunder_like.ops.terms import Term, formula, reduced_shape
 
 
@@ -76,6 +77,11 @@ shape_rule(_EVALUATION)(lambda *args: _infer_batch_norm(*args[:5], False))
 def _infer_batch_norm_training(*args: Any) -> Any:
     results = _infer_batch_norm(*args)
     return results if results is NotImplemented else (*results, args[3].fresh(), args[4].fresh())
+
+
+# A schedule changes the momentum, and so does a cumulative average.
+passes(torch.batch_norm, _STATELESS, "momentum")
+OPENED_FOR_NUMBERS.add(torch.nn.functional.batch_norm)
 
 
 def normalize_channels(x: Term, mean: Term, inverse: Term, weight: Any, bias: Any) -> Any:

@@ -109,7 +109,8 @@ def _infer_permutation(length: Any, **options: Any) -> Any:
 
 @shape_rule(
     aten.rand_like.default, aten.randn_like.default, aten.bernoulli.p, aten.uniform.default,
-    aten.normal_functional.default, aten.exponential.default, tags=_DRAWS,
+    aten.normal_functional.default, aten.exponential.default, aten.cauchy.default,
+    aten.geometric.default, aten.log_normal.default, tags=_DRAWS,
 )  # fmt: skip
 def _infer_draw_like(x: TensorProxy, *settings: Any, generator: Any = None, **options: Any) -> Any:
     return new_like(x, **options)

@@ -132,6 +132,10 @@ def expansion(*symbols: Symbol) -> Callable[[Rule], Rule]:
 
 # Torch functions that would fix symbolic sizes or skip a check, and what is called instead.
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+# Torch's Python functions that capture steps through, so that their own calls meet those
+# substitutes: always, or when they are given a symbolic number.
+OPENED: set[Any] = set()
+OPENED_FOR_NUMBERS: set[Any] = set()
 
 
 def named_arguments(line: BoundSymbol) -> dict[str, Any]:

@@ -7,15 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from thunder_like import torch_internals
 from thunder_like.ir import Size, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import apply, hint, same
 from thunder_like.ops.dtypes import FLOATS
 from thunder_like.ops.layouts import suggested_strides
-from thunder_like.ops.registry import SUBSTITUTES, aten, shape_rule
+from thunder_like.ops.registry import OPENED, SUBSTITUTES, aten, shape_rule
 from thunder_like.ops.symbolic import from_torch, to_torch
 from thunder_like.ops.terms import Term, formula
 
+_FUNCTIONS = torch_internals.OPERATOR_NAMESPACES["torch._C._nn"]
 # For each mode of `interpolate` and number of spatial dimensions: the operator's name.
 _INTERPOLATIONS = {
     **{("nearest", rank): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
@@ -100,35 +103,29 @@ def _scaled_size(size: Any, scale: float) -> Any:
     return to_torch(size * int(scale) if whole else apply("math.floor", size * scale))
 
 
-def _interpolate(
-    input: torch.Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest",
-    align_corners: bool | None = None, recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> Any:  # fmt: skip
-    """The ordinary calls, without the C++ step that asks for concrete sizes."""
-    rank, nearest = input.ndim - 2, mode in ("nearest", "nearest-exact")
-    given = scale_factor if size is None else size
-    given = list(given) if isinstance(given, list | tuple) else [given] * rank
-    kinds = (int, float) if size is None else (int, torch.SymInt)
-    if (
-        (mode, rank) not in _INTERPOLATIONS
-        or not (size is None or scale_factor is None)
-        or not (len(given) == rank and all(type(number) in kinds for number in given))
-        or type(align_corners) not in ([type(None)] if nearest else [type(None), bool])
-        or recompute_scale_factor
-        or antialias
-        or input.device.type != "cpu"
-        or torch.is_autocast_enabled("cpu")
-    ):
-        settings = mode, align_corners, recompute_scale_factor, antialias
-        return torch.nn.functional.interpolate(input, size, scale_factor, *settings)
-    scales = [None] * rank if size is not None else [*map(float, given)]
-    sizes = given if size is not None else [*map(_scaled_size, input.shape[2:], given)]
-    operator = getattr(torch.ops.aten, _INTERPOLATIONS[mode, rank]).default
-    return operator(input, sizes, *[] if nearest else [bool(align_corners)], *scales)
+def _upsample(
+    name: str, /, input: torch.Tensor, output_size: Any, *settings: Any, **options: Any
+) -> Any:
+    """The form that `interpolate` calls, without the C++ step that asks for concrete sizes."""
+    x, sizes, function, rank = input, output_size, getattr(_FUNCTIONS, name), input.ndim - 2
+    is_that_form = len(settings) == (1 if "nearest" in name else 2) and not options
+    if not is_that_form or (sizes is None) == (settings[-1] is None):
+        return function(x, sizes, *settings, **options)
+    given = settings[-1] if sizes is None else sizes
+    kinds = (int, float, torch.SymInt, torch.SymFloat) if sizes is None else (int, torch.SymInt)
+    is_list = isinstance(given, list | tuple) and all(type(number) in kinds for number in given)
+    if not (is_list and len(given) == rank and f"{rank}d" in name):
+        return function(x, sizes, *settings)
+    scales: list[Any] = [None] * rank
+    if sizes is None:
+        scales = [float(from_torch(scale)) for scale in given]
+        sizes = [*map(_scaled_size, x.shape[2:], scales)]
+    return getattr(torch.ops.aten, name).default(x, sizes, *settings[:-1], *scales)
 
 
-SUBSTITUTES[torch.nn.functional.interpolate] = _interpolate
+for _name in (name for name in dir(_FUNCTIONS) if name.lstrip("_").startswith("upsample_")):
+    SUBSTITUTES[getattr(_FUNCTIONS, _name)] = functools.partial(_upsample, _name)
+OPENED.update([F.interpolate, F.upsample, F.upsample_nearest, F.upsample_bilinear])
 
 
 def _infer_border(rank: int, mirrored: bool, x: TensorProxy, padding: Sequence[Size]) -> Any:

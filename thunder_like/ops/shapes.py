@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from thunder_like.ir import Shape, Size, Tag, TensorProxy
-from thunder_like.ir.numbers import same
+from thunder_like.ir.numbers import apply, same
 from thunder_like.ir.strides import channels_last_strides, view_strides
 from thunder_like.ops import prims
 from thunder_like.ops.dtypes import is_ordinary
 from thunder_like.ops.factories import check_fill, new_like, new_tensor
 from thunder_like.ops.layouts import looks_channels_last, suggested_strides
 from thunder_like.ops.reductions import reduced_dims
-from thunder_like.ops.registry import aten, decomposition, shape_rule
+from thunder_like.ops.registry import SUBSTITUTES, aten, decomposition, shape_rule
+from thunder_like.ops.symbolic import from_torch, to_torch
 from thunder_like.ops.terms import Term, call, formula, positions
 from thunder_like.ops.views import replaced, slice_extent, wrap_dim, wrap_index
 
@@ -113,10 +115,25 @@ def _pad(x: Term, padding: Sequence[Size], value: Any = 0) -> Any:
     for dim, before, after in _widths(x, padding):
         if before < 0 or after < 0:
             length = x.shape[dim] + min(before, 0) + min(after, 0)
+            if length == 0:
+                return NotImplemented
             result = result.slice(dim, -min(before, 0), length, 1)
         if before > 0 or after > 0:
             result = result.pad(dim, max(before, 0), max(after, 0), value)
     return result
+
+
+def _pad_with_number(
+    input: torch.Tensor, pad: Any, mode: Any = "constant", value: Any = None
+) -> Any:
+    """`pad` takes its value as a plain float, and the operator that it calls takes any number."""
+    is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat)
+    if not is_symbolic or mode != "constant":
+        return F.pad(input, pad, mode, value)
+    return torch.constant_pad_nd(input, pad, to_torch(apply("float", from_torch(value))))
+
+
+SUBSTITUTES[F.pad] = _pad_with_number
 
 
 @shape_rule(aten.flip.default, tags=Tag.CHEAP, run=torch.flip)

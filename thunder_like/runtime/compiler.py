@@ -11,7 +11,9 @@ from thunder_like import torch_internals
 from thunder_like.capture import (
     Break,
     BreakKind,
+    Handover,
     History,
+    SharedHistory,
     entry_frame,
     frame_key,
     locate,
@@ -35,7 +37,7 @@ class Compiler:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._native_code: set[CodeType] = set()
+        self._shared = SharedHistory()
         self.entry = self.new_place()
         self.places: dict[Any, Place] = {}
         self.calls = self.misses = 0
@@ -43,12 +45,12 @@ class Compiler:
         self.native: dict[Break, None] = {}  # why calls, or parts of them, were not compiled
 
     def new_place(self) -> Place:
-        return Place(History(self.options.dynamic, self.options.fullgraph, self._native_code))
+        return Place(History(self.options.dynamic, self.options.fullgraph, self._shared))
 
     def stop_tracing(self, code: CodeType) -> None:
         """Later calls run this function natively. Any segment may have stepped into it."""
-        if code not in self._native_code:
-            self._native_code.add(code)
+        if code not in self._shared.native_code:
+            self._shared.native_code.add(code)
             self.entry, self.places = self.new_place(), {}
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -196,7 +198,9 @@ class _Call:
             return self._compile(place, frames, values)
 
     def _compile(self, place: Place, frames: list[Frame], values: list[Any]) -> tuple[Any, Any]:
-        self._compiler.misses += not self._has_compiled
+        if not self._has_compiled:
+            self._compiler.misses += 1
+            place.history.shared.handover = Handover()
         self._has_compiled = True
         try:
             for _ in range(2):  # a module's first import can change what was read before it

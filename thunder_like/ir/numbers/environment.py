@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from thunder_like.ir.numbers import arithmetic, polynomials
@@ -45,6 +46,8 @@ class Environment:
         self.guards: dict[str, Any] = {}  # Python conditions, in order, each with its location
         self.locate: Callable[[], Any] = lambda: None
         self.sealed = False
+        self.restless: set[NumberProxy] = set()  # variables; see Note [Restless numbers]
+        self.before_fixing: Callable[[NumberProxy], None] = lambda value: None
         self.sizes: set[NumberProxy] = set()
         self._interned: dict[Any, Any] = {}
         self._known_bounds: dict[IntegerProxy, Bounds] = {}
@@ -180,10 +183,30 @@ class Environment:
         self._verdicts.clear()
         return answer
 
+    def is_restless(self, value: Any) -> bool:
+        """Whether making a constant of it would cost one compilation after another."""
+        value = self.current(value)
+        if self.restless.isdisjoint(variables_in([value])):
+            return False
+        low, high = self.bounds(value) if isinstance(value, IntegerProxy) else UNBOUNDED
+        return high - low > 1
+
+    @contextlib.contextmanager
+    def watching(self, before_fixing: Callable[[NumberProxy], None]) -> Iterator[None]:
+        """Call a function with each number that is about to become a constant."""
+        outer, self.before_fixing = self.before_fixing, before_fixing
+        try:
+            yield
+        finally:
+            self.before_fixing = outer
+
     def specialize(self, value: NumberProxy) -> Any:
         if isinstance(value, IntegerProxy):
-            self.compare("==", value, value.hint)
+            if not self.settled("==", value, value.hint):
+                self.before_fixing(value)
+                self.compare("==", value, value.hint)
         elif isinstance(value := self.current(value), FloatProxy):
+            self.before_fixing(value)
             # `==` would confuse the two zeros and never accept a NaN.
             self._guard(f"({value.text}).hex() == {value.hint.hex()!r}")
             if value.is_variable:

@@ -26,6 +26,7 @@ from thunder_like.ops.inference import is_data_dependent
 from thunder_like.ops.recording import aliasing, constants, foreign
 from thunder_like.ops.recording.aliasing import Alias, tracking
 from thunder_like.ops.recording.functional import functional_form
+from thunder_like.ops.recording.passing import with_passed_numbers
 from thunder_like.ops.recording.ranges import guard_ranges
 from thunder_like.ops.recording.wrappers import (
     TracedTensor,
@@ -119,6 +120,7 @@ class Recorder(torch_internals.DispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        args = with_passed_numbers(operator, args)
         with tracking(torch.is_grad_enabled()):
             return _handler(operator)(self, operator, args, kwargs or {})
 
@@ -306,6 +308,9 @@ class Recorder(torch_internals.DispatchMode):
         in_order = torch.Tag.pointwise in form.operator.tags or len(operands) == 2
         for target in leaves(targets):
             _check_overlap(target, operands, in_order)
+            parts = args[0] if form.outputs_only and args and type(args[0]) is list else ()
+            if any(part is target for part in parts):  # which `cat` refuses, even if it is empty
+                raise Unsupported("an operator reads the memory that it writes")
         results = self._call(form.operator, *args, **kwargs)
         results = results if isinstance(results, tuple) else (results,)
         kept, values = results[: -len(targets)], results[-len(targets) :]
