@@ -14,9 +14,10 @@ from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace
 from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.proxies import tensors_in
 
-# What runs ahead of a region stays in memory until the region runs.
-_MOST_HOISTED_BYTES = 64 * 2**20
-_FEWEST_HOISTED_LINES = 4
+# What runs ahead of a region stays in memory until the region runs, and what a region makes for the
+# lines behind it is all in memory at once. A loop that works in pieces must not lose its point.
+_MOST_HELD_BYTES = 64 * 2**20
+_FEWEST_HELD_TENSORS = 4
 
 
 class Region(NamedTuple):
@@ -73,6 +74,14 @@ def _dependencies(
     return found
 
 
+def _hold(held: dict[TensorProxy, int], tensors: Iterable[TensorProxy]) -> None:
+    held.update((x, x.bytes_hint) for x in tensors if x.bytes_hint > _MOST_HELD_BYTES / 1000)
+
+
+def _is_too_much(held: dict[TensorProxy, int]) -> bool:
+    return len(held) >= _FEWEST_HELD_TENSORS and sum(held.values()) > _MOST_HELD_BYTES
+
+
 class _Scan:
     def __init__(
         self,
@@ -89,7 +98,8 @@ class _Scan:
         self.region: dict[BoundSymbol, None] = {}
         self.waiting: dict[BoundSymbol, None] = {}
         self.postponed: dict[BoundSymbol, list[BoundSymbol]] = {}
-        self.hoisted: list[int] = []
+        self.hoisted: dict[TensorProxy, int] = {}  # each with its bytes
+        self.awaited: dict[TensorProxy, int] = {}
         self.region_may_raise = False
 
     def place(self, line: BoundSymbol) -> None:
@@ -97,6 +107,8 @@ class _Scan:
         behind = any(need in self.waiting for need in needs)
         if line in self.fusible and (behind or (line.has(Tag.WRITES) and self.region_may_raise)):
             self.close(may_postpone=True)
+        elif line in self.fusible and _is_too_much(self.awaited):
+            self.close()
         for need in needs:
             for member in self.postponed.get(need, ()):
                 del self.postponed[member]
@@ -108,6 +120,8 @@ class _Scan:
             self.region_may_raise |= line.has(Tag.MAY_RAISE)
         elif behind or any(need in self.region for need in needs):
             self.waiting[line] = None
+            stored = map(self.trace.storage, line.inputs)
+            _hold(self.awaited, (x for x in stored if self.trace.producers.get(x) in self.region))
         else:
             self.hoist(line)
 
@@ -124,12 +138,11 @@ class _Scan:
         return x
 
     def hoist(self, line: BoundSymbol) -> None:
-        if len(self.hoisted) >= _FEWEST_HOISTED_LINES and sum(self.hoisted) > _MOST_HOISTED_BYTES:
+        if _is_too_much(self.hoisted):
             self.close()
         self.done.append(line)
-        size = 0 if line.has(Tag.VIEW) else sum(x.bytes_hint for x in line.outputs)
-        if self.region and size > _MOST_HOISTED_BYTES / 1000:
-            self.hoisted.append(size)
+        if self.region and not line.has(Tag.VIEW | Tag.WRITES):
+            _hold(self.hoisted, line.outputs)
 
     def close(self, may_postpone: bool = False) -> None:
         """Work that only a later fusible line wants is left to join that line's region."""
@@ -141,7 +154,8 @@ class _Scan:
         if self.region:
             self.done.append(sorted(self.region, key=self.position.__getitem__))
         self.done += self.waiting
-        self.region, self.waiting, self.hoisted, self.region_may_raise = {}, {}, [], False
+        self.region, self.waiting, self.hoisted, self.awaited = {}, {}, {}, {}
+        self.region_may_raise = False
 
     def connected_parts(self) -> Iterable[list[BoundSymbol]]:
         parts = {line: [line] for line in self.region}

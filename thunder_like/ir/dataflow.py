@@ -24,7 +24,8 @@ def cone(
 
 
 def live_lines(lines: Sequence[BoundSymbol], output: Any) -> list[BoundSymbol]:
-    return cone(lines, proxies_in(output), always=Tag.EFFECT | Tag.WRITES)
+    """A draw whose result is unused still advances the generator."""
+    return cone(lines, proxies_in(output), always=Tag.EFFECT | Tag.WRITES | Tag.RANDOM)
 
 
 def descendants(lines: Iterable[BoundSymbol], roots: Iterable[TensorProxy]) -> set[TensorProxy]:

@@ -16,7 +16,8 @@ from thunder_like.ir.highlighting import highlighted
 from thunder_like.ir.numbers import NumberProxy, source
 from thunder_like.ir.proxies import TensorProxy, tensors_in
 from thunder_like.ir.strides import same_layout
-from thunder_like.ir.symbols import BoundSymbol, Symbol
+from thunder_like.ir.symbols import BoundSymbol, Symbol, Tag
+from thunder_like.ir.undoing import undone_on_error
 
 if TYPE_CHECKING:
     from thunder_like.ir.trace import Trace
@@ -65,11 +66,15 @@ def print_trace(trace: Trace) -> Listing:
     origins = {}
     location = None
     tracked = True
+    body = "    "
+    if any(line.has(Tag.UNDOABLE) for line in trace.lines):
+        text.append(f"    with {printer.helper(undone_on_error)}():")
+        body += "    "
     for line in trace.lines:
         if trace.differentiable and line.tracked != tracked:
             tracked = line.tracked
-            text += [] if tracked else ["    with torch.no_grad():"]
-        indent = "    " if tracked else "        "
+            text += [] if tracked else [f"{body}with torch.no_grad():"]
+        indent = body if tracked else f"{body}    "
         if line.location not in (None, location):
             location = line.location
             text.append(f"{indent}# {location}")
@@ -77,8 +82,8 @@ def print_trace(trace: Trace) -> Listing:
         origins[len(text)] = line
         text += [f"{indent}  # {part}" for part in _parts(line)]
         for tensor in line.outputs if line.check_layout else ():
-            layout = printer.value(tensor.strides)
-            text.append(f"{indent}{tensor.name} = with_strides({tensor.name}, {layout})")
+            call = f"{printer.helper(with_strides)}({tensor.name}, {printer.value(tensor.strides)})"
+            text.append(f"{indent}{tensor.name} = {call}")
         if line in dying:
             text.append(f"{indent}del {', '.join(dying[line])}")
     text.append(f"    return {printer.value(trace.output)}")
@@ -115,7 +120,7 @@ def _last_uses(trace: Trace) -> dict[BoundSymbol, list[str]]:
 class _Printer:
     def __init__(self, local_names: set[str]) -> None:
         self._locals = local_names
-        self._globals: dict[str, Any] = {"torch": torch, "math": math, "with_strides": with_strides}
+        self._globals: dict[str, Any] = {"torch": torch, "math": math}
         self._names: dict[Any, str] = {}
 
     def statement(self, line: BoundSymbol) -> str:
@@ -146,6 +151,9 @@ class _Printer:
         if isinstance(value, torch.device):
             return self._global(value, str(value).replace(":", ""), value)
         return self._global(id(value), "constant", value)
+
+    def helper(self, function: Callable[..., Any]) -> str:
+        return self._global(function, function.__name__, function)
 
     def namespace(self) -> dict[str, Any]:
         """Nest dotted names. `aten.sum` is both a function and the parent of other overloads."""

@@ -48,6 +48,7 @@ class Tag(enum.Flag):
     CHEAP = enum.auto()  # the backward may recompute it instead of saving it (as for the above two)
     RANDOM = enum.auto()  # never merged, recomputed or reordered with other random operations
     WRITES = enum.auto()  # overwrites its first argument, and returns it under a new name
+    UNDOABLE = enum.auto()  # a write that is taken back if the trace raises
     MAY_RAISE = enum.auto()  # can fail for some tensor values, as an index out of range does
     EFFECT = enum.auto()  # must run, in order, even if its results are unused
     EXACT_LAYOUT = enum.auto()  # `function` is sure to return the strides that `infer` gives

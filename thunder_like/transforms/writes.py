@@ -2,44 +2,31 @@
 
 Note [Writing early]
 If a line raises, the whole segment runs again natively, to raise eager's error after eager's
-effects. So a write may come before a line that can raise only if doing it twice is harmless.
+effects. So a write may come before a line that can raise, or be one, only if doing it twice is
+harmless or if it can be taken back. A small write saves the elements that it destroys, and they are
+put back on an error. A large one is made on a copy, which is written when nothing can raise.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-import torch
-
-from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace, building
+from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace, building
 from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.proxies import tensors_in
+from thunder_like.ir.strides import is_dense
 from thunder_like.ir.symbols import substitute
-from thunder_like.ops import aten, prims, structure, views
+from thunder_like.ops import prims, structure
 from thunder_like.transforms.edges import Write
+from thunder_like.transforms.in_place import (
+    SCATTERS,
+    UNDOABLE,
+    as_write,
+    is_idempotent,
+    rearranged,
+)
 
-_VIEW_OF = {scatter: view for view, scatter in views.SCATTERS.items()}
 # Copying less than this, or than so many parts, is quicker than leaving a fused kernel.
 _SMALLEST_FILLED_BYTES, _SMALL_PART = 32 << 10, 8
-
-
-def _in_place(name: str, function: Any, tags: Tag = Tag.NONE) -> Symbol:
-    return Symbol(name, function, tags=tags | Tag.WRITES | Tag.EXACT_LAYOUT)
-
-
-def _run_write_part(x: torch.Tensor, value: torch.Tensor, *path: Any) -> torch.Tensor:
-    part = x
-    for view, *arguments in path:
-        part = getattr(torch.ops.aten, view)(part, *arguments)
-    part.copy_(value)
-    return x
-
-
-_write_part = _in_place("prims.write_part", _run_write_part)
-_INDEXED = {
-    aten.index_copy.default: _in_place("aten.index_copy_", torch.Tensor.index_copy_, Tag.MAY_RAISE),
-    aten.index_put.default: _in_place("aten.index_put_", torch.ops.aten.index_put_, Tag.MAY_RAISE),
-}
 
 
 def add_writes(trace: Trace, writes: Sequence[Write], values: Sequence[TensorProxy]) -> Trace:
@@ -50,7 +37,9 @@ def add_writes(trace: Trace, writes: Sequence[Write], values: Sequence[TensorPro
         uncounted = {w.target: structure.data(w.target) for w in writes if not w.counted}
     lines = built.lines + [line.substitute(uncounted) for line in trace.lines]
     targets = [uncounted.get(write.target, write.target) for write in writes]
-    plan = _Plan(trace.derive("", lines), set(targets), substitute(list(values), uncounted))
+    values = substitute(list(values), uncounted)
+    functional = _with_parts_copied(trace.derive("", lines), targets, values)
+    plan = _Plan(functional, set(targets), values)
     for target, value in zip(targets, plan.values, strict=True):
         if not plan.scatter_in_place(target, value):
             plan.write_whole(target, value)
@@ -59,7 +48,7 @@ def add_writes(trace: Trace, writes: Sequence[Write], values: Sequence[TensorPro
 
 def fill_in_place(trace: Trace) -> Trace:
     """A loop that fills a new tensor part by part would otherwise copy all of it for each part."""
-    scatters = [line for line in trace.lines if line.symbol in _VIEW_OF or line.symbol in _INDEXED]
+    scatters = [line for line in trace.lines if line.symbol in SCATTERS]
     filled = {line.output for line in scatters}
     last_reader = {trace.storage(x): line for line in trace.lines for x in line.inputs}
     escaping = set(map(trace.storage, tensors_in(trace.output)))
@@ -68,13 +57,13 @@ def fill_in_place(trace: Trace) -> Trace:
     for line in scatters:
         base = line.args[0]
         if base in filled and last_reader[base] is line and base not in escaping:
-            step = _as_write(trace, line)
+            step, parts = as_write(trace, line)
             others = step.inputs[1:]
             is_apart = base not in map(trace.storage, others) and base.can_replace(line.output)
-            if step.args[1] is not line.args[1]:  # it reads later than the inner scatter did
+            if len(parts) > 1:  # it reads later than the inner scatter did
                 is_apart &= overwritten.isdisjoint(map(trace.storage, others))
-            cost = max(_SMALLEST_FILLED_BYTES, _SMALL_PART * sum(x.bytes_hint for x in others))
-            if is_apart and base.bytes_hint >= cost and base.device.type == "cpu":
+                is_apart &= not any(trace.storage(x) in filled for x in others)
+            if is_apart and _are_small(others, base) and base.device.type == "cpu":
                 steps[line] = step
     if not steps:
         return trace
@@ -82,26 +71,56 @@ def fill_in_place(trace: Trace) -> Trace:
     return trace.derive(trace.stage, lines)
 
 
-def _as_write(trace: Trace, line: BoundSymbol) -> BoundSymbol:
-    """A scatter that overwrites its operand, and the scatters inside it, as one line."""
-    if line.symbol in _INDEXED:
-        return replace(line, symbol=_INDEXED[line.symbol])
-    base, path = line.args[0], []
-    inner: BoundSymbol | None = line
-    while inner is not None:
-        outer, view = inner, _VIEW_OF[inner.symbol]
-        path.append((view.name.split(".")[1], *outer.args[2:]))
-        inner = trace.producers.get(outer.args[1])
-        part = trace.producers.get(inner.args[0]) if inner and inner.symbol in _VIEW_OF else None
-        if part is None or part.symbol is not view or part.args[0] is not outer.args[0]:
-            break
-        if not views.is_same_part(part.args[1:], outer.args[2:]):
-            break
-    return replace(line, symbol=_write_part, args=(base, outer.args[1], *path))
+def _are_small(parts: Sequence[TensorProxy], whole: TensorProxy) -> bool:
+    cost = max(_SMALLEST_FILLED_BYTES, _SMALL_PART * sum(x.bytes_hint for x in parts))
+    return whole.bytes_hint >= cost
+
+
+def _scatters(trace: Trace, target: TensorProxy, value: TensorProxy) -> list[BoundSymbol] | None:
+    """The lines, last first, that make a value by replacing parts of the target, if any do."""
+    found: list[BoundSymbol] = []
+    if not value.can_replace(target):
+        return None
+    while (value := rearranged(trace, value)[0]) is not target:
+        line = trace.producers.get(value)
+        if line is None or line.symbol not in SCATTERS or not line.args[0].can_replace(value):
+            return None
+        found.append(line)
+        value = line.args[0]
+    return found
+
+
+def _with_parts_copied(
+    trace: Trace, targets: Sequence[TensorProxy], values: Sequence[TensorProxy]
+) -> Trace:
+    """Copy each small view that is still read once a scatter has overwritten its memory."""
+    last_reader = {x: index for index, line in enumerate(trace.lines) for x in line.inputs}
+    scatters: dict[TensorProxy, tuple[int, list[BoundSymbol]]] = {}
+    position = {line: index for index, line in enumerate(trace.lines)}
+    for target, value in zip(targets, values, strict=True):
+        for line in _scatters(trace, target, value) or ():
+            step, parts = as_write(trace, line)
+            scatters[trace.storage(line.args[0])] = position[line], parts
+            last_reader.update((x, max(last_reader[x], position[line])) for x in step.inputs)
+    copies: dict[TensorProxy, TensorProxy] = {}
+    with building(trace.names) as built:
+        for original in trace.lines:
+            built.lines.append(line := original.substitute(copies))
+            x = line.output
+            if not line.is_plain_view or line is not original:  # or it is a view of a copy
+                continue
+            index, parts = scatters.get(trace.storage(x), (len(trace.lines), []))
+            is_late = last_reader.get(x, -1) >= index and line not in parts
+            if is_late and _are_small([x], trace.storage(x)) and is_dense(x.shape, x.strides):
+                built.follow(line)
+                copies[x] = prims.relayout(x, x.strides)
+    return trace.derive(trace.stage, built.lines) if copies else trace
 
 
 class _Plan:
-    def __init__(self, trace: Trace, targets: set[TensorProxy], values: list[TensorProxy]) -> None:
+    def __init__(
+        self, trace: Trace, targets: set[TensorProxy], values: Sequence[TensorProxy]
+    ) -> None:
         self.trace, self.values = trace, values
         self.overwritten = set(map(trace.storage, targets))
         self.position = {line: index for index, line in enumerate(trace.lines)}
@@ -110,8 +129,10 @@ class _Plan:
         self.last_reader: dict[TensorProxy, int] = {}
         self.last_fallible = -1
         for index, line in enumerate(trace.lines):
-            self.last_reader.update((trace.storage(x), index) for x in line.inputs)
-            if line.has(Tag.MAY_RAISE | Tag.EFFECT):
+            # In place, a scatter does the work of those inside it.
+            step = as_write(trace, line)[0] if line.symbol in SCATTERS else line
+            self.last_reader.update((trace.storage(x), index) for x in (*line.inputs, *step.inputs))
+            if step.has(Tag.MAY_RAISE | Tag.EFFECT):
                 self.last_fallible = index
         self.escaping = set(map(trace.storage, tensors_in(trace.output)))
         self.sources = [trace.storage(value) for value in values]
@@ -140,39 +161,32 @@ class _Plan:
 
     def scatter_in_place(self, target: TensorProxy, value: TensorProxy) -> bool:
         """If the value is the target with some parts replaced, write only those parts."""
-        trace, storage = self.trace, self.trace.storage(target)
-        steps: list[tuple[BoundSymbol, BoundSymbol]] = []
-        while value is not target:
-            line = trace.producers.get(value)
-            if line is None or line.symbol not in {*_VIEW_OF, *_INDEXED}:
+        trace = self.trace
+        scatters = _scatters(trace, target, value)
+        if not scatters or trace.storage(target) in self.sources:
+            return False
+        steps = {}
+        for line in scatters:
+            base, (step, parts) = trace.storage(line.args[0]), as_write(trace, line)
+            is_shared = self.sources.count(line.output) > (line is scatters[0])
+            if is_shared or line.output in self.escaping:
                 return False
-            base = line.args[0]
-            shared = self.sources.count(value) > (not steps) or value in self.escaping
-            if shared or not base.can_replace(value) or storage in self.sources:
+            others = step.inputs[1:]
+            if self.last_reader[base] > self.position[line] or base in map(trace.storage, others):
                 return False
-            step = _as_write(trace, line)
-            others = {trace.storage(x) for x in step.inputs[1:]}
-            if self.last_reader[trace.storage(base)] > self.position[line]:
-                return False
-            if trace.storage(base) in others or not self.overwritten.isdisjoint(others):
-                return False
-            steps.append((line, step))
-            value = base
-        if steps and self.last_fallible > self.position[steps[-1][0]]:
-            line = steps[0][0]
-            accumulates = line.symbol is aten.index_put.default and any(line.args[3:])
-            if len(steps) > 1 or accumulates or not self._is_write_only(target, line):
-                return False
+            is_early = self.last_fallible >= self.position[line]
+            if is_early and not (len(scatters) == 1 and self._is_harmless(target, step, parts)):
+                if not _are_small(others, target):
+                    return False
+                step = replace(step, symbol=UNDOABLE[step.symbol])
+            steps[line] = step
         self.replaced.update(steps)
         return True
 
-    def _is_write_only(self, target: TensorProxy, scatter: BoundSymbol) -> bool:
-        """See Note [Writing early]: nothing may have read the values that it destroys."""
-        readers = self.trace.consumers[target]
-        depth = len(_as_write(self.trace, scatter).args) - 2 if scatter.symbol in _VIEW_OF else 1
-        while depth > 1:  # the parts on the way down are read only to be scattered into
-            inner = self.trace.producers[scatter.args[1]]
-            if len(readers) != 2 or len(self.trace.consumers[inner.output]) != 1:
-                return False
-            readers, scatter, depth = self.trace.consumers[inner.args[0]], inner, depth - 1
-        return len(readers) == 1
+    def _is_harmless(
+        self, target: TensorProxy, step: BoundSymbol, parts: Sequence[BoundSymbol]
+    ) -> bool:
+        """See Note [Writing early]: nothing else may have read the values that it destroys."""
+        own = {*parts, *rearranged(self.trace, step.args[0])[1]}
+        read = [target, *(line.output for line in own if line is not parts[0])]
+        return is_idempotent(step) and all(own.issuperset(self.trace.consumers[x]) for x in read)
