@@ -1,5 +1,7 @@
 """Programs on which the CPU executor once differed from eager: one for each kind of fault."""
 
+import cProfile
+import functools
 import gc
 import math
 import os
@@ -17,7 +19,9 @@ from tests.cpu.convolving import forward_text
 from tests.cpu.processors import OUR_ROUTES
 from thunder_like import torch_internals
 from thunder_like.executors.cpu.convolution import routes
+from thunder_like.executors.cpu.fuser import fusion, plans
 from thunder_like.executors.cpu.native import compiler, pool, using_target
+from thunder_like.fusion.merging import merge_stages
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="only there is memory pooled")
 
@@ -221,3 +225,23 @@ def test_the_profiler_sees_the_memory_of_large_results():
         y = jitted(x)
     assert_same(y, x.sin())
     assert [n.cpu_memory_usage for n in profile.events() if n.name == "cpu_fusion0"] == [y.nbytes]
+
+
+def test_merging_a_stencil_takes_time_in_proportion_to_its_steps():
+    """Every step reads `rate`, and needs all the steps before it."""
+
+    def diffuse(u, rate, steps):
+        for _ in range(steps):
+            u = torch.cat([u[:1], u[1:-1] + rate * (u[2:] + u[:-2] - 2 * u[1:-1]), u[-1:]])
+        return u
+
+    def calls_while_merging(steps):
+        jitted, profile = thunder_like.jit(diffuse, fullgraph=True), cProfile.Profile()
+        args = torch.rand(50), torch.rand(48) / 4, steps
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(fusion, "_SOURCES", "")  # so that no stored plan is used
+            patch.setattr(plans, "merge_stages", functools.partial(profile.runcall, merge_stages))
+            assert_same([jitted(*args), jitted(*args)], [diffuse(*args)] * 2)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert 0 < calls_while_merging(200) <= 12 * calls_while_merging(20)
