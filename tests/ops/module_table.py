@@ -32,7 +32,7 @@ def samples_of(name, count=None):
     for training in (True, False) if entry.train_and_eval_differ else (True,):
         for sample in entry.module_inputs_func(entry, "cpu", torch.float32, True, training):
             made, given = sample.constructor_input, sample.forward_input
-            module = entry.module_cls(*made.args, **made.kwargs).train(training)
+            module = entry.module_cls(*made.args, **made.kwargs).float().train(training)
             # This also gives a lazy module its parameters.
             if not eager_error(module, given.args, given.kwargs):
                 found.append((module, (given.args, given.kwargs)))

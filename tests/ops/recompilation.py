@@ -73,12 +73,13 @@ def check_entry(name, count=1, **options):
     verdicts = []
     found = (_operator_series if name in operator_table.TABLE else _module_series)(name, count)
     for label, function, reference, series, values in found:
-        compiled, whole = thunder_like.jit(function, **options), []
+        compiled, whole, counts = thunder_like.jit(function, **options), [], []
         for call in series:
-            before = thunder_like.cache_misses(compiled)
             assert_call_like_eager(compiled, reference, *call, values)
             whole.append(module_table.is_whole(compiled))
-        if thunder_like.cache_misses(compiled) > max(before, MOST_COMPILATIONS):
+            counts.append(thunder_like.cache_misses(compiled))
+        # A few more may come from crossing a bound, as when a slice becomes empty.
+        if counts[-1] > MOST_COMPILATIONS and counts[-1] - counts[-3] == 2:
             verdicts.append((label, "endless"))
         else:
             verdicts.append((label, "broken" if whole[0] and not whole[-1] else "whole"))

@@ -1,9 +1,10 @@
-"""A seeded sample of PyTorch's table of operators. `operator_table.py` checks all of it."""
+"""Seeded samples of PyTorch's tables of operators and modules. The scripts here check them all."""
 
 import random
 
 import pytest
 
+from tests.ops import module_table, recompilation
 from tests.ops.operator_table import TABLE, check_entry, check_errors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -30,3 +31,22 @@ def test_bad_inputs_raise_eagers_errors():
 )  # fmt: skip
 def test_awkward_operators_are_captured_with_symbolic_sizes(name):
     assert check_entry(name, 2, executors=["torch"], dynamic=True) == [None, None]
+
+
+@pytest.mark.parametrize("name", ["cat", "constant_pad_nd"])
+def test_every_sample_of_an_operator_that_was_once_wrong(name):
+    assert not any(check_entry(name))
+    check_errors(name)
+
+
+@pytest.mark.parametrize("name", random.Random(1).sample(sorted(module_table.TABLE), 6))
+def test_a_module_is_right_at_realistic_lengths(name):
+    assert module_table.check_entry(name, 1)
+
+
+def test_a_sample_settles_when_sizes_and_numbers_keep_changing():
+    names = random.Random(0).sample(recompilation.NAMES, 20)
+    names += ["kron", "nn.functional.avg_pool1d", "nn.functional.huber_loss", "split", "sgn"]
+    verdicts = {name: recompilation.check_entry(name, executors=["torch"]) for name in names}
+    found = [verdict for series in verdicts.values() for _, verdict in series]
+    assert "endless" not in found and found.count("whole") >= 15 and "broken" in found, verdicts

@@ -12,6 +12,7 @@ import torch
 
 from thunder_like.capture.guards import Guards, Source, Stability, changed
 from thunder_like.capture.history import History
+from thunder_like.capture.stops import Unreadable
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
     Varying,
@@ -25,7 +26,7 @@ from thunder_like.capture.values import (
 )
 from thunder_like.interpreter import UNBOUND, Deferred, Generator
 from thunder_like.interpreter.semantics import class_attribute
-from thunder_like.ir import NumberProxy, Unsupported
+from thunder_like.ir import NumberProxy
 from thunder_like.ir.numbers import Environment
 
 _COMPOUND = (tuple, torch.Size, slice)
@@ -179,7 +180,7 @@ class Outside:
         """For a container of which every item is about to be read."""
         is_call = path in ("args", "kwargs")
         if not is_call and self.history.keeps_changing_length(path, id(container), length, is_data):
-            raise Unsupported(f"all of {path} is read, and its length keeps changing")
+            raise Unreadable(f"all of {path} is read, and its length keeps changing")
 
     def _is_static(self, constant: Any, source: Source) -> bool:
         """Whether no part of a constant should be symbolic."""

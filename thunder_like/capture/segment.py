@@ -23,7 +23,7 @@ from thunder_like.capture.history import History
 from thunder_like.capture.outside import Outside
 from thunder_like.capture.polyfills import protocols
 from thunder_like.capture.rebuilding import Epilogue
-from thunder_like.capture.stops import Earlier, Failed, Unbuildable
+from thunder_like.capture.stops import Earlier, Failed, Unbuildable, Unreadable
 from thunder_like.capture.torch_calls import grouped_by_call
 from thunder_like.capture.tracer import Tracer, slots
 from thunder_like.capture.values import is_symbolic
@@ -155,6 +155,8 @@ def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | No
                 tracer.step()
             except Unbuildable as error:
                 raise Earlier(tracer.births.get(error.identity, (0,))[0], str(error)) from None
+            except Unreadable as error:
+                raise Earlier(tracer.program_step(), str(error)) from None
             except Unsupported as error:
                 failed = isinstance(error, Failed)
                 effects = Tag.RANDOM | Tag.EFFECT | Tag.MAY_RAISE

@@ -11,6 +11,7 @@ import torch
 from thunder_like.capture.guards import Source, Stability, changed
 from thunder_like.capture.handlers import natively
 from thunder_like.capture.outside import Known, Outside
+from thunder_like.capture.stops import Unreadable
 from thunder_like.capture.values import MOST_ITEMS, is_constant, is_singleton
 from thunder_like.interpreter import Raised
 from thunder_like.ir import IntegerProxy, Unsupported
@@ -176,7 +177,7 @@ def _settled_length(outside: Outside, known: Known, base: Any) -> int:
     """The length of a container that is about to be read whole."""
     count: int = base.__len__(known.value)
     if count > MOST_ITEMS and not outside.history.fullgraph:
-        raise Unsupported(f"all of {known.path} is read, and it has {count:,} items")
+        raise Unreadable(f"all of {known.path} is read, and it has {count:,} items")
     is_data = known.stability is Stability.FREE and base in BASES
     outside.require_settled_length(known.value, count, known.path, is_data)
     return count
@@ -201,7 +202,7 @@ def load_members(outside: Outside, known: Known, base: Any) -> list[Any]:
         if base is not collections.deque and outside.history.keeps_being_replaced(
             keys, hash(repr(members))
         ):
-            raise Unsupported(f"all of {known.path} is read, and its keys keep changing")
+            raise Unreadable(f"all of {known.path} is read, and its keys keep changing")
     guards, iterator = outside.guards, known.name
     if type(known.value).__iter__ is not base.__iter__:
         iterator = f"{guards.constant(base)}.__iter__({known.name})"

@@ -21,6 +21,10 @@ class NotPlain(Unsupported):
     """Native code could run the program's own code on this value, or would see a stand-in."""
 
 
+class Unreadable(Unsupported):
+    """A container is too long or too changeable to guard. The program's own step runs natively."""
+
+
 class Unbuildable(Unsupported):
     """A fresh value cannot leave the trace, so the call that made it must run natively."""
 

@@ -156,13 +156,17 @@ class Tracer(Interpreter):
         result = calls.dispatch(self, function, args, kwargs)
         if self.observer is not None and type(result) is not Frame:
             self.observer(self, function, (*args, *kwargs.values()), result)
-        step = self._helpers.get(self.frames[-1], self.steps) if self.frames else self.steps
+        step = self.program_step()
         if type(result) is Frame:
             if id(result.globals) in calls.OWN_NAMESPACES:
                 self._helpers[result] = step
         elif id(result) not in self.births and not is_constant(result):
             self.births[id(result)] = step, result
         return result
+
+    def program_step(self) -> int:
+        """This step, or inside one of our helpers the step of the program that called it."""
+        return self._helpers.get(self.frames[-1], self.steps) if self.frames else self.steps
 
     def elements(self, sequence: Any) -> Sequence[Any]:
         return self.sequences.items(sequence)

@@ -21,6 +21,7 @@ from thunder_like.ir import (
 )
 from thunder_like.ir.numbers import SealedError
 from thunder_like.ir.proxies import leaves, map_leaves, structure_key
+from thunder_like.ir.strides import broadcast_shapes
 from thunder_like.ir.symbols import substitute
 from thunder_like.ops import structure
 from thunder_like.ops.recording import Recorder, resolve, wrap
@@ -146,11 +147,16 @@ def _from_formula(line: BoundSymbol, cotangents: Any, needs: Container[TensorPro
             for result, cotangent in incoming:
                 slots[result.output_nr] = cotangent
             outgoing = leaves(node(*slots))
-        return [
+        found = [
             (operands[id(edge.variable)], resolve(gradient))
             for (edge, _), gradient in zip(node.next_functions, outgoing, strict=True)
             if edge is not None and gradient is not None
         ]
+        if any(broadcast_shapes(x.shape, g.shape) != g.shape for x, g in found):
+            raise RuntimeError(
+                "autograd refuses a gradient of this shape, but only in the backward"
+            )
+        return found
     except SealedError:
         raise
     except Exception:  # the formula looks at values, or does not exist
