@@ -166,17 +166,20 @@ def _most_bytes_alive(trace):
         lambda part, centres: (part - centres.T).abs() @ centres,
         lambda part, centres: (part - centres.T).abs().median(1, keepdim=True).values,
         lambda part, centres: torch.cdist(part, centres).square().sum(1, keepdim=True),
+        lambda part, centres: (part * centres.T).sort().values[:, :2].clone(),
+        lambda part, centres: (part * centres.T).sort().values[0, :2].clone(),
     ],
 )
 def test_pieces_of_a_loop_are_not_all_alive(piece, monkeypatch):
     """There are 24 pieces, each half as large as the limit."""
     monkeypatch.setattr("thunder_like.executors.partition._MOST_HELD_BYTES", 2 * 16 * 512 * 4)
+    monkeypatch.setattr("thunder_like.transforms.simplify._LARGE_BYTES", 512)
 
     def smoothed(points, centres):
         return torch.cat([piece(part, centres) for part in points.split(16)])
 
     f = assert_jits_like_eager(smoothed, [torch.randn(24 * 16, 1), torch.randn(512, 1)])
-    assert _most_bytes_alive(thunder_like.last_traces(f)[-1]) < 6 * 16 * 512 * 4
+    assert _most_bytes_alive(thunder_like.last_traces(f)[-1]) < 8 * 16 * 512 * 4
 
 
 def _guard_count(f):

@@ -79,7 +79,9 @@ def _hold(held: dict[TensorProxy, int], tensors: Iterable[TensorProxy]) -> None:
 
 
 def _is_too_much(held: dict[TensorProxy, int]) -> bool:
-    return len(held) >= _FEWEST_HELD_TENSORS and sum(held.values()) > _MOST_HELD_BYTES
+    """A few large tensors, such as queries, keys and values, are worth fusing unless enormous."""
+    limit = _MOST_HELD_BYTES * (1 if len(held) >= _FEWEST_HELD_TENSORS else 16)
+    return len(held) > 1 and sum(held.values()) > limit
 
 
 class _Scan:
@@ -180,7 +182,11 @@ class _Scan:
         results = sum(x.bytes_hint for n, user in users if user in self.fusible for x in n.outputs)
         made = {x for line in part for x in line.outputs}
         operands = {x for line in part for x in line.inputs if self.trace.storage(x) not in made}
-        return results > 0 and sum(x.bytes_hint for x in operands) <= 3 * results
+        # Until then they keep alive all that they are views of.
+        bases = {x for x in map(self.trace.storage, operands) if x in self.trace.producers}
+        held = sum(x.bytes_hint for x in bases) - sum(x.bytes_hint for x in operands)
+        is_light = held <= _MOST_HELD_BYTES / 16
+        return results > 0 and is_light and sum(x.bytes_hint for x in operands) <= 3 * results
 
     def finish(self) -> list[BoundSymbol | list[BoundSymbol]]:
         self.region.update(dict.fromkeys(self.postponed))

@@ -18,6 +18,7 @@ from thunder_like.ops.factories import unset_value
 from thunder_like.transforms.rewrite import Producers, Rule, rewrite
 
 _RULES: dict[Symbol, Rule] = {}
+_LARGE_BYTES = 4 << 20  # a program copies a small part of such a tensor to let go of the rest
 
 
 def _rule(*symbols: Symbol) -> Callable[[Rule], Rule]:
@@ -104,7 +105,11 @@ def _identity(line: BoundSymbol, producers: Producers) -> Any:
 
 @_rule(aten.clone.default, aten._to_copy.default, prims.relayout)
 def _idle_copy(line: BoundSymbol, producers: Producers) -> Any:
-    return line.args[0] if line.args[0].can_replace(line.output) else None
+    x = base = line.args[0]
+    while base in producers and producers[base].has(Tag.VIEW):
+        base = producers[base].inputs[0]
+    lets_go = base in producers and base.bytes_hint > max(_LARGE_BYTES, 8 * x.bytes_hint)
+    return x if x.can_replace(line.output) and not lets_go else None
 
 
 @_rule(aten.copy.default)
