@@ -7,7 +7,9 @@ import pytest
 # A fault of the compiler must fail a test, not fall back to eager. This also verifies every pass.
 os.environ.setdefault("THUNDER_LIKE_STRICT", "1")
 
-pytest.register_assert_rewrite("tests.gpu.launching", "tests.checking", "tests.cpu.fusing", "tests.ops.comparing")
+pytest.register_assert_rewrite(
+    "tests.gpu.launching", "tests.checking", "tests.cpu.fusing", "tests.ops.comparing"
+)
 
 
 @pytest.fixture(autouse=True)

@@ -91,9 +91,12 @@ def raw_stream_getter() -> Any:
 
 
 def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """With few launches."""
-    if destinations:
-        torch._foreach_copy_(destinations, sources)
+    """With few launches, which torch manages only for dense tensors of one dtype."""
+    groups: dict[Any, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    for destination, source in zip(destinations, sources, strict=True):
+        groups.setdefault(source.dtype, []).append((destination, source))
+    for pairs in groups.values():
+        torch._foreach_copy_(*zip(*pairs, strict=True))
 
 
 def convolutions_may_use_tf32() -> bool:

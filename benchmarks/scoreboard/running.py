@@ -14,7 +14,12 @@ SYSTEMS += ["inductor-graphs", "ours-graphs"]
 REFERENCE = "the reference"
 BURST_SECONDS = {"cpu": 0.4, "cuda": 0.2}
 SAMPLE_ELEMENTS = 4096
-_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "THUNDER_LIKE_CACHE_DIR", "TMPDIR")
+_CACHE_VARIABLES = (
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "THUNDER_LIKE_CACHE_DIR",
+    "TMPDIR",
+)
 
 
 class Job(NamedTuple):
@@ -115,7 +120,9 @@ class Runner:
         out = out if isinstance(out, torch.Tensor) else out[0]
         if self.cotangent is None:
             seeded = torch.Generator(out.device).manual_seed(1)
-            self.cotangent = torch.randn(out.shape, generator=seeded, device=out.device).to(out.dtype)
+            self.cotangent = torch.randn(out.shape, generator=seeded, device=out.device).to(
+                out.dtype
+            )
         out.backward(self.cotangent)
         return out
 

@@ -67,9 +67,10 @@ def _gpu():
     with (
         simulation(),
         mock.patch("torch.cuda.is_available", lambda: True),
+        mock.patch("torch.cuda.get_device_capability", lambda device=None: (9, 0)),
         mock.patch("torch.cuda.is_bf16_supported", lambda: True),
         mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
-        mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention),
+        mock.patch("thunder_like.ops.masks.attend", _attention),
     ):
         yield
 
@@ -77,9 +78,13 @@ def _gpu():
 def traces_of(name, *executors):
     work = WORKLOADS[name]()
     with _gpu():
-        program = on_gpu(work.program) if isinstance(work.program, torch.nn.Module) else work.program
+        program = (
+            on_gpu(work.program) if isinstance(work.program, torch.nn.Module) else work.program
+        )
         args, kwargs = map_leaves(on_gpu, (work.args, work.kwargs))
-        jitted = thunder_like.jit(program, executors=[*executors, _Hollow("hollow")], fullgraph=True)
+        jitted = thunder_like.jit(
+            program, executors=[*executors, _Hollow("hollow")], fullgraph=True
+        )
         with torch.set_grad_enabled(work.train), torch.autocast("cuda", torch.bfloat16, work.bf16):
             work.drive(jitted)(*args, **kwargs)
         return final_traces(jitted)
@@ -99,7 +104,8 @@ def bytes_moved(traces):
     """If every kernel reads each operand once and writes each result once."""
     tensors = [x for line in other_work(traces) for x in {*line.inputs, *line.outputs}]
     spans = [
-        x.dtype.itemsize * min(x.numel, 1 + sum((n - 1) * s for n, s in zip(x.shape, x.strides, strict=True)))
+        x.dtype.itemsize
+        * min(x.numel, 1 + sum((n - 1) * s for n, s in zip(x.shape, x.strides, strict=True)))
         for x in tensors
     ]
     return sum(spans) + sum(launch.bytes_moved for launch in launches_in(traces))

@@ -224,4 +224,5 @@ def gradients(result, cotangent, leaves):
         for edge, gradient in zip(node.next_functions, outgoing, strict=True):
             if gradient is not None:
                 arriving[edge] = arriving[edge] + gradient if edge in arriving else gradient
+    order.clear(), seen.clear()  # `visit` refers to itself, and would keep the nodes alive
     return [found.get(id(leaf)) for leaf in leaves]

@@ -16,7 +16,7 @@ from thunder_like.executors.nvfuser import library
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
-@pytest.fixture(params=["nvfuser", "torch_compile", "torch"])
+@pytest.fixture(params=["nvfuser", "triton", "torch_compile", "torch"])
 def executor(request):
     if request.param == "nvfuser" and not library.is_available():
         pytest.skip("nvFuser is not installed")

@@ -80,7 +80,9 @@ def test_results_that_are_held_keep_their_values(counts):
 
 
 def test_training_sees_new_weights_and_updates_its_buffers(counts):
-    model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2))
+    model = nn.Sequential(
+        nn.Linear(4, 6, False), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2, False)
+    )
     jitted, model = jit(moved(copy.deepcopy(model)), fullgraph=True), moved(model)
     kept = {jitted: [], model: []}
     for x in [random(5, 4) for _ in range(6)]:

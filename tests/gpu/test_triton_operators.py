@@ -21,6 +21,8 @@ on_the_host = pytest.mark.skipif(DEVICE != "cpu", reason="these programs make CP
 
 @pytest.mark.parametrize("operator", OPERATORS, ids=str)
 def test_operator(operator):
+    if DEVICE == "cuda" and "log_sigmoid_forward" in str(operator):
+        pytest.skip("it decomposes only on a CPU")
     check_operator(operator, resolve(["triton"])[0], DEVICE)
 
 

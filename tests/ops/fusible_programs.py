@@ -19,8 +19,10 @@ def _divisor(size, pick):
     return divisors[pick % len(divisors)]
 
 
-def _identity(x):
-    return torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+def _times_identity(x):
+    """Not with `@`, which older releases of torch cannot record on symbolic sizes by themselves."""
+    identity = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+    return x.reshape(-1, x.shape[-1]).mm(identity).view(x.shape)
 
 
 def _step(chance, x, y, may_write):
@@ -57,7 +59,7 @@ def _step(chance, x, y, may_write):
         lambda x, y: x.softmax(dim) + x,
         lambda x, y: F.layer_norm(x, x.shape[dim:], eps=1.0),
         lambda x, y: x + y.mean(),
-        *[lambda x, y: x @ _identity(x) if x.shape[-1] <= 700 else -x] * 4,
+        *[lambda x, y: _times_identity(x) if x.shape[-1] <= 700 else -x] * 4,
     ]
     if x.ndim == y.ndim and all(
         a == b or 1 in (a, b) for a, b in zip(x.shape, y.shape, strict=True)

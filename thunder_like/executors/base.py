@@ -50,6 +50,10 @@ class Executor:
         """
         return trace
 
+    def before_claim(self, trace: Trace) -> Trace:
+        """Rewrite a forward or backward just before this executor takes its lines."""
+        return trace
+
     def implement(self, line: BoundSymbol) -> Symbol | None:
         """Return a symbol to run instead of the line's own, on the same arguments."""
         return None

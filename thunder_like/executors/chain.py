@@ -32,6 +32,7 @@ def claim(
     """Return the trace as it will run."""
     for position, executor in enumerate(executors):
         pass_on = functools.partial(reclaim, executors=executors[position + 1 :])
+        trace = executor.before_claim(trace)
         trace = executor.after_claim(_Claim(executor, complain, pass_on).run(trace))
     lines = [
         replace(line, check_layout=True) if _may_choose_layout(line) else line

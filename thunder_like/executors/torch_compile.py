@@ -20,6 +20,7 @@ _LIBRARY_CALLS = {
     aten.bmm.default,
     aten.baddbmm.default,
 }
+_SOFTMAX_BACKWARDS = {aten._softmax_backward_data.default, aten._log_softmax_backward_data.default}
 
 
 class TorchCompileExecutor(Executor):
@@ -61,7 +62,9 @@ def _add_in_torch_terms(line: BoundSymbol, region: Trace, lines: list[BoundSymbo
     Dynamo takes layouts from meta kernels, which are not always eager's, so a line whose layout is
     in doubt has it checked. Otherwise a view further on could be refused.
     """
-    if line.symbol.is_aten:
+    # Inductor's own decompositions of these ignore the dtype that is asked for.
+    narrows = line.symbol in _SOFTMAX_BACKWARDS and line.output.dtype != line.args[0].dtype
+    if line.symbol.is_aten and not narrows:
         symbol = Symbol(f"torch.ops.{line.symbol.operator}", line.symbol.operator)
         lines.append(replace(line, symbol=symbol, check_layout=not line.has(Tag.VIEW)))
         return

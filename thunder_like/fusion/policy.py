@@ -13,6 +13,8 @@ class Policy(abc.ABC):
     has_masks: bool
     # Whether a small value that many tasks need is worth a kernel of its own.
     has_cheap_launches: bool
+    # A reduction of at most so many elements is spelt out, which makes it pointwise.
+    longest_unrolled: int = 0
 
     @abc.abstractmethod
     def shares(self, domain: Stage) -> tuple[frozenset[Node], Size] | None:

@@ -1,5 +1,7 @@
 """The stages of one reduction. See Note [Two kinds of reduction]."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,12 +36,28 @@ def reduction_stages(
     """`domain` is a stage without stores, and `targets` says where each result goes."""
     wide = convert(x, wide_dtype(x.dtype))
     shares = policy.shares(domain) if expressions.at_most(1, count(domain.reduced)) else None
-    if shares is None:
+    length = count(domain.reduced)
+    if prim is not prims.var_mean and type(length) is int and 1 < length <= policy.longest_unrolled:
+        stages = [Stage([member for member in domain.axes if member not in domain.reduced], [])]
+        values = [
+            _unrolled(REDUCTIONS[prim], wide, [n for n in domain.axes if n in domain.reduced])
+        ]
+    elif shares is None:
         stages, values = [domain], _reduce_at_once(prim, wide, domain.reduced)
     else:
         stages, values = _reduce_in_shares(prim, wide, domain, *shares, policy)
     stores = [Store(*t, convert(v, x.dtype)) for t, v in zip(targets, values, strict=True)]
     return [*stages[:-1], replace(stages[-1], stores=stores)]
+
+
+def _unrolled(combining: str, x: Node, axes: Sequence[Node]) -> Node:
+    points = itertools.product(*(range(member.extent) for member in axes))
+    terms = [
+        Rewriter(dict(zip(axes, map(expressions.constant, point), strict=True))).node(x)
+        for point in points
+    ]
+    start = [number(0, x.dtype)] if combining == "add" else []  # a sum of -0.0 is 0.0
+    return functools.reduce(functools.partial(apply, combining), start + terms)
 
 
 def _reduce_in_shares(

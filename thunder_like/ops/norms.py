@@ -10,7 +10,7 @@ from thunder_like.ir import Shape, Size, TensorProxy
 from thunder_like.ir.strides import channels_last_strides, contiguous_strides
 from thunder_like.ops import prims
 from thunder_like.ops.dtypes import FLOATS, HALVES, wide_dtype
-from thunder_like.ops.layouts import suggested_strides
+from thunder_like.ops.layouts import preserved_strides, suggested_strides
 from thunder_like.ops.recording.passing import passes
 from thunder_like.ops.reductions import count_of
 from thunder_like.ops.registry import OPENED_FOR_NUMBERS, aten, gradient, shape_rule
@@ -63,7 +63,8 @@ def _infer_batch_norm(
         return NotImplemented
     dtype = _statistics_dtype(x, x.shape[1:2], weight, bias, mean, variance)
     saved = x.shape[1:2] if training or x.device.type != "cpu" else (0,)
-    return x.fresh(strides=_batch_norm_strides(x)), x.fresh(saved, dtype), x.fresh(saved, dtype)
+    strides = preserved_strides(x) if x.device.type == "cuda" else _batch_norm_strides(x)
+    return x.fresh(strides=strides), x.fresh(saved, dtype), x.fresh(saved, dtype)
 
 
 _STATELESS = aten.native_batch_norm.default

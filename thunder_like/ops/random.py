@@ -16,7 +16,8 @@ from thunder_like.ir.strides import dimension_order
 from thunder_like.ops import prims, structure
 from thunder_like.ops.dtypes import FLOATS, is_ordinary
 from thunder_like.ops.factories import new_like, new_tensor
-from thunder_like.ops.inference import CPU
+from thunder_like.ops.inference import CPU, infer_pointwise
+from thunder_like.ops.layouts import suggested_strides
 from thunder_like.ops.recording import unwrap, wrap
 from thunder_like.ops.registry import aten, expansion, gradient, shape_rule
 from thunder_like.ops.terms import Term, as_term, call, formula
@@ -83,6 +84,12 @@ def _infer_dropout(x: TensorProxy, chance: float, train: bool | None) -> Any:
     if x.dtype not in FLOATS or x.numel == 0:
         return NotImplemented
     return new_like(x), new_like(x, dtype=torch.bool)
+
+
+@shape_rule(aten.native_dropout_backward.default, tags=Tag.POINTWISE)
+def _infer_dropout_backward(grad: TensorProxy, *rest: Any) -> Any:
+    result = infer_pointwise(aten.native_dropout_backward.default.operator, grad, *rest)
+    return result.fresh(strides=suggested_strides(grad)) if grad.device.type == "cuda" else result
 
 
 @formula(aten.native_dropout_backward.default)

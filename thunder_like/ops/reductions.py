@@ -35,9 +35,10 @@ def count_of(x: Term, dims: Sequence[int]) -> Size:
 def _infer_reduction(operator: Any, x: TensorProxy, *args: Any, **kwargs: Any) -> Any:
     named = dict(bind(operator, (x, *args), kwargs))
     dims = named.get("dim")
-    if x.numel == 0 or (operator in _EMPTY_MEANS_NONE and dims == []):
+    if x.numel == 0:
         return NotImplemented
-    shape = reduced_shape(x.shape, reduced_dims(x, dims), named.get("keepdim", False))
+    reduced = [] if operator in _EMPTY_MEANS_NONE and dims == [] else reduced_dims(x, dims)
+    shape = reduced_shape(x.shape, reduced, named.get("keepdim", False))
     if "correction" in named:
         kwargs = {**kwargs, "correction": 0}  # or the probe would warn of too few elements
     return map_leaves(

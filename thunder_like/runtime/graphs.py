@@ -29,6 +29,7 @@ from thunder_like.ops.structure import copy_span
 
 MOST_GRAPHS = 8  # of one trace: there is one for each set of sizes, and for each stream
 _MOST_SIGHTINGS = 256
+_BYTES_FOR_A_CALL = 32 * 2**20  # a GPU copies these in about the time that Python makes a call
 _address = torch.Tensor.data_ptr
 
 Note = Callable[[tuple[str, Location | None]], None]
@@ -39,7 +40,11 @@ def with_graphs(trace: Trace, note: Note, saved: Any = ()) -> Callable[..., Any]
     if obstacle := _obstacle(trace):
         note(obstacle)
         return trace.function
-    return _Graphed(trace, note, set(tensors_in(saved)) - set(tensors_in(trace.output[:1])))
+    lent = set(tensors_in(saved)) - set(tensors_in(trace.output[:1]))
+    if not _is_worth_copying(trace, [x for x in tensors_in(trace.output) if x not in lent]):
+        note(("copying its results out of a graph would take longer than its launches", None))
+        return trace.function
+    return _Graphed(trace, note, lent)
 
 
 def _obstacle(trace: Trace) -> tuple[str, Location | None] | None:
@@ -57,6 +62,11 @@ def _obstacle(trace: Trace) -> tuple[str, Location | None] | None:
         if any(isinstance(leaf, torch.Generator) for leaf in leaves((line.args, line.kwargs))):
             return f"{name} has a generator of its own", line.location
     return None
+
+
+def _is_worth_copying(trace: Trace, results: Sequence[TensorProxy]) -> bool:
+    calls = sum(not line.has(Tag.VIEW) for line in trace.lines)
+    return sum(x.bytes_hint for x in results) <= _BYTES_FOR_A_CALL * calls
 
 
 class Driver:
@@ -159,8 +169,8 @@ class _Graphed:
     def graph_for(self, stream: Any, inputs: list[Any]) -> _Graph | None:
         # A cotangent may come in any layout, or not at all.
         varying = inputs[len(inputs) - len(self.trace.groups.get("cotangents", ())) :]
-        key = stream, repr([inputs[n] for n in self.number_places])
-        key += tuple(x if x is None else x.stride() for x in varying)  # type: ignore[assignment]
+        layouts = tuple(x if x is None else x.stride() for x in varying)
+        key = stream, repr([inputs[n] for n in self.number_places]), layouts
         addresses = [
             0 if x is None else _address(x) for x in map(inputs.__getitem__, self.tensor_places)
         ]

@@ -17,14 +17,25 @@ from thunder_like.ir import BoundSymbol, Shape, Size, TensorProxy, Trace
 from thunder_like.ir.numbers import same
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import contiguous_strides, same_layout
+from thunder_like.ir.symbols import substitute
 from thunder_like.ops import aten, attention, prims, random, structure, views
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
+from thunder_like.transforms.library_attention import aligned_for_attention
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 # Takes the shapes of the queries and of the keys, as (batch, head, position, feature), a tensor
 # with their dtype and device, and whether there may be a backward.
 Wish = Callable[[Shape, Shape, TensorProxy, bool], bool]
+# Takes the number of keys, whether scores are masked, what a selecting mask fills in, and whether
+# there is dropout.
+MaskingWish = Callable[[Size, bool, float | None, bool], bool]
 
+# These can let several heads of the queries share one of the keys and values.
+_SHARING = (
+    attention.flash,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+)
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _RESHAPES = views.RESHAPES - {aten.detach.default} | {aten._unsafe_view.default}
 _COPIES = (aten.clone.default, aten.expand.default)
@@ -33,29 +44,33 @@ _DIVISIONS = (aten.div.Tensor, aten.div.Scalar)
 _MOST_MASKS = 4
 
 
-def fuse_attention(trace: Trace, is_wanted: Wish) -> Trace:
+def fuse_attention(
+    trace: Trace, is_wanted: Wish, takes_masking: MaskingWish = lambda *masking: True
+) -> Trace:
     """For a trace before the grad transform."""
-    if not any(line.symbol in (*_SOFTMAXES, attention.flash) for line in trace.lines):
+    if not any(line.symbol in (*_SOFTMAXES, *_SHARING) for line in trace.lines):
         return trace
     readers = Counter(x for line in trace.lines for x in _values_read(line))
     shared = {x for x, count in readers.items() if count > 1}.union(tensors_in(trace.output))
     rules = {
         aten.bmm.default: _Walk.fused,
         aten.clone.default: _Walk.without_copies,
-        attention.flash: _Walk.with_shared_heads,
+        **dict.fromkeys(_SHARING, _Walk.with_shared_heads),
     }
 
     def rule(line: BoundSymbol, producers: Producers) -> Any:
         if line.symbol not in rules:
             return None
         has_gradients = trace.differentiable and line.tracked
-        found = rules[line.symbol](_Walk(line, producers, shared, has_gradients, is_wanted))
+        found = rules[line.symbol](
+            _Walk(line, producers, shared, has_gradients, is_wanted, takes_masking)
+        )
         if found is None:
             return None
         pairs = zip(line.outputs, tensors_in(found), strict=True)
         results = {old: structure.with_layout(new, old.strides) for old, new in pairs}
         shared.update([new for old, new in results.items() if old in shared])
-        return list(results.values())
+        return substitute(line.output, results)
 
     return rewrite(trace, "Attention fused", rule)
 
@@ -87,6 +102,7 @@ class _Walk:
     shared: set[TensorProxy]
     has_gradients: bool
     is_wanted: Wish
+    takes_masking: MaskingWish
 
     def producer(self, x: Any) -> BoundSymbol | None:
         """The line that makes `x`, if what it reads may be used instead."""
@@ -128,6 +144,8 @@ class _Walk:
         heads = (math.prod(outer[:-1]), outer[-1]) if len(outer) > 1 else (math.prod(outer), 1)
         shapes = [(*heads, length, value.shape[2]) for length in (queries, keys)]
         if not self.is_wanted(shapes[0], shapes[1], value, self.has_gradients):
+            return None
+        if not self.takes_masking(keys, bool(scores.masks), scores.fill, seed is not None):
             return None
         query, query_factor = self._unscaled(scores.query)
         key, key_factor = self._untransposed(scores.key)
@@ -247,14 +265,18 @@ class _Walk:
         if not (is_repeated and same(key.shape[0], shape[0])):
             return []
         queries = (*shape[:2], self.line.args[0].shape[-2], shape[3])
-        is_wanted = self.is_wanted(queries, fewer, key, self.has_gradients)
+        is_library = self.line.symbol in _SHARING[1:]
+        is_wanted = is_library or self.is_wanted(queries, fewer, key, self.has_gradients)
         return [structure.reshaped(x, fewer) for x in sources if is_wanted]
 
     def with_shared_heads(self) -> Any:
         """Torch's fused operator, too, need not be given copies of the keys and values."""
         query, key, value, *rest = self.line.args
-        fewer = self._unrepeated(self.origin(key), self.origin(value), key.shape)
-        return attention.flash(query, *fewer, *rest, **self.line.kwargs) if fewer else None
+        fewer = self._unrepeated(self.origin(key, True), self.origin(value, True), key.shape)
+        fewer = [structure.converted(x, query.dtype) for x in fewer]
+        if key.device.type != "cpu":
+            fewer = [*map(aligned_for_attention, fewer)]
+        return self.line.symbol(query, *fewer, *rest, **self.line.kwargs) if fewer else None
 
     def without_copies(self) -> Any:
         """The result is already laid out as the copy that joins its heads wants it."""

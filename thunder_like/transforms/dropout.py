@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace
-from thunder_like.ops import aten, random
-from thunder_like.ops.dtypes import FLOATS
+from thunder_like.ops import aten, random, structure
+from thunder_like.ops.dtypes import FLOATS, wide_dtype
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 
@@ -31,8 +31,8 @@ def with_hashed_dropout(trace: Trace, is_chosen: Callable[[BoundSymbol], bool]) 
         start = 2 * places[result]
         seed = aten.slice.Tensor(seeds[x.device], 0, start, start + 2)
         mask = random.mask(seed, kept.shape, kept.strides, 1 - chance)
-        # Dropout is its own derivative.
-        return aten.native_dropout_backward.default(x, mask, 1 / (1 - chance)), mask
+        wide = aten.mul.Tensor(structure.converted(x, wide_dtype(x.dtype)), mask)
+        return structure.converted(aten.mul.Tensor(wide, 1 / (1 - chance)), x.dtype), mask
 
     return rewrite(trace, "With dropout from seeds", rule)
 

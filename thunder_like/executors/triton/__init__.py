@@ -18,10 +18,13 @@ from thunder_like.ir import BoundSymbol, Trace
 from thunder_like.ir.printing import Listing
 from thunder_like.ops import aten
 from thunder_like.ops.lowering import remembering_checker
+from thunder_like.transforms import library_attention
 from thunder_like.transforms.alignment import align_products
+from thunder_like.transforms.attention import fuse_attention
 from thunder_like.transforms.dropout import with_hashed_dropout
 from thunder_like.transforms.exposing import expose_to_fusion
 from thunder_like.transforms.freeze import fold_constants
+from thunder_like.transforms.gathering import gather_chores
 from thunder_like.transforms.layout import prefer_channels_last
 from thunder_like.transforms.normalization import recompute_norms
 
@@ -39,19 +42,27 @@ class TritonExecutor(Executor):
     def before_grad(self, trace: Trace, context: Context) -> Trace:
         for device in {x.device for n in trace.lines if self._is_on_device(n) for x in n.outputs}:
             self.device_for(device)  # Triton takes a second to start, and can do so meanwhile
-        return trace if context.exact else with_hashed_dropout(trace, self._is_on_device)
+        if context.exact:
+            return trace
+        trace = fuse_attention(trace, library_attention.is_wanted, library_attention.takes_masking)
+        return with_hashed_dropout(trace, self._is_on_device)
 
     def after_grad(self, trace: Trace, context: Context) -> Trace:
-        trace = expose_to_fusion(trace, self._is_on_device)
+        trace = expose_to_fusion(library_attention.use_library_attention(trace), self._is_on_device)
         trace = prefer_channels_last(trace, self._prefers_channels_last, with_weights=True)
         trace = align_products(recompute_norms(trace, self._device_type), self._is_on_device)
         return fold_constants(trace, context.frozen)
+
+    def before_claim(self, trace: Trace) -> Trace:
+        return gather_chores(trace, self.can_fuse)
 
     def can_fuse(self, line: BoundSymbol) -> bool:
         return self._is_on_device(line) and self._consists_of_prims(line)
 
     def compile(self, region: Trace) -> Callable[..., Any] | Future[Any]:
-        device = self.device_for(region.lines[-1].outputs[0].device)
+        device = self.device_for(
+            next(x.device for n in region.lines for x in (*n.outputs, *n.inputs))
+        )
         function, compilations = _function_of(plan_region(region, device.machine), device)
         return in_background(_once_compiled, function, compilations) if compilations else function
 

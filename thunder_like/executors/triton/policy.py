@@ -26,6 +26,7 @@ class GpuPolicy(Policy):
 
     has_masks = True
     has_cheap_launches = False
+    longest_unrolled = 4
 
     def shares(self, domain: Stage) -> tuple[frozenset[Node], Size] | None:
         length = count(domain.reduced)

@@ -74,7 +74,9 @@ def _pointwise(stage: Stage) -> Tiling:
     *outer, inner = stage.axes
     for index in sorted(stage.indices(stage.nodes), key=lambda index: -len(index.terms)):
         nearest = [member for member in outer if hint(index.terms.get(member, 0)) == 1]
-        if nearest and abs(hint(index.terms.get(inner, 0))) >= _SECTOR // 4:
+        if nearest and abs(hint(index.terms.get(inner, 0))) > 1:
+            if min(hint(nearest[0].extent), hint(inner.extent)) < 2 * _SECTOR:
+                return flat  # the cache serves a few interleaved streams well enough
             outer.remove(nearest[0])
             return Tiling(Shape(Form.TILED, True), [*outer, nearest[0]], [inner], [])
     width = hint(inner.extent)
