@@ -90,7 +90,6 @@ def test_training_sees_new_weights_and_updates_its_buffers(counts):
             y = network(x)
             found = gradients(y, list(network.parameters()))
             history += [y.detach(), *found]
-            del y  # in the simulation, a backward frees nothing
             with torch.no_grad():
                 for weight, gradient in zip(network.parameters(), found, strict=True):
                     weight -= 0.1 * gradient

@@ -32,15 +32,15 @@ _UNINITIALISED = re.compile(r"empty|resize_")
 _OWN_RANDOM_STREAM = re.compile(r"dropout|bernoulli")
 
 
-def samples_of(entry, dtype, count):
-    supported = entry.supported_dtypes("cpu")
+def samples_of(entry, dtype, count, device="cpu"):
+    supported = entry.supported_dtypes(device)
     choices = [dtype] if dtype else [torch.float32, torch.int64, torch.complex64, *supported]
     if not (dtype := next((choice for choice in choices if choice in supported), None)):
         return []
-    differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
+    differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes(device)
     differentiable &= dtype.is_floating_point or dtype.is_complex
     torch.manual_seed(0)
-    samples = list(entry.sample_inputs("cpu", dtype, requires_grad=differentiable))
+    samples = list(entry.sample_inputs(device, dtype, requires_grad=differentiable))
     random.Random(0).shuffle(samples)
     return samples[:count]
 
@@ -58,12 +58,12 @@ def _in_place(entry):
     return method and (lambda x, *args, **kwargs: method(x.clone(), *args, **kwargs))
 
 
-def check_entry(name, count=None, dtype=None, in_place=False, **options):
+def check_entry(name, count=None, dtype=None, in_place=False, device="cpu", **options):
     """Raises if a sample differs from eager. Returns why each one was not one trace, or None."""
     entry = TABLE[name]
     function = _in_place(entry) if in_place else entry.op
     reasons = []
-    for sample in samples_of(entry, dtype, count) if function else ():
+    for sample in samples_of(entry, dtype, count, device) if function else ():
         args, kwargs = (sample.input, *sample.args), sample.kwargs
         if eager_error(function, args, kwargs):
             continue
@@ -98,17 +98,18 @@ def main():
     parser.add_argument("--samples", type=int, dest="count", help="at most so many of each")
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name))
     parser.add_argument("--executors", type=lambda names: names.split(","), help="as in cpu,torch")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--dynamic", action="store_true", help="make sizes and numbers symbolic")
     parser.add_argument("--in-place", action="store_true", help="check the in-place variants")
     options = vars(parser.parse_args())
-    dtype, in_place = options.pop("dtype"), options.pop("in_place")
+    dtype, in_place, device = map(options.pop, ("dtype", "in_place", "device"))
     os.environ.setdefault("THUNDER_LIKE_STRICT", "1")
     warnings.simplefilter("ignore")
     totals = collections.Counter()
     for name in filter(re.compile(options.pop("pattern")).search, TABLE):
         try:
-            reasons = check_entry(name, dtype=dtype, in_place=in_place, **options)
-            if not (dtype or in_place):
+            reasons = check_entry(name, dtype=dtype, in_place=in_place, device=device, **options)
+            if not (dtype or in_place or device == "cuda"):  # a bad index is fatal there
                 check_errors(name, **options)
         except Exception:
             totals["wrong"] += 1
