@@ -2,7 +2,7 @@
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.cuda.simulation import Simulated
 
@@ -17,7 +17,10 @@ class _Recorder(TorchDispatchMode):
             self.overwritten.append((args[0].host, args[0].host.clone()))
         results = operator(*args, **kwargs or {})
         if not operator.is_view and any(type(x) is Simulated for x in tree_leaves(results)):
-            self.calls.append((operator, args, kwargs or {}, results))
+            call = args, kwargs or {}, results  # it holds their memory, and not the objects
+            self.calls.append(
+                (operator, *tree_map_only(Simulated, lambda x: Simulated(x.host), call))
+            )
         return results
 
 

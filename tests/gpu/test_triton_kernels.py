@@ -287,3 +287,30 @@ def test_the_source_of_a_region_is_shown():
     (kernel,) = kernels(jitted)
     assert f"def {kernel.name}(" in region.code and kernel.name in region.loop_ir
     compile(region.code, "region", "exec")
+
+
+def test_the_casts_of_all_layers_share_their_launches():
+    layers = [torch.nn.Linear(8, 8, bias=False) for _ in range(6)]
+    model, x = torch.nn.Sequential(*layers).to(DEVICE), torch.randn(3, 8).to(DEVICE).bfloat16()
+    jitted, found = jit(model), []
+    for network in (jitted, jitted, model):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            y = network(x)
+        found.append((y, torch.autograd.grad(y, list(model.parameters()), x)))
+    assert_close(found[:2], found[2:] * 2)
+    assert [kernel.members for kernel in kernels(jitted)] == [16, 16]
+
+
+def test_a_chore_does_not_move_past_a_write_to_what_it_reads():
+    def f(x, total, count):
+        before = total + x @ x
+        total.copy_((x @ x.sin()).softmax(0))
+        count += 1
+        return before, (total @ x).cos()
+
+    assert_fuses(f, torch.randn(4, 4), torch.randn(4, 4), torch.zeros(()), left=["aten.mm"])
+
+
+def test_a_short_reduction_is_pointwise():
+    jitted = assert_fuses(lambda x: (x.sum(1) + x.amax(1)).tanh(), torch.randn(5, 3, 40))
+    assert forms(jitted) == ["pointwise"]
