@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling uses one core, so two processes share the work. Their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-long test-nvfuser test-interpreters lint
+.PHONY: demo test test-slow test-long test-triton gpu-check test-nvfuser test-interpreters lint
 
 demo: .venv/.demo
 	$(BIN)/python -m benchmarks.demo
@@ -16,6 +16,13 @@ test-slow: .venv/.test
 
 test-long: .venv/.test
 	$(PYTEST) -m long
+
+test-triton: .venv/.test
+	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(PYTEST) tests/gpu
+
+# In the Python that has your GPU's torch, so that nothing is downloaded.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
 
 test-nvfuser:
 	bash .ci/nvfuser

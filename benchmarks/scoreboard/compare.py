@@ -104,7 +104,8 @@ def measure(job: Job, systems: list[str], rounds: int) -> dict[str, Any]:
     results = {}
     for system in (*systems, REFERENCE):
         if replies := processes.ask([system], "results"):
-            rows[system]["peak"], results[system] = replies[system]
+            figures, results[system] = replies[system]
+            rows[system] |= figures
     for system in ("eager", REFERENCE):
         if system not in results:
             raise SystemExit(f"{job.name} fails in {system}: {rows[system]['failed']}")

@@ -185,6 +185,7 @@ def serve(pipe: Connection, job: Job) -> None:
         answers = {"ready": lambda: True, "first": runner.first, "burst": runner.burst}
         while (request := pipe.recv()) != "results":
             pipe.send(answers[request]())
-        pipe.send((runner.peak_megabytes(), runner.results()))
+        figures = {"peak": runner.peak_megabytes(), "least_bytes": runner.work.least_bytes}
+        pipe.send((figures, runner.results()))
     except Exception as error:
         pipe.send(RuntimeError(f"{type(error).__name__}: {str(error)[:200]}"))
