@@ -98,15 +98,13 @@ def main() -> int:
         found["seconds"] = time.perf_counter() - start
         options.json.write_text(json.dumps(found, indent=1))
     print(f"\n{found['gpu']}, torch {found['torch']}, Triton {found['triton']}\n\n{table(runs)}\n")
+    copy = f"a copy's {found['copy_rate'] / 1e12:.2f} TB/s"
     for name, run in runs.items():
         if least_bytes := run["ours"].get("least_bytes"):
             share = least_bytes / run["ours"]["step"] / found["copy_rate"]
-            print(
-                f"{name} moves its bytes at {share:.0%} of a copy's {found['copy_rate'] / 1e12:.2f} TB/s."
-            )
-    print(
-        f"The tests {'passed' if found['tests_pass'] else 'FAILED'}. All took {found['seconds']:.0f} s."
-    )
+            print(f"{name} moves its bytes at {share:.0%} of {copy}.")
+    outcome = "passed" if found["tests_pass"] else "FAILED"
+    print(f"The tests {outcome}. All this took {found['seconds']:.0f} s.")
     return not (found["tests_pass"] and all(map(is_sound, runs.values())))
 
 

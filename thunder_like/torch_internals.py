@@ -96,7 +96,7 @@ def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> N
     for destination, source in zip(destinations, sources, strict=True):
         groups.setdefault(source.dtype, []).append((destination, source))
     for pairs in groups.values():
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        torch._foreach_copy_([x for x, _ in pairs], [x for _, x in pairs])
 
 
 def convolutions_may_use_tf32() -> bool:

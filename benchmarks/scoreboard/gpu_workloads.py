@@ -34,7 +34,7 @@ def bert_infer() -> Workload:
 
 
 def decoding() -> Workload:
-    """A step feeds 16 given tokens, one by one, to a Llama with bfloat16 weights and a static cache."""
+    """A step feeds 16 tokens, one by one, to a Llama with bfloat16 weights and a static cache."""
     from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 
     config = LlamaConfig(num_hidden_layers=8, vocab_size=32000, **_LLAMA)

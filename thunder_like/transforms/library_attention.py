@@ -29,8 +29,8 @@ def has_kernels(device: torch.device) -> bool:
 
 
 def takes_masking(keys: Any, has_masks: bool, fill: float | None, has_dropout: bool) -> bool:
-    """These kernels cannot give a query whose every score is hugely negative the mean of the values,
-    as a softmax does. So an added mask, or a finite fill, is left as it is."""
+    """If all of a query's scores are hugely negative, a softmax averages the values, and these
+    kernels do not. So attention with an added mask, or a finite fill, is left as it is."""
     is_hiding = fill == -math.inf and type(keys) is int and keys % _ALIGNMENT == 0
     return not has_dropout and (is_hiding or not has_masks)
 
@@ -43,10 +43,10 @@ def use_library_attention(trace: Trace) -> Trace:
         if not line.outputs or line.outputs[0].device.type != "cuda":
             return None
         if line.symbol is attention.general:
-            out, forwards[line.output[1]] = _forward(*line.args[:4], line.kwargs)
+            out, forwards[line.output[1]] = _forward(line)
             return out, line.output[1]
         if line.symbol is attention.general_backward:
-            return _backward(line.args[0], *forwards[line.args[5]], line.kwargs["scale"])
+            return _backward(line.args[0], line.kwargs["scale"], *forwards[line.args[5]])
         return None
 
     is_needed = any(line.symbol is attention.general for line in trace.lines)
@@ -59,7 +59,9 @@ def aligned_for_attention(x: TensorProxy) -> TensorProxy:
     return x if is_aligned else structure.with_layout(x, x.fresh().strides)
 
 
-def _forward(query: Any, key: Any, value: Any, hidden: Any, options: dict[str, Any]) -> Any:
+def _forward(line: BoundSymbol) -> Any:
+    """The result, and the operands and results of the kernel."""
+    (query, key, value, hidden, _), options = line.args, line.kwargs
     operands, scale = [*map(aligned_for_attention, (query, key, value))], options["scale"]
     if hidden is None and query.dtype in HALVES:
         results = _FLASH(*operands, 0.0, False, scale=scale)
@@ -76,7 +78,7 @@ def _forward(query: Any, key: Any, value: Any, hidden: Any, options: dict[str, A
     return out, ([*operands, bias], results)
 
 
-def _backward(grad: TensorProxy, operands: Any, results: Any, scale: float) -> Any:
+def _backward(grad: TensorProxy, scale: float, operands: Any, results: Any) -> Any:
     grad = aligned_for_attention(grad)
     if len(operands) == 3:
         assert _FLASH.gradient is not None
