@@ -12,6 +12,7 @@ from typing import Any
 from thunder_like.fusion.evaluation import REDUCTIONS, VIEWS, operation_name
 from thunder_like.fusion.expressions import Node
 from thunder_like.ir import BoundSymbol, TensorProxy
+from thunder_like.ir.dataflow import descendants
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ops import prims
 
@@ -21,6 +22,7 @@ _COSTS = {"div": 4, "sqrt": 6, "rsqrt": 10, "exp": 15, "expm1": 15, "tanh": 18, 
 _COSTS |= {"erf": 20, "log1p": 34, "pow": 100}
 _COSTS |= dict.fromkeys(("log", "log2", "log10", "sin", "cos"), 24)
 _MOST_RECOMPUTED = 45
+_WORTH_A_LAUNCH = 3 * MEMORY_COST
 _MOST_INLINED = 400
 _DEEPEST = 60  # evaluation recurses
 MOST_INLINED_PARTS = 4
@@ -39,13 +41,17 @@ def total_cost(nodes: Iterable[Node]) -> int:
     return sum(MEMORY_COST if operation == "load" else cost(operation) for operation in working)
 
 
-def choose(lines: Sequence[BoundSymbol], required: set[TensorProxy]) -> set[TensorProxy]:
+def choose(
+    lines: Sequence[BoundSymbol], required: set[TensorProxy], has_cheap_launches: bool
+) -> set[TensorProxy]:
     """The tensors to materialise, among them the required ones and the results of reductions."""
     chosen = required | {x for line in lines if line.symbol in REDUCTIONS for x in line.outputs}
     shared, repeats = _uses(lines, chosen)
     readers = Counter(x for line in lines for x in set(line.inputs))
     work: dict[TensorProxy, dict[Any, int]] = {}  # by part, so that shared parts count once
     arithmetic: set[TensorProxy] = set()
+    # What follows a kernel of the region can join that kernel, and needs no launch of its own.
+    following = descendants(lines, chosen)
     depths: dict[TensorProxy, int] = {}
     for line in lines:
         x = line.outputs[0]
@@ -61,9 +67,10 @@ def choose(lines: Sequence[BoundSymbol], required: set[TensorProxy]) -> set[Tens
         total = sum(parts.values())
         depth = 1 + max([depths.get(operand, 0) for operand in line.inputs], default=0)
         computes = line.symbol not in _FREE or not arithmetic.isdisjoint(line.inputs)
+        most_repeated = MEMORY_COST + 1 if has_cheap_launches or x in following else _WORTH_A_LAUNCH
         if (
             (x in shared and total > _MOST_RECOMPUTED and line.symbol is not prims.broadcast)
-            or (x in repeats and computes and total > MEMORY_COST + 1)
+            or (x in repeats and computes and total > most_repeated)
             or (line.symbol is prims.cat and len(line.inputs) > MOST_INLINED_PARTS)
             # A long chain is best cut where it forks, so that neither side redoes the other's work.
             or max(total / _MOST_INLINED, depth / _DEEPEST) > (0.5 if readers[x] > 1 else 1)

@@ -81,7 +81,7 @@ class Staging:
         read = {x for line in lines for x in line.inputs}
         checks = {n.output for n in lines if n.has(Tag.MAY_RAISE)} - read - required
         lines = cone(lines, required | checks)
-        chosen = materialization.choose(lines, required | checks)
+        chosen = materialization.choose(lines, required | checks, self._policy.has_cheap_launches)
         for line in lines:
             if line.symbol in REDUCTIONS:
                 self._reduce(line)
