@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -111,12 +111,15 @@ def bytes_moved(traces):
     return sum(spans) + sum(launch.bytes_moved for launch in launches_in(traces))
 
 
+def variant_of(launch, warp_size=32):
+    return schedule(launch.kernel, launch.sizes, True, Machine(warp_size=warp_size)).variant
+
+
 def binaries(launches, target):
     """By variant."""
     triton = library.load()
     target = triton.backends.compiler.GPUTarget(*TARGETS[target])
-    machine = Machine(warp_size=target.warp_size)
-    variants = list({schedule(n.kernel, n.sizes, True, machine).variant: None for n in launches})
+    variants = list({variant_of(launch, target.warp_size): None for launch in launches})
     for variant in variants:
         library.function_of(variant.kernel)
     with ThreadPoolExecutor(2) as threads:
@@ -124,18 +127,14 @@ def binaries(launches, target):
         return dict(zip(variants, compiled, strict=True))
 
 
-class Usage(NamedTuple):
-    registers: int
-    spilled_bytes: int
-
-
-def usage(binary):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.asm["cubin"])
-        file.flush()
-        command = [library.load().knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return Usage(*(int(re.search(rf"{name}:(\d+)", text)[1]) for name in ("REG", "STACK")))
+def spills(binary):
+    """How many bytes of registers the assembler has to keep in memory, on an H100."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(binary.asm["ptx"])
+        command = [library.load().knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        command.insert(1, "--fmad=false")
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    return max(map(int, re.findall(r"(\d+) bytes spill stores", done.stderr)))
 
 
 def main():

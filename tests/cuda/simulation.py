@@ -49,7 +49,7 @@ def _simulate(operator, *args, **kwargs):
     places = {x.device for x in tensors if x.ndim or type(x) is Simulated}
     if operator in (aten.copy_.default, aten.copy.default):
         places = {args[0].device}
-    elif operator is aten.index.Tensor:
+    elif operator is aten.index.Tensor or operator in _STATE_ON_HOST:
         places.discard(CPU)
     if len(places) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {places}")
@@ -66,7 +66,10 @@ def _simulate(operator, *args, **kwargs):
             return given.get(id(x), x)
         return x if device == CPU else Simulated(x, device)
 
-    return tree_map(place, _KERNELS.get(operator, operator)(*args, **kwargs))
+    results = _KERNELS.get(operator, operator)(*args, **kwargs)
+    if operator is _STATE_ON_HOST[0]:
+        return *tree_map(place, results[:2]), *results[2:]
+    return tree_map(place, results)
 
 
 def _widening(operator):
@@ -88,14 +91,15 @@ def _attention(query, key, value, mask, is_causal, scale):
 
 def _attention_backward(tensors, lengths, state, mask, is_causal, scale):
     assert lengths == (tensors[1].size(2), tensors[2].size(2))
-    assert (state[0].sum().item(), state[1].item()) == (7, 11)
+    assert (state[0].long().sum().item(), state[1].item()) == (7, 11)
     return aten._scaled_dot_product_flash_attention_for_cpu_backward(
         *tensors[:5], tensors[5].squeeze(-1), 0.0, is_causal, attn_mask=mask, scale=scale
     )
 
 
 def _flash(query, key, value, dropout=0.0, is_causal=False, debug=False, *, scale=None):
-    return _attention(query, key, value, None, is_causal, scale)
+    *results, seed, offset, mask = _attention(query, key, value, None, is_causal, scale)
+    return *results, seed.to(torch.uint64), offset.to(torch.uint64), mask
 
 
 def _flash_backward(*args, scale=None):
@@ -154,6 +158,10 @@ _KERNELS = {
     aten._scaled_dot_product_efficient_attention.default: _efficient,
     aten._scaled_dot_product_efficient_attention_backward.default: _efficient_backward,
 }
+_STATE_ON_HOST = (
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_efficient_attention_backward.default,
+)
 _FACTORIES = [aten.empty.memory_format, aten.empty_strided.default, aten.arange.default]
 _FACTORIES += [aten.arange.start, aten.arange.start_step]
 

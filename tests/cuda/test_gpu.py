@@ -1,6 +1,7 @@
 """The CUDA chains on a real GPU, against eager on the same GPU."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -74,8 +75,9 @@ def test_attention(backend):
     jitted = jit(f, executors=["torch"], fullgraph=True)
     operands = [leaf(2, 4, 64, 64, dtype=torch.float16) for _ in range(3)]
     with sdpa_kernel(backend):
-        for _ in range(2):
-            found = (with_gradients(function, operands) for function in (jitted, f))
+        for context in (nullcontext(), torch.autograd.graph.save_on_cpu()):
+            with context:
+                found = [with_gradients(function, operands) for function in (jitted, f)]
             assert_close(*found, rtol=2e-3, atol=2e-3)
     assert any(name.endswith("attention_backward") for name in operators(jitted))
 

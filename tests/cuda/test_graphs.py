@@ -218,7 +218,7 @@ def test_attention_with_dropout(dtype, counts):
             y = f(x)
             found.append([y, *gradients(y.float(), [x])])
         assert_close(*found, rtol=2e-2, atol=2e-2)
-    assert counts["replayed"] >= 5
+    assert counts["replayed"] >= 5 or "efficient_attention has dropout" in reasons(jitted)
 
 
 @on_a_real_gpu

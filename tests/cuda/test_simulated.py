@@ -14,7 +14,8 @@ from tests.checking import leaf
 from tests.cuda.comparing import check_on_simulation, final_traces, operators
 from tests.cuda.simulation import GPU, Simulated, aten, gradients, on_gpu
 from thunder_like import cache_misses, jit, last_traces
-from thunder_like.executors.selection import default_chain
+from thunder_like.executors.selection import default_chain, resolve
+from thunder_like.executors.triton import library as triton
 from thunder_like.ir import Unsupported
 from thunder_like.ops.recording import record
 
@@ -223,6 +224,17 @@ def test_attention_operators(name, dynamic, training):
         assert cache_misses(jitted) == 1
 
 
+@pytest.mark.parametrize("name", _ATTENTION)
+def test_attention_under_saved_tensor_hooks(name):
+    def f(x):
+        if x.is_cuda:
+            return _ATTENTION[name](x, x, x)[0]
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=0.3)
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        check_on_simulation(f, leaf(2, 3, 5, 8))
+
+
 def test_cudnns_recurrent_layers_are_not_recorded():
     def f(x, weight, state):
         settings = 1, 2, 0, 1, False, 0.0, False, False, [], None
@@ -232,12 +244,15 @@ def test_cudnns_recurrent_layers_are_not_recorded():
         record(f, *(on_gpu(torch.ones(shape)) for shape in [(3, 1, 2), (2, 2), (1, 1, 2)]))
 
 
-def test_the_default_chain_leaves_the_host_to_torch():
+@pytest.mark.parametrize("fuser", ["triton", "torch_compile"])
+def test_the_default_chain_leaves_the_host_to_torch(fuser, monkeypatch):
+    resolve(["triton"])
+    monkeypatch.setattr(triton, "is_available", lambda: fuser == "triton")
     trace = record(lambda x, y: (x.sin(), y.sin()), on_gpu(torch.ones(3)), torch.ones(3))
-    *first, inductor, last = default_chain(trace)
+    *first, chosen, last = default_chain(trace)
     assert [executor.name for executor in first] in ([], ["nvfuser"])
-    assert (inductor.name, last.name) == ("torch_compile", "torch")
-    assert [inductor.can_fuse(line) for line in trace.lines] == [True, False]
+    assert (chosen.name, last.name) == (fuser, "torch")
+    assert [chosen.can_fuse(line) for line in trace.lines] == [True, False]
 
 
 def test_a_cuda_call_does_not_import_llvmlite():
@@ -247,7 +262,7 @@ from tests.cuda.simulation import on_gpu, simulation
 with simulation():
     jitted = thunder_like.jit(lambda x, y: (x @ x, y.sin() + 1), fullgraph=True)
     jitted(on_gpu(torch.ones(3, 3)), torch.ones(3))
-assert "torch_compile" in thunder_like.last_traces(jitted)[-1].stage
+assert "triton" in thunder_like.last_traces(jitted)[-1].stage
 assert "llvmlite" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

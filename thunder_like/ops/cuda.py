@@ -8,12 +8,13 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.ir import TensorProxy, Unsupported
 from thunder_like.ir.proxies import map_leaves
-from thunder_like.ops.inference import RETURNING_SIZES
+from thunder_like.ops.inference import CPU, RETURNING_SIZES, infer_with_meta_kernel
 from thunder_like.ops.recording import unwrap, wrap
-from thunder_like.ops.registry import aten, bind, expansion, gradient
+from thunder_like.ops.registry import aten, bind, expansion, gradient, shape_rule
 
 _FLASH = aten._scaled_dot_product_flash_attention.default
 _CUDNN = aten._scaled_dot_product_cudnn_attention.default
+_EFFICIENT = aten._scaled_dot_product_efficient_attention.default
 RETURNING_SIZES.update(symbol.operator for symbol in (_FLASH, _CUDNN))
 
 
@@ -51,6 +52,13 @@ expansion(_FLASH)(functools.partial(_attention, _FLASH))
 def _cudnn_attention(*args: Any, **options: Any) -> Any:
     """Unless it is asked for its statistics, it leaves out a result that its meta kernel has."""
     return _attention(_CUDNN, *args[:4], True, *args[5:], **options)
+
+
+@shape_rule(_EFFICIENT, tags=_EFFICIENT.tags)
+def _infer_efficient(*args: Any, **options: Any) -> Any:
+    """Its random state stays on the host, which its meta kernel does not say."""
+    *results, seed, offset = infer_with_meta_kernel(_EFFICIENT.operator, *args, **options)
+    return *results, *(TensorProxy(x.shape, x.dtype, CPU) for x in (seed, offset))
 
 
 def _backward(forward: Any, backward: Any) -> None:

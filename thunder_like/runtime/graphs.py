@@ -24,12 +24,18 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.ir import Location, Tag, TensorProxy, Trace
+from thunder_like.ir.numbers import same
 from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
+from thunder_like.ops.registry import aten, named_arguments
 from thunder_like.ops.structure import copy_span
 
 MOST_GRAPHS = 8  # of one trace: there is one for each set of sizes, and for each stream
 _MOST_SIGHTINGS = 256
 _BYTES_FOR_A_CALL = 32 * 2**20  # a GPU copies these in about the time that Python makes a call
+_EFFICIENT_ATTENTION = (
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_efficient_attention_backward.default,
+)
 _address = torch.Tensor.data_ptr
 
 Note = Callable[[tuple[str, Location | None]], None]
@@ -53,8 +59,13 @@ def _obstacle(trace: Trace) -> tuple[str, Location | None] | None:
         return "it does no work on a GPU", None
     for line in (part for step in trace.lines for part in step.children or (step,)):
         name = line.symbol.name
-        # Attention keeps its random state on the host, except while it is recorded.
-        tensors = line.outputs[:1] if "attention" in name else (*line.inputs, *line.outputs)
+        tensors = [*line.inputs, *line.outputs]
+        if line.symbol in _EFFICIENT_ATTENTION:
+            # It keeps its random state on the host, or on the GPU while it is recorded. A backward
+            # that is not recorded would read a GPU's address as the host's.
+            if not same(named_arguments(line)["dropout_p"], 0):
+                return f"{name} has dropout", line.location
+            tensors = line.outputs[:1]
         if other := next((x.device for x in tensors if x.device != devices[0]), None):
             return f"{name} uses a tensor on {other}", line.location
         if line.symbol.is_foreign:

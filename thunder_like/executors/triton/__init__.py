@@ -10,7 +10,7 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.executors.base import Context, Executor
 from thunder_like.executors.triton import elements, library
-from thunder_like.executors.triton.devices import Device, gpu, in_background
+from thunder_like.executors.triton.devices import Device, gpu, in_background, start_triton
 from thunder_like.executors.triton.interpreting import Interpreter
 from thunder_like.executors.triton.plans import Plan, plan_region
 from thunder_like.fusion.evaluation import is_elementwise, operation_name
@@ -40,8 +40,8 @@ class TritonExecutor(Executor):
         self._consists_of_prims = remembering_checker(_is_translatable)
 
     def before_grad(self, trace: Trace, context: Context) -> Trace:
-        for device in {x.device for n in trace.lines if self._is_on_device(n) for x in n.outputs}:
-            self.device_for(device)  # Triton takes a second to start, and can do so meanwhile
+        if self._device_type == "cuda":
+            start_triton()
         if context.exact:
             return trace
         trace = fuse_attention(trace, library_attention.is_wanted, library_attention.takes_masking)

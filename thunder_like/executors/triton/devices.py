@@ -27,6 +27,12 @@ def in_background(work: Callable[..., Any], *args: Any) -> Future[Any]:
     return _workers().submit(work, *args)
 
 
+@functools.cache
+def start_triton() -> Future[Any]:
+    """Triton first hashes all of its own code, for its cache. Each thread would do so again."""
+    return in_background(importlib.import_module("triton.runtime.cache").triton_key)
+
+
 class Device(abc.ABC):
     machine: Machine
     empty_strided: Callable[..., torch.Tensor]
@@ -48,16 +54,15 @@ class Gpu(Device):
         self.empty_strided = torch_internals.empty_strided_cuda()
         self.current_stream = functools.partial(torch_internals.raw_stream_getter(), index)
         self._binaries: dict[Variant, Future[Any]] = {}
+        self._started = start_triton()
         self._target = in_background(self._start)
-        # Triton hashes all of its own code for its cache's keys. Each thread would do so again.
-        self._key = in_background(importlib.import_module("triton.runtime.cache").triton_key)
 
     def _start(self) -> Any:
         with torch.cuda.device(self._index):
             return library.load().runtime.driver.active.get_current_target()
 
     def _build(self, variant: Variant) -> Any:
-        self._key.result()
+        self._started.result()
         binary = library.compile_variant(variant, self._target.result())
         with torch.cuda.device(self._index):
             torch.cuda.current_stream().query()  # gives this thread the device's context
