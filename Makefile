@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling uses one core, so two processes share the work. Their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-long test-triton gpu-check test-nvfuser test-interpreters lint
+.PHONY: demo test test-slow test-long test-triton gpu-check test-nvfuser test-cpu-only test-interpreters lint
 
 demo: .venv/.demo
 	$(BIN)/python -m benchmarks.demo
@@ -26,6 +26,9 @@ gpu-check:
 
 test-nvfuser:
 	bash .ci/nvfuser
+
+test-cpu-only:
+	bash .ci/cpu-only
 
 test-interpreters:
 	bash .ci/interpreters

@@ -12,7 +12,7 @@ from thunder_like.inspection import (
     last_traces,
 )
 from thunder_like.ir import BoundSymbol, FloatProxy, IntegerProxy, Symbol, TensorProxy, Trace
-from thunder_like.jitting import jit, mark_dynamic
+from thunder_like.jitting import jit, mark_dynamic, reset, unwrap
 from thunder_like.runtime.segments import GraphBreakError
 from thunder_like.tools.dynamo import DynamoBackend
 from thunder_like.tools.explaining import explain
@@ -42,5 +42,7 @@ __all__ = [
     "minify",
     "regions",
     "release_memory",
+    "reset",
+    "unwrap",
     "vjp",
 ]

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -56,9 +57,40 @@ def make_wrapper(
 ) -> Any:
     """A tensor that has metadata and no data. C++ code that asks for its data raises."""
     wrapper = torch.Tensor._make_wrapper_subclass(kind, shape, strides, **metadata)
-    storage = _C._storage_address(wrapper)
-    torch._C._set_storage_data_ptr_access_error_msg(storage, "it needs a tensor's values")
+    if hasattr(_C, "_set_storage_data_ptr_access_error_msg"):
+        _C._set_storage_data_ptr_access_error_msg(storage_address(wrapper), _NO_VALUES)
+    else:  # before torch 2.14, only builds for GPUs have it
+        _forbid_access(wrapper, _read_flag_offset())
     return wrapper
+
+
+_NO_VALUES = "it needs a tensor's values"
+
+
+def _forbid_access(tensor: torch.Tensor, read_flag_offset: int) -> None:
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    ctypes.c_bool.from_address(storage_address(tensor) + read_flag_offset).value = True
+
+
+@functools.cache
+def _read_flag_offset() -> int:
+    """Where a `c10::StorageImpl` says that reading must raise: next to the flag for writing."""
+    with compiler_context():
+        probe = torch.ones(2, device="cpu")
+        fields = (ctypes.c_char * 72).from_address(storage_address(probe))
+        before = bytes(fields)
+        _C._set_throw_on_mutable_data_ptr(probe)
+        # One flag says that there is some check, and the next that writing must raise.
+        flipped = [
+            i for i, pair in enumerate(zip(before, bytes(fields), strict=True)) if pair == (0, 1)
+        ]
+        if len(flipped) == 2 and flipped[0] + 1 == flipped[1]:
+            _forbid_access(probe, flipped[1] + 1)
+            try:
+                probe.tolist()
+            except RuntimeError:
+                return flipped[1] + 1
+    raise RuntimeError(f"torch {torch.__version__} cannot make a tensor without data safely")
 
 
 @contextlib.contextmanager
@@ -115,6 +147,7 @@ def native_library() -> ctypes.CDLL:
 
 
 storage_address = _C._storage_address
+tensor_address = attrgetter("_cdata")
 
 
 class StorageWords(NamedTuple):
@@ -205,8 +238,26 @@ def cotangent_count(node: Any) -> int:
 
 is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
 without_autocast = torch._C._DisableAutocast
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_common_autocast_enabled = torch._C._is_any_autocast_enabled  # it leaves out MPS
 set_grad_enabled = torch._C._set_grad_enabled
+
+
+def _is_autocast_enabled_with_mps() -> bool:
+    return is_common_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+is_any_autocast_enabled = (
+    _is_autocast_enabled_with_mps if torch.backends.mps.is_built() else is_common_autocast_enabled
+)
+
+
+def default_generator(device: torch.device) -> torch.Generator | None:
+    if device.type == "cpu":
+        return torch.default_generator
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
+    generators = getattr(getattr(torch, device.type, None), "default_generators", ())
+    return next(iter(generators[device.index or 0 :]), None)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Any:
@@ -225,6 +276,15 @@ def call_backward_directly(function: Any) -> None:
 
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def may_be_recomputed() -> bool:
+    """Whether this may be either run of a checkpoint, of torch's or of another library's.
+
+    The first is under saved-tensor hooks or in a custom function, which turns tangents off.
+    """
+    is_in_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return is_in_function or is_in_backward() or has_saved_tensor_hooks()
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
@@ -288,6 +348,21 @@ def unusual_mode() -> str | None:
     if None in function_modes():
         return "a __torch_function__ mode"
     return "torch.jit.trace" if get_tracing_state() else None
+
+
+def is_fx_tracing() -> bool:
+    """Whether `torch.fx` or `torch.export` is. Both replace `Module.__call__` while they do."""
+    return torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_exporting()
+
+
+STANCE_MODULE = "torch._dynamo.eval_frame"  # nobody has set a stance until it is imported
+
+
+def is_eager_forced() -> bool:
+    try:
+        return sys.modules[STANCE_MODULE]._stance.stance == "force_eager"
+    except AttributeError:  # it is still being imported
+        return False
 
 
 def autocast_nesting() -> int:
@@ -375,12 +450,15 @@ HIDING_WRAPPER = torch._compile._disable_dynamo(len).__code__
 def without_dynamo_tagging(function: Any) -> Any:
     """Once it has run, Dynamo wraps `Module.__init__` and `__setstate__` to date new modules.
 
+    It also hides each optimizer's `_init_group` from itself, which is no reason not to trace it.
     Return the method that such a wrapper calls, and None for any other Python function.
     """
     is_wrapper = function.__globals__.get("__name__") == "torch._dynamo.mutation_guard"
     if is_wrapper and function.__code__.co_freevars in (("init",), ("setstate",)):
         return function.__closure__[0].cell_contents
-    return None
+    hidden = vars(function).get("__wrapped__") if is_marked_native(function) else None
+    is_torchs = str(getattr(hidden, "__module__", "")).startswith("torch.optim.")
+    return hidden if is_torchs and function.__name__ == "_init_group" else None
 
 
 def is_boxed_number(placeholder: Any) -> bool:

@@ -9,7 +9,7 @@ import thunder_like
 from tests.capture import test_effects, test_guards
 from tests.capture.scenarios import compare
 from tests.interpreter.corpus import PROGRAMS, attempt, snapshot
-from thunder_like.capture import BreakKind, segment
+from thunder_like.capture import Break, segment
 
 
 def check(function, jitted, arguments):
@@ -35,7 +35,7 @@ def force_breaks(monkeypatch):
 
     def force(lengths):
         def run_briefly(tracer, limit):
-            return run(tracer, limit or (next(lengths), "forced", BreakKind.STEP))
+            return run(tracer, limit or (next(lengths), Break("forced", None)))
 
         monkeypatch.setattr(segment, "_run", run_briefly)
 

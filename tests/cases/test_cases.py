@@ -7,6 +7,7 @@ import pytest
 import thunder_like
 from tests.cases import autograd_cases, numerics_cases, state_cases
 from tests.checking import assert_like_eager
+from thunder_like.ir import Obstacle
 
 CASES = {
     name: case
@@ -43,7 +44,7 @@ def test_case(name):
             s for place in (compiler.entry, *compiler.places.values()) for s in place.segments
         ]
         assert any(segment.program for segment in segments)
-        assert not compiler.native
+        assert all(stop.obstacle is Obstacle.RAISES for stop in compiler.native)
 
 
 @pytest.mark.parametrize("name", sorted(UNOBSERVED))

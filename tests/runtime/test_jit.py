@@ -96,7 +96,7 @@ def test_executors_are_told_whether_to_be_exact(exact):
 
 
 def test_every_option_is_saved():
-    f = jit(Scaled(), dynamic=True, freeze=True, exact=True, cuda_graphs=True)
+    f = jit(Scaled(), dynamic=True, freeze=True, exact=True, cuda_graphs=True, max_compilations=3)
     assert through_file(f)._jit_compiler.options == f._jit_compiler.options
 
 
@@ -154,6 +154,8 @@ def test_rank_and_strides_are_part_of_the_key():
         (lambda: jit(abs, backend="x"), TypeError, "'backend'.*executors, transforms, dynamic"),
         (lambda: jit(abs, dynamic="yes"), TypeError, "None, True or False"),
         (lambda: jit(abs, transforms=abs), TypeError, "list of functions"),
+        (lambda: jit(abs, max_compilations=2.0), TypeError, "an integer, not 2.0"),
+        (lambda: jit(abs, max_compilations=0), ValueError, "at least 1"),
         (lambda: jit(3), TypeError, "function, method or module"),
         (lambda: thunder_like.last_traces(abs), TypeError, "`jit` returned"),
         (lambda: thunder_like.mark_dynamic(torch.ones(2), 1), IndexError, "no dimension 1"),

@@ -10,7 +10,7 @@ from torch import nn
 import thunder_like
 from tests.checking import assert_like_eager, gradients
 from thunder_like import IntegerProxy, cache_misses, jit, last_backward_traces
-from thunder_like.runtime.compiler import MOST_COMPILATIONS
+from thunder_like.runtime.segments import MOST_COMPILATIONS
 
 
 def test_encoder_layer_with_varying_batch_and_length():

@@ -3,8 +3,10 @@ import json
 import linecache
 import logging
 import os
+import random
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -12,7 +14,10 @@ import torch
 import thunder_like
 from tests.checking import saved_for_backward
 from thunder_like import explain, jit
-from thunder_like.runtime.compiler import MOST_COMPILATIONS
+from thunder_like.capture import Change
+from thunder_like.ir import Obstacle
+from thunder_like.runtime.segments import MOST_COMPILATIONS
+from thunder_like.tools import advice
 
 
 def code_at(finding):
@@ -206,4 +211,144 @@ def test_each_change_of_a_tensor_is_named():
     (recompilation,) = thunder_like.explain(jitted).recompilations
     assert "shape was [2, 3]" in recompilation.reason and "stride" not in recompilation.reason
     assert "dtype was torch.float32" in recompilation.reason
-    assert "same type" in recompilation.way_out
+    assert "Each type" in recompilation.way_out
+
+
+def test_shares_count_what_runs_natively():
+    def waiting(x):
+        x = x.sin()
+        time.sleep(0.2)
+        return x
+
+    jitted = jit(waiting, executors=["torch"])
+    jitted(torch.ones(4))
+    report = explain(jitted)
+    assert report.shares["native"] > 0.5 and sum(report.shares.values()) == pytest.approx(1)
+    assert "100%" not in str(report) and "Native code took" in str(report)
+
+
+def test_a_backward_is_not_counted_as_native():
+    jitted = jit(lambda x: x.sin().sum().backward(), executors=["torch"])
+    jitted(torch.ones(4, requires_grad=True))
+    assert explain(jitted).shares == {"torch": 1.0}
+
+
+class Autoencoder(torch.nn.Module):
+    def encode(self, x):
+        return x.sin()
+
+    def decode(self, x):
+        return x.cos()
+
+    def forward(self, x):
+        return self.decode(self.encode(x))
+
+
+def test_other_methods_of_a_module_are_said_to_run_natively():
+    model = jit(Autoencoder())
+    model.encode(torch.ones(2))
+    text = str(explain(model))
+    assert "has not been called" not in text and "run natively: encode, decode." in text
+    with pytest.raises(TypeError, match=r"`jit\(module.encode\)` would"):
+        explain(model.encode)
+    model.encode = jit(model.encode, fullgraph=True)
+    model.encode(torch.ones(2))
+    assert explain(model).native_methods == ["decode"] and explain(model.encode).work
+
+
+def test_a_function_inside_another_trace_says_so():
+    inner = jit(branching)
+    jit(lambda x: inner(x), executors=["torch"])(torch.ones(2))
+    assert str(explain(inner)).startswith("branching is part of another jitted object's trace")
+
+
+def reasons(function, *calls, **options):
+    jitted = jit(function, executors=["torch"], **options)
+    for args, kwargs in calls:
+        jitted(*args, **kwargs)
+    return {finding.reason: finding.way_out for finding in explain(jitted).recompilations}
+
+
+def test_values_after_a_break_have_the_programs_names():
+    def inner(x):
+        for _ in range(4):
+            x = x + x.max().item()
+        return x
+
+    def outer(x):
+        return inner(x[1:]).sum() * x
+
+    found = reasons(outer, ([torch.ones(4)], {}), ([torch.ones(4, 1)], {}))
+    assert "x.max().item() was 1.0, and is now 2.0" in found
+    assert {"x.shape was [3], and is now [3, 1]", "x.shape was [4], and is now [4, 1]"} < {*found}
+    assert any(reason.startswith("`the position in range(4) < 3` no longer") for reason in found)
+
+
+def test_arguments_have_the_programs_names():
+    def scaled(x, mask=None, scale=1):
+        return x * scale
+
+    x = torch.ones(2)
+    calls = ([x], {"mask": x}), ([x], {"scale": 2}), ([x, x], {"scale": 2})
+    assert list(reasons(scaled, *calls)) == [
+        "the keyword arguments gained 'scale' and lost 'mask'",
+        "the number of positional arguments was 1, and is now 2",
+    ]
+
+
+def test_a_recompilation_is_compared_with_the_closest_earlier_one():
+    jitted, x = jit(lambda x: x.sin(), executors=["torch"]), torch.ones(2)
+    jitted(x)
+    with torch.no_grad():
+        jitted(x)
+    jitted(x.double())
+    assert "dtype was torch.float32" in explain(jitted).recompilations[-1].reason
+
+
+@pytest.mark.parametrize(
+    ("function", "sizes", "dynamic", "expected"),
+    [
+        (lambda x: x.sin(), (2, 3), None, "mark_dynamic"),
+        (lambda x: x.sin(), (2, 3), False, "dynamic=False"),
+        (lambda x: x.sin(), (2, 1), True, "0 and 1"),
+        (lambda x: x * 2 if len(x) > 2 else x, (2, 3), True, "side of the condition"),
+        (lambda x: x * {2: 1, 3: 4}[len(x)], (2, 3), True, "as a constant"),
+    ],
+)
+def test_advice_on_a_size_fits_what_became_of_it(function, sizes, dynamic, expected):
+    calls = [([torch.ones(size)], {}) for size in sizes]
+    ((reason, way_out),) = reasons(function, *calls, dynamic=dynamic).items()
+    assert "x.s" in reason and expected in way_out
+
+
+def test_advice_on_a_break_fits_its_line(capsys):
+    def program(x):
+        assert x.isfinite().all()  # outside the jitted call
+        while x.norm() > 1:  # only the test is native
+            x = x / 2
+        if x.isnan().any():  # outside the jitted call
+            raise ValueError
+        if x.sum() > 0:  # torch.where
+            print(f"{x.sum():.2f}", x.max().item())  # show them after
+        x = x * random.random()  # before the call
+        x = x[x > 0]  # size fixed
+        x = hidden(x)  # Remove that
+        return x.numpy()  # torch function
+
+    hidden = torch.compiler.disable(lambda x: x + 1)
+    jitted = jit(program, executors=["torch"])
+    jitted(torch.ones(4))
+    breaks = explain(jitted).breaks
+    assert len({finding.location for finding in breaks}) == 9
+    for finding in breaks:
+        assert code_at(finding).partition("# ")[2] in finding.way_out, finding
+
+
+def test_nobody_is_told_to_edit_an_installed_package():
+    jitted = jit(torch.nn.BatchNorm1d(2, momentum=None), executors=["torch"])
+    jitted(torch.randn(4, 2))
+    assert "belongs to torch" in explain(jitted).breaks[0].way_out
+
+
+def test_every_kind_has_advice():
+    assert set(advice._OBSTACLES) == set(Obstacle) and set(advice._CHANGES) == set(Change)

@@ -20,6 +20,7 @@ from thunder_like import torch_internals
 from thunder_like.capture import polyfills
 from thunder_like.capture.guards import Guards, Source, Stability
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, natively
+from thunder_like.capture.misses import Change, Miss
 from thunder_like.capture.pure import plain
 from thunder_like.capture.stops import NotPlain, Unbuildable
 from thunder_like.capture.values import SymbolicSize, instance_dict, is_constant, is_tensor, type_of
@@ -84,13 +85,13 @@ class Modes:
         self.variables: dict[Any, Any] = {}  # context variables, with the token that set each
         before = _modes()
 
-        def describe(names: dict[str, Any]) -> str:
+        def describe(names: dict[str, Any]) -> Miss:
             changes = [
                 f"{k} was {before[k]}, and is now {v}"
                 for k, v in _modes().items()
                 if v != before[k]
             ]
-            return changes[0] if changes else "a global setting of torch's has changed"
+            return Miss((*changes, "a global setting of torch's has changed")[0], Change.MODE)
 
         check = guards.constant(torch_internals.GlobalStateGuard().check, "modes_are_as_traced")
         guards.forbid(f"not {check}()", describe)
@@ -149,7 +150,9 @@ def _set(tracer: Tracer, setter: Any, *args: Any) -> None:
     tracer.modes.set(setter, plain(tracer, args))
 
 
-@handles_each(*_SETTINGS.values(), torch_internals.is_any_autocast_enabled, torch.get_default_dtype)
+@handles_each(
+    *_SETTINGS.values(), torch_internals.is_common_autocast_enabled, torch.get_default_dtype
+)
 def _get(tracer: Tracer, getter: Any, *args: Any) -> Any:
     return tracer.modes.get(getter, plain(tracer, args))
 

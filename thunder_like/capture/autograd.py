@@ -31,7 +31,7 @@ from thunder_like.capture.tensor_methods import read_property
 from thunder_like.capture.torch_calls import call_torch
 from thunder_like.capture.values import is_constant, is_instance, is_singleton, is_tensor
 from thunder_like.interpreter import NULL, semantics
-from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace, Unsupported
+from thunder_like.ir import BoundSymbol, Obstacle, Tag, TensorProxy, Trace, Unsupported
 from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ops.custom_gradient import CustomBackward, with_backward
@@ -50,7 +50,7 @@ def as_a_whole(tracer: Tracer, what: str) -> Iterator[None]:
     try:
         yield
     except Unsupported as error:
-        raise Earlier(*_undoing(tracer, what, str(error))) from None
+        raise Earlier(*_undoing(tracer, what, str(error)), Obstacle.WHOLE_FUNCTION) from None
 
 
 def _undoing(tracer: Tracer, what: str, why: str) -> tuple[int, str]:

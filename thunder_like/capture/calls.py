@@ -15,7 +15,7 @@ from thunder_like import torch_internals
 from thunder_like.capture import ambient, polyfills
 from thunder_like.capture.attributes import call_special, field, get_attribute
 from thunder_like.capture.handlers import DECLINED, HANDLERS, handles, handles_each, natively
-from thunder_like.capture.libraries import runs_natively
+from thunder_like.capture.libraries import obstacle_of, runs_natively
 from thunder_like.capture.polyfills import protocols
 from thunder_like.capture.pure import call_pure, is_pure, plain
 from thunder_like.capture.stops import NotPlain
@@ -32,7 +32,7 @@ from thunder_like.interpreter import (
     machine,
     semantics,
 )
-from thunder_like.ir import Unsupported
+from thunder_like.ir import Obstacle, Unsupported
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer
@@ -87,7 +87,7 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
     if kind in DESCRIPTOR_TYPES and function.__name__ == "__init__":
         return _initialize(tracer, function, args, kwargs)
     if kind is types.BuiltinFunctionType or kind in DESCRIPTOR_TYPES:
-        raise Unsupported(f"{function.__qualname__} is native code")
+        raise Unsupported(f"{function.__qualname__} is native code", obstacle_of(function))
     return call_special(tracer, function, "__call__", *args, **kwargs)
 
 
@@ -115,15 +115,16 @@ def enter(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, 
         for index, variable in enumerate(function.__code__.co_freevars):
             source = known.reaching(f"{known.name}.__closure__[{index}]", "")
             closure[index] = outside.defer(closure[index], source._replace(path=variable))
-    native_code = outside.history.shared.native_code
-    if not is_own and (runs_natively(function) or function.__code__ in native_code):
-        raise Unsupported(f"{function.__module__}.{name} runs natively")
+    if not is_own and runs_natively(function):
+        raise Unsupported(f"{function.__module__}.{name} runs natively", obstacle_of(function))
+    if function.__code__ in outside.history.shared.native_code:
+        raise Unsupported(f"{name} runs natively", Obstacle.BUSY_PYTHON)
     if len(tracer.frames) > sys.getrecursionlimit():
         raise Unsupported("the recursion is too deep")
     try:
         code = decode(function.__code__)
     except Undecodable as error:
-        raise Unsupported(f"{name} {error}") from None
+        raise Unsupported(f"{name} {error}", Obstacle.WHOLE_FUNCTION) from None
 
     def defaults() -> Sequence[Any]:
         values = function.__defaults__ if is_own else field(tracer, function, "__defaults__")

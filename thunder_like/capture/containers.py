@@ -23,6 +23,7 @@ from thunder_like.capture.handlers import (
     natively,
     substitute,
 )
+from thunder_like.capture.misses import brief
 from thunder_like.capture.outside import Known
 from thunder_like.capture.polyfills import iterators, protocols, updates
 from thunder_like.capture.pure import call_pure, computed, plain, spelled
@@ -38,7 +39,7 @@ from thunder_like.capture.values import (
     type_of,
 )
 from thunder_like.interpreter import NULL, Raised, semantics
-from thunder_like.ir import IntegerProxy, Unsupported
+from thunder_like.ir import IntegerProxy, Obstacle, Unsupported
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer
@@ -196,7 +197,9 @@ def _length(tracer: Tracer, sequence: Any) -> Any:
 
 def _index(tracer: Tracer, value: Any) -> Any:
     if is_tensor(value):
-        raise Unsupported("a tensor's value is used as an index of a Python sequence")
+        raise Unsupported(
+            "a tensor's value is used as an index of a Python sequence", Obstacle.VALUE
+        )
     return plain(tracer, value)
 
 
@@ -363,7 +366,8 @@ def _has_member(tracer: Tracer, method: Any, members: Any, item: Any) -> Any:
     key = tracer.mappings.key(item)
     if known and not known.is_changed and type(members) in _SETS and is_constant(key):
         test = f"{tracer.guards.literal(key)} {'not in' if key in members else 'in'} {known.name}"
-        tracer.guards.forbid(test, f"the contents of {known.path} changed")
+        verb = "lost" if key in members else "gained"
+        tracer.guards.forbid(test, f"{known.path} {verb} {brief(key)}")
         return key in members
     return bool(sequences.base_of(members).__contains__(tracer.sequences.contents(members), key))
 

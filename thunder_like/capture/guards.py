@@ -5,18 +5,18 @@ from __future__ import annotations
 import builtins
 import enum
 import math
-import reprlib
-import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from thunder_like.capture.values import differs, instance_dict, is_constant
+from thunder_like.capture.locations import Site
+from thunder_like.capture.misses import ABSENT, Change, Check, Describe, Miss, changed, gone
+from thunder_like.capture.values import differs, instance_dict
 from thunder_like.interpreter import NULL
 from thunder_like.interpreter.semantics import class_attribute
-from thunder_like.ir import Location, Names
+from thunder_like.ir import Names
 from thunder_like.ir.numbers import source as number_source
 from thunder_like.ir.printing import Listing, tuple_text
 
@@ -28,8 +28,7 @@ _HELPERS = {
     "class_attribute": class_attribute,
     "NULL": NULL,
     "miss": lambda: None,
-    # What reading a missing item, attribute or cell raises, or arithmetic on unsuitable numbers.
-    "Absent": (LookupError, AttributeError, ValueError, ArithmeticError),
+    "Absent": ABSENT,
 }
 
 
@@ -48,26 +47,12 @@ class Source(NamedTuple):
     """How the prologue reaches a value."""
 
     expression: str
-    path: str  # the same for people, and the same in every compilation
+    path: str  # the same for people, and the same in every compilation: see Note [Paths]
     stability: Stability = Stability.FREE
 
 
-class Check(NamedTuple):
-    """A line of the prologue."""
-
-    statement: str
-    location: Location | None
-    # Given the prologue's names, says what has changed.
-    describe: Callable[[dict[str, Any]], str]
-
-
-class Miss(NamedTuple):
-    reason: str
-    location: Location | None
-
-
 class Guards:
-    def __init__(self, names: Names, locate: Callable[[], Location | None]) -> None:
+    def __init__(self, names: Names, locate: Callable[[], Site | None]) -> None:
         self.names, self.locate = names, locate
         names.reserve(*_HELPERS, "prologue", "epilogue", "found", "outputs", "kept")
         self.namespace: dict[str, Any] = dict(_HELPERS)
@@ -104,11 +89,11 @@ class Guards:
             return source.expression
         if name or source.expression not in self._variables:
             name = self._variables[source.expression] = name or self.names.like(source.path)
-            self._add(f"{name} = {source.expression}", _saying(f"{source.path} is gone"))
+            self._add(f"{name} = {source.expression}", _saying(gone(source.path)))
         return self._variables[source.expression]
 
-    def forbid(self, condition: str, describe: str | Callable[[dict[str, Any]], str]) -> None:
-        describe = _saying(describe) if isinstance(describe, str) else describe
+    def forbid(self, condition: str, describe: str | Miss | Describe) -> None:
+        describe = describe if callable(describe) else _saying(describe)
         self._add(f"if {condition}: return miss()", describe)
 
     def retract(self, condition: str) -> None:
@@ -119,7 +104,7 @@ class Guards:
         if source.expression != name:
             self.forbid(f"{source.expression} is not {name}", changed(source, value))
 
-    def require_equal(self, source: Source, value: Any) -> None:
+    def require_equal(self, source: Source, value: Any, change: Change | None = None) -> None:
         kind, expression = type(value), source.expression
         if kind in (int, str) or (kind is float and value != 0 and math.isfinite(value)):
             condition = f"type(found := {expression}) is not {kind.__name__} or found != {value!r}"
@@ -130,17 +115,17 @@ class Guards:
             condition = (
                 f"(found := {expression}) is not {same} and differs(found, {self.literal(value)})"
             )
-        self.forbid(condition, changed(source, value))
+        self.forbid(condition, changed(source, value, change))
 
     def require_type(self, source: Source, kind: type) -> None:
         subject = Source(f"type({source.expression})", f"the type of {source.path}")
         self.require_identical(subject, kind, self.constant(kind))
 
-    def add_located(self, condition: str, location: Any, describe: Any) -> None:
+    def add_located(self, condition: str, site: Site | None, describe: Describe) -> None:
         statement = f"if {condition}: return miss()"
-        self._checks[statement] = Check(statement, location, describe)
+        self._checks[statement] = Check(statement, site, describe)
 
-    def _add(self, statement: str, describe: Callable[[dict[str, Any]], str]) -> None:
+    def _add(self, statement: str, describe: Describe) -> None:
         if statement not in self._checks:
             self._checks[statement] = Check(statement, self.locate(), describe)
 
@@ -151,8 +136,8 @@ class Guards:
         origins: dict[int, Any] = {}
         location = None
         for check in self._checks.values():
-            if check.location not in (None, location):
-                location = check.location
+            if check.site and check.site.location != location:
+                location = check.site.location
                 text.append(f"        # {location}")
             text.append(f"        {check.statement}")
             origins[len(text)] = check
@@ -161,49 +146,5 @@ class Guards:
         return Listing("prologue", "\n".join(text) + "\n", self.namespace, origins)
 
 
-def why_missed(prologue: Listing, values: Sequence[Any]) -> Miss | None:
-    """Run a prologue again, to find the check that fails."""
-    misses = []
-
-    def miss() -> None:
-        frame = sys._getframe(1)
-        traceback = getattr(sys.exception(), "__traceback__", None)
-        raised = traceback is not None and traceback.tb_frame is frame
-        check: Check = prologue.origins[traceback.tb_lineno if raised else frame.f_lineno]  # type: ignore[union-attr]
-        misses.append(
-            Miss(check.describe({**prologue.namespace, **frame.f_locals}), check.location)
-        )
-
-    function = prologue.function
-    types.FunctionType(function.__code__, {**function.__globals__, "miss": miss})(*values)
-    return misses[0] if misses else None
-
-
-def changed(source: Source, old: Any) -> Callable[[dict[str, Any]], str]:
-    before = brief(old)
-
-    def describe(names: dict[str, Any]) -> str:
-        try:
-            now = brief(eval(source.expression, names))
-        except _HELPERS["Absent"]:  # type: ignore[misc]
-            now = "gone"
-        if now == before:
-            return f"{source.path} is another object"
-        return f"{source.path} was {before}, and is now {now}"
-
-    return describe
-
-
-def brief(value: Any) -> str:
-    """Describe a value without running any code of its own."""
-    if is_constant(value):
-        return reprlib.repr(value) if type(value) is not torch.Size else repr(value)
-    if issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType):
-        return str(value.__qualname__)
-    if type(value) is types.CodeType:
-        return f"the code of {value.co_qualname}"
-    return "absent" if value is NULL else f"a {type(value).__name__}"
-
-
-def _saying(text: str) -> Callable[[dict[str, Any]], str]:
-    return lambda names: text
+def _saying(miss: str | Miss) -> Describe:
+    return lambda names: miss

@@ -12,6 +12,7 @@ from types import CodeType
 from typing import Any
 
 from thunder_like.capture.guards import Source, Stability
+from thunder_like.capture.locations import Step
 from thunder_like.capture.values import differs
 
 _MOST_RECOMPILATIONS = 3  # for one cause that a break would remove
@@ -49,6 +50,7 @@ class SharedHistory:
     """What all places of one jitted object learn together."""
 
     native_code: set[CodeType] = field(default_factory=set)  # functions not worth tracing
+    native_steps: dict[Step, str] = field(default_factory=dict)  # each with the reason
     handover: Handover = field(default_factory=Handover)  # a new one for each call
 
 

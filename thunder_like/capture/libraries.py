@@ -2,8 +2,10 @@
 
 import sys
 import types
+from typing import Any
 
 from thunder_like import torch_internals
+from thunder_like.ir import Obstacle
 
 # The rest of the standard library mostly ends in system calls, each of which would be a break.
 _TRACED_LIBRARY = {
@@ -27,6 +29,18 @@ _TRACED_FUNCTIONS = (
     "os._Environ.", "os._createenviron.", "os._create_environ_mapping.", "os.getenv.",
     "torch._dynamo.decorators.graph_break", "torch.utils.checkpoint.checkpoint_sequential.",
 )  # fmt: skip
+# What calls of native functions are for, by the beginnings of their qualified names.
+_PURPOSES = {
+    Obstacle.OUTPUT: (
+        "builtins.print.", "_io.", "logging.", "_warnings.", "warnings.", "pprint.", "tqdm.",
+        "rich.", "wandb.", "matplotlib.", "torch._tensor_str.", "torch.utils.tensorboard.",
+    ),
+    Obstacle.SYSTEM: ("random.", "_random.", "numpy.random.", "time.", "datetime.", "uuid."),
+    Obstacle.NUMPY: ("numpy.", "scipy."),
+    Obstacle.BACKWARD: ("torch.autograd.backward.", "torch.autograd.grad."),
+    Obstacle.WHOLE_FUNCTION: ("torch._functorch.", "torch._higher_order_ops."),
+    Obstacle.OTHER: ("torch.", "builtins."),
+}  # fmt: skip
 
 
 def runs_natively(function: types.FunctionType) -> bool:
@@ -38,3 +52,13 @@ def runs_natively(function: types.FunctionType) -> bool:
         return is_library and not name.startswith(_TRACED_FUNCTIONS)
     is_native = name.startswith(_NATIVE) and not name.startswith(_TRACED_FUNCTIONS)
     return is_native or torch_internals.is_marked_native(function)
+
+
+def obstacle_of(function: Any) -> Obstacle:
+    """For a function that is native code, or that `runs_natively`."""
+    if type(function) is types.FunctionType and torch_internals.is_marked_native(function):
+        return Obstacle.ASKED_FOR
+    owner = getattr(function, "__objclass__", type(getattr(function, "__self__", None)))
+    name = f"{getattr(function, '__module__', None) or owner.__module__}.{function.__qualname__}."
+    purposes = (purpose for purpose, starts in _PURPOSES.items() if name.startswith(starts))
+    return next(purposes, Obstacle.NATIVE_CODE)

@@ -1,8 +1,10 @@
-"""The line of the user's program that some frames are at."""
+"""Where some frames are in the user's program."""
 
 import functools
 import os
 from collections.abc import Sequence
+from types import CodeType
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +13,17 @@ from thunder_like.ir import Location
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+Step = tuple[CodeType, int]  # an instruction, by its function and its position there
+
+
+class Site(NamedTuple):
+    location: Location
+    step: Step  # of the innermost function, which may be one of torch's below that line
+
+    @property
+    def function(self) -> str:
+        return self.step[0].co_qualname
 
 
 @functools.lru_cache(maxsize=8192)
@@ -22,6 +35,10 @@ def _interest(code: Code) -> int:
     return 1 if file.startswith(_TORCH_FOLDER) else 2
 
 
+def is_own(code: Code) -> bool:
+    return _interest(code) == 0
+
+
 def locate(frames: Sequence[Frame]) -> Location | None:
     best, interest = None, 0
     for frame in reversed(frames):
@@ -30,3 +47,12 @@ def locate(frames: Sequence[Frame]) -> Location | None:
             if interest == 2:
                 break
     return None if best is None else Location(best.code.original.co_filename, best.line)
+
+
+def site_of(frames: Sequence[Frame]) -> Site | None:
+    """That of the instruction that is running."""
+    location = locate(frames)
+    if location is None:
+        return None
+    frame = next(frame for frame in reversed(frames) if not is_own(frame.code))
+    return Site(location, (frame.code.original, frame.position - 1))

@@ -10,6 +10,7 @@ from thunder_like import torch_internals
 from thunder_like.capture import ambient
 from thunder_like.capture.attributes import get_attribute
 from thunder_like.capture.handlers import DECLINED, handles, handles_each
+from thunder_like.capture.misses import Change, Miss
 from thunder_like.capture.polyfills import protocols, torch_parts
 from thunder_like.interpreter import Frame
 
@@ -38,7 +39,9 @@ def _call_module(tracer: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> A
     name = tracer.outside.find(namespace).name  # type: ignore[union-attr]
     conditions = [f"{name}[{table!r}]" for table in torch_internals.MODULE_HOOKS]
     conditions += [f"{part!r} in {name}" for part in parts]
-    tracer.guards.forbid(" or ".join(conditions), f"{known.source.path} now has a hook")
+    tracer.guards.forbid(
+        " or ".join(conditions), Miss(f"{known.source.path} now has a hook", Change.OBJECT)
+    )
     forward = get_attribute(tracer, module, "forward")
     if type(forward) is Frame:
         return tracer.call(protocols.call_forward, (module, args, kwargs), {})

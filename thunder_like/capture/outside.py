@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import ast
+import re
 import types
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from thunder_like.capture.guards import Guards, Source, Stability, changed
+from thunder_like.capture.guards import Guards, Source, Stability
 from thunder_like.capture.history import History
+from thunder_like.capture.misses import Change, Describe, Miss, changed
 from thunder_like.capture.stops import Unreadable
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
@@ -26,7 +28,7 @@ from thunder_like.capture.values import (
 )
 from thunder_like.interpreter import UNBOUND, Deferred, Generator
 from thunder_like.interpreter.semantics import class_attribute
-from thunder_like.ir import NumberProxy
+from thunder_like.ir import NumberProxy, Obstacle
 from thunder_like.ir.numbers import Environment
 
 _COMPOUND = (tuple, torch.Size, slice)
@@ -61,6 +63,7 @@ class Outside:
         self.environment.before_fixing = self._note_fixed
         self.numbers: dict[NumberProxy, str] = {}  # the variables, and their paths
         self._numbers_guarded = 0
+        self._symbols: dict[str, str] = {}  # the path of each symbolic value, by its name
         self._known: dict[int, Known] = {}
         self._loaded: dict[str, Any] = {}
         self.owners: dict[int, Any] = {}  # the fresh object that each fresh `__dict__` is of
@@ -133,13 +136,13 @@ class Outside:
         name = self.guards.variable(source, self.guards.names.numbered(prefix))
         proxy: NumberProxy
         if lower is not None:
-            self.guards.forbid(f"{name} < {lower}", changed(source, value))
+            self.guards.forbid(f"{name} < {lower}", changed(source, value, Change.SMALL_SIZE))
             proxy = self.environment.integer(name, value, lower)
         else:
             proxy = (self.environment.float if prefix == "f" else self.environment.integer)(
                 name, value
             )
-        self.numbers[proxy] = source.path
+        self.numbers[proxy] = self._symbols[name] = source.path
         if is_restless:
             self.environment.restless.add(proxy)
         return proxy
@@ -153,6 +156,7 @@ class Outside:
             else:  # a string is more often one of a few names
                 name = self.guards.variable(source)
                 symbol = Varying(name, value, is_restless and type(value) is not str)
+                self._symbols[name] = source.path
             self.guards.require_type(source._replace(expression=name), type(value))
             self._loaded[source.expression] = symbol
         return self._loaded[source.expression]
@@ -173,14 +177,20 @@ class Outside:
 
     def specialize(self, value: Varying) -> Any:
         self._note_fixed(value)
-        self.guards.require_equal(Source(value.expression, value.expression), value.hint)
+        self.guards.require_equal(
+            Source(value.expression, _in_paths(value.expression, self._symbols)),
+            value.hint,
+            Change.CONSTANT,
+        )
         return value.hint
 
     def require_settled_length(self, container: Any, length: int, path: str, is_data: bool) -> None:
         """For a container of which every item is about to be read."""
         is_call = path in ("args", "kwargs")
         if not is_call and self.history.keeps_changing_length(path, id(container), length, is_data):
-            raise Unreadable(f"all of {path} is read, and its length keeps changing")
+            raise Unreadable(
+                f"all of {path} is read, and its length keeps changing", Obstacle.KEEPS_CHANGING
+            )
 
     def _is_static(self, constant: Any, source: Source) -> bool:
         """Whether no part of a constant should be symbolic."""
@@ -232,7 +242,9 @@ class Outside:
         if issubclass(kind, torch.nn.Module):
             own = kind.__module__.startswith("torch.")
             stability = Stability.IN_LIBRARY if own else Stability.IN_MODULE
-            path = "" if path == "function" else path
+            path = "" if path in ("function", "function.__self__") else path
+        elif path == "function.__self__":
+            path = "self"
         known = self._known[id(value)] = Known(value, name, path, stability)
         return known
 
@@ -241,7 +253,9 @@ class Outside:
         kind, name = type(value), self.guards.variable(source)
         self.guards.require_type(source._replace(expression=name), kind)
         if kind is not slice:
-            self.guards.require_equal(Source(f"len({name})", f"len({source.path})"), len(value))
+            self.guards.require_equal(
+                Source(f"len({name})", f"len({source.path})"), len(value), Change.LENGTH
+            )
         items = [
             self.load(item, Source(name + step, source.path + step, source.stability))
             for item, step in _parts(value)
@@ -263,21 +277,26 @@ class Outside:
     def guard_numbers(self) -> None:
         """Add what has been assumed about symbolic numbers since the last time."""
         assumed = list(self.environment.guards.items())
-        for condition, location in assumed[self._numbers_guarded :]:
-            self.guards.add_located(f"not ({condition})", location, self._describer(condition))
+        for condition, site in assumed[self._numbers_guarded :]:
+            self.guards.add_located(f"not ({condition})", site, self._describer(condition))
         self._numbers_guarded = len(assumed)
 
-    def _describer(self, condition: str) -> Callable[[dict[str, Any]], str]:
-        words = set(compile(condition, "<guard>", "eval").co_names)
+    def _describer(self, condition: str) -> Describe:
+        words, symbols = set(re.findall(r"\w+", condition)), self._symbols
         parts = [
             changed(Source(x.name, path), x.hint)
             for x, path in self.numbers.items()
             if x.name in words
         ]
 
-        def describe(names: dict[str, Any]) -> str:
-            changes = [text for part in parts if "another object" not in (text := part(names))]
-            return f"`{condition}` no longer holds: {'; '.join(changes)}"
+        def describe(names: dict[str, Any]) -> Miss:
+            misses = [part(names) for part in parts]
+            changes = "; ".join(x.reason for x in misses if x.change is not Change.OBJECT)
+            match ast.parse(condition, mode="eval").body:
+                case ast.Compare(ops=[ast.Eq()], comparators=[ast.Constant()]) if len(parts) == 1:
+                    return Miss(changes, Change.CONSTANT)
+            reason = f"`{_in_paths(condition, symbols)}` no longer holds: {changes}"
+            return Miss(reason, Change.CONDITION)
 
         return describe
 
@@ -290,6 +309,10 @@ class Outside:
             self.guards.forbid(
                 f"len({{{identities}}}) != {len(group)}", "two objects are now one and the same"
             )
+
+
+def _in_paths(expression: str, paths: dict[str, str]) -> str:
+    return re.sub(r"\w+", lambda word: paths.get(word[0], word[0]), expression)
 
 
 def _parts(value: Any) -> list[tuple[Any, str]]:

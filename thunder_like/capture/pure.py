@@ -29,7 +29,7 @@ from thunder_like.capture.values import (
     type_of,
 )
 from thunder_like.interpreter import NULL
-from thunder_like.ir import NumberProxy
+from thunder_like.ir import NumberProxy, Obstacle
 from thunder_like.ir.numbers import current, hint, specialize
 from thunder_like.ir.printing import tuple_text
 
@@ -119,7 +119,8 @@ def plain(tracer: Tracer, value: Any, comparing: bool = False) -> Any:
     lookup = functools.partial(tracer.classes.lookup, type_of(value))
     if comparing and all(lookup(name) is vars(object)[name] for name in _COMPARISONS):
         return tracer.mappings.key(value)
-    raise NotPlain(f"a {type_of(value).__name__} is given to native code")
+    obstacle = Obstacle.NUMPY if type_of(value).__module__ == "numpy" else Obstacle.OTHER
+    raise NotPlain(f"a {type_of(value).__name__} is given to native code", obstacle)
 
 
 def call_pure(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -5,6 +5,11 @@ Usually a segment ends just before the instruction that cannot be traced. But th
 have been half recorded, or the frames may hold something that cannot be rebuilt. Tracing is
 deterministic and changes nothing, so the remedy is always the same: trace again, and stop at the
 earlier step that caused the trouble.
+
+Note [Drawing twice]
+A checkpoint restores the generator and calls a function again, and needs the same random numbers.
+One of the two calls may be compiled and the other native. So wherever a call may be one of such a
+pair, it draws from eager's own stream.
 """
 
 from __future__ import annotations
@@ -19,7 +24,10 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like import torch_internals
+from thunder_like.capture.frozen import WeightCheck
 from thunder_like.capture.history import History
+from thunder_like.capture.misses import Change, Miss
+from thunder_like.capture.naming import shown
 from thunder_like.capture.outside import Outside
 from thunder_like.capture.polyfills import protocols
 from thunder_like.capture.rebuilding import Epilogue
@@ -28,7 +36,16 @@ from thunder_like.capture.torch_calls import grouped_by_call
 from thunder_like.capture.tracer import Tracer, slots
 from thunder_like.capture.values import is_symbolic
 from thunder_like.interpreter import Frame, Operation, decode
-from thunder_like.ir import Location, Names, Tag, TensorProxy, Trace, Unsupported, building
+from thunder_like.ir import (
+    Location,
+    Names,
+    Obstacle,
+    Tag,
+    TensorProxy,
+    Trace,
+    Unsupported,
+    building,
+)
 from thunder_like.ir.numbers import variables_in
 from thunder_like.ir.printing import Listing
 from thunder_like.ir.proxies import tensors_in
@@ -51,14 +68,18 @@ class Break(NamedTuple):
     reason: str
     location: Location | None
     kind: BreakKind = BreakKind.STEP
+    obstacle: Obstacle = Obstacle.OTHER
 
 
 @dataclass
 class Capture:
     trace: Trace | None  # None if the segment is to run natively
     frozen: dict[TensorProxy, torch.Tensor]
+    weights: WeightCheck | None  # the check of those
     epilogue: Listing | None
     stop: Break | None
+    catches: bool  # whether the program would catch what some operator raises
+    draws_like_eager: bool
     # Passes can still add guards, so the prologue is written after them.
     write_prologue: Callable[[], Listing]
 
@@ -68,19 +89,25 @@ def entry_frame(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 @contextlib.contextmanager
-def capture(frames: Sequence[Frame], history: History, freeze: bool) -> Iterator[Capture]:
+def capture(
+    frames: Sequence[Frame], history: History, freeze: bool, exact: bool
+) -> Iterator[Capture]:
     """The frames are left as they are."""
     history.begin()
-    limit: tuple[int, str, BreakKind] | None = None
+    limit: tuple[int, Break] | None = None
+    is_repeated = torch_internals.may_be_recomputed()  # see Note [Drawing twice]
     while True:
         with building(Names()) as built, torch_internals.without_saved_tensor_hooks():
+            built.draws_like_eager = exact or is_repeated
             tracer = Tracer(built, history)
             try:
                 captured = _capture(tracer, frames, limit, freeze)
+                if not exact:
+                    _guard_the_stream(tracer, is_repeated)
             except Earlier as earlier:  # see Note [Breaking earlier]
                 step = min(earlier.step, limit[0] - 1) if limit else earlier.step
                 kind = BreakKind.FAILURE if earlier.failed else BreakKind.STEP
-                limit = max(step, 0), str(earlier), kind
+                limit = max(step, 0), Break(str(earlier), None, kind, earlier.obstacle)
                 tracer.close()
                 continue
             except BaseException:
@@ -93,23 +120,37 @@ def capture(frames: Sequence[Frame], history: History, freeze: bool) -> Iterator
         return
 
 
+def _guard_the_stream(tracer: Tracer, is_repeated: bool) -> None:
+    if any(line.has(Tag.RANDOM) and not line.symbol.is_foreign for line in tracer.builder.lines):
+        getter = tracer.guards.constant(torch_internals.may_be_recomputed)
+        where = "outside" if is_repeated else "inside"
+        reason = f"random numbers are now drawn {where} a checkpoint or a backward"
+        tracer.guards.forbid(f"{getter}() is not {is_repeated}", Miss(reason, Change.MODE))
+
+
 def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) -> Capture:
     parameters = tracer.begin(frames)
     if frames[0].position == 0:
         tracer.sequences.argument_names = _parameter_names(frames[0].variables[0])
     stop = _run(tracer, limit)
+    tracer.stop_locating()
     modes = tracer.modes.restore()
     trace, epilogue, kept = None, None, []
     if stop is None or stop.kind is not BreakKind.ERROR:
         if (step := tracer.tensors.first_conflict()) is not None:
-            raise Earlier(step, "a tensor that is written shares memory with another input")
+            raise Earlier(
+                step,
+                "a tensor that is written shares memory with another input",
+                Obstacle.SHARED_MEMORY,
+            )
         rebuilt = Epilogue(tracer)
         try:
             epilogue = rebuilt.listing([*modes, *tracer.warnings])
             tracer.arrays.check(rebuilt.tensors)
         except Unbuildable as error:
             reason = f"{stop.reason} at {stop.location}, and {error}" if stop else str(error)
-            raise Earlier(tracer.births.get(error.identity, (0,))[0], reason) from None
+            obstacle = stop.obstacle if stop else error.obstacle
+            raise Earlier(tracer.births.get(error.identity, (0,))[0], reason, obstacle) from None
         except RecursionError:
             raise Earlier(0, "a value is nested too deeply") from None
         for snapshot, undoing in tracer.contexts:
@@ -126,13 +167,22 @@ def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) 
         inputs = [proxy.name for proxy in trace.inputs] if trace else []
         return tracer.guards.listing(parameters, inputs, kept)
 
-    return Capture(trace, frozen, epilogue, stop, write_prologue)
+    return Capture(
+        trace,
+        frozen,
+        tracer.tensors.weights,
+        epilogue,
+        stop,
+        tracer.catches,
+        tracer.builder.draws_like_eager,
+        write_prologue,
+    )
 
 
-def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | None:
+def _run(tracer: Tracer, limit: tuple[int, Break] | None) -> Break | None:
     lines, recorder, outside = tracer.builder.lines, tracer.tensors.recorder, tracer.outside
     entered: list[int] = []  # the step that pushed each frame
-    productive = 0
+    productive, native_steps = 0, outside.history.shared.native_steps
     # Where a break would be an error, it is worth waiting longer.
     patience = MOST_STEPS_WITHOUT_OPERATORS * (4 if outside.history.fullgraph else 1)
     while tracer.frames:
@@ -143,11 +193,14 @@ def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | No
         fixed = len(outside.fixed)
         stop = None
         if limit is not None and tracer.steps >= limit[0]:
-            stop = limit[1:]
+            stop = limit[1]
+        elif native_steps and (reason := native_steps.get((frame.code.original, position))):
+            stop = Break(reason, None, BreakKind.STEP, Obstacle.KEEPS_CHANGING)
         elif (
             count > MOST_OPERATORS and frame.code.instructions[position].operation is Operation.JUMP
         ):
-            stop = f"the trace has reached {MOST_OPERATORS:,} operators", BreakKind.STEP
+            reason = f"the trace has reached {MOST_OPERATORS:,} operators"
+            stop = Break(reason, None, BreakKind.STEP, Obstacle.LONG_TRACE)
         elif tracer.steps - productive > patience:
             stop = _busy_loop(entered, (tracer.steps + productive) // 2)
         else:
@@ -156,34 +209,38 @@ def _run(tracer: Tracer, limit: tuple[int, str, BreakKind] | None) -> Break | No
             except Unbuildable as error:
                 raise Earlier(tracer.births.get(error.identity, (0,))[0], str(error)) from None
             except Unreadable as error:
-                raise Earlier(tracer.program_step(), str(error)) from None
+                raise Earlier(tracer.program_step(), str(error), error.obstacle) from None
             except Unsupported as error:
                 failed = isinstance(error, Failed)
                 effects = Tag.RANDOM | Tag.EFFECT | Tag.MAY_RAISE
                 if recorder.writes != writes or any(line.has(effects) for line in lines[count:]):
-                    raise Earlier(tracer.steps, str(error), failed) from None
+                    raise Earlier(tracer.steps, str(error), error.obstacle, failed) from None
                 if len(outside.fixed) > fixed:  # a native step needs no guard on its numbers
-                    raise Earlier(tracer.steps, str(error), failed) from None
-                stop = str(error), BreakKind.FAILURE if failed else BreakKind.STEP
+                    raise Earlier(tracer.steps, str(error), error.obstacle, failed) from None
+                kind = BreakKind.FAILURE if failed else BreakKind.STEP
+                stop = Break(str(error), None, kind, error.obstacle)
             except TypeError as error:  # most likely a call that does not fit its handler
                 if is_strict():
                     raise
-                raise Earlier(tracer.steps, f"the tracer failed: {error}", failed=True) from None
+                obstacle = Obstacle.RAISES if tracer.is_in_try() else Obstacle.FAULT
+                raise Earlier(tracer.steps, f"the tracer failed: {error}", obstacle, True) from None
         if stop is not None:
             frame.position = position + 1
             location = tracer.location()
             frame.position = position
-            return Break(stop[0], location, stop[1])
+            return stop._replace(reason=shown(stop.reason), location=location)
         if outside.fixed_restless and not outside.history.fullgraph:
             outside.history.shared.handover.numbers |= outside.history.restless_values()
-            raise Earlier(tracer.steps, _why_restless(outside))  # see Note [Restless numbers]
+            # See Note [Restless numbers].
+            raise Earlier(tracer.steps, _why_restless(outside), Obstacle.KEEPS_CHANGING)
         tracer.steps += 1
         if len(lines) > count:
             productive = tracer.steps
+            tracer.catches = tracer.catches or tracer.is_in_try()
     if (raised := tracer.error) is not None:
         message = "".join(f": {text}" for text in raised.args[:1] if type(text) is str)
         reason = f"{type(raised).__name__} is raised{message}"
-        return Break(reason, tracer.raised_at.get(id(raised)), BreakKind.ERROR)
+        return Break(reason, tracer.raised_at.get(id(raised)), BreakKind.ERROR, Obstacle.RAISES)
     return None
 
 
@@ -208,13 +265,13 @@ def _hand_over(tracer: Tracer) -> None:
     handover.steady_sizes.update(size for size in sizes if type(size) is int)
 
 
-def _busy_loop(entered: list[int], halfway: int) -> tuple[str, BreakKind]:
+def _busy_loop(entered: list[int], halfway: int) -> Break:
     """Leave to CPython the innermost function that has been running for most of the time."""
     reason = "a long stretch of Python uses no tensors"
     step = max(step for step in entered if step <= halfway)
     if step >= 0:
-        raise Earlier(step, reason)
-    return reason, BreakKind.FRAME
+        raise Earlier(step, reason, Obstacle.BUSY_PYTHON)
+    return Break(reason, None, BreakKind.FRAME, Obstacle.BUSY_PYTHON)
 
 
 def _trace(tracer: Tracer, epilogue: Epilogue) -> Trace:

@@ -8,17 +8,19 @@ from typing import Any
 
 import torch
 
-from thunder_like.capture.guards import Source, Stability, changed
+from thunder_like.capture.guards import Source, Stability
 from thunder_like.capture.handlers import natively
+from thunder_like.capture.misses import Change, Describe, changed, changed_keys
 from thunder_like.capture.outside import Known, Outside
 from thunder_like.capture.stops import Unreadable
 from thunder_like.capture.values import MOST_ITEMS, is_constant, is_singleton
 from thunder_like.interpreter import Raised
-from thunder_like.ir import IntegerProxy, Unsupported
+from thunder_like.ir import IntegerProxy, Obstacle, Unsupported
 from thunder_like.ir.numbers import current, hint
 
 BASES = (list, tuple, collections.deque, set, frozenset)
 _LONG = 64
+_ARGUMENTS = {"args": "positional arguments", "kwargs": "keyword arguments"}  # of a jitted call
 
 
 def base_of(sequence: Any) -> Any:
@@ -170,7 +172,14 @@ def _length_source(outside: Outside, known: Known, base: Any) -> Source:
 
 def _require_length(outside: Outside, known: Known, base: Any) -> None:
     count, source = base.__len__(known.value), _length_source(outside, known, base)
-    outside.guards.forbid(f"{source.expression} != {count}", changed(source, count))
+    outside.guards.forbid(f"{source.expression} != {count}", _resized(known, source, count))
+
+
+def _resized(known: Known, length: Source, count: int) -> Describe:
+    if known.path in _ARGUMENTS:
+        subject = f"the number of {_ARGUMENTS[known.path]}"
+        return changed(length._replace(path=subject), count, Change.ARGUMENTS)
+    return changed(length, count, Change.LENGTH)
 
 
 def _settled_length(outside: Outside, known: Known, base: Any) -> int:
@@ -202,18 +211,25 @@ def load_members(outside: Outside, known: Known, base: Any) -> list[Any]:
         if base is not collections.deque and outside.history.keeps_being_replaced(
             keys, hash(repr(members))
         ):
-            raise Unreadable(f"all of {known.path} is read, and its keys keep changing")
+            raise Unreadable(
+                f"all of {known.path} is read, and its keys keep changing", Obstacle.KEEPS_CHANGING
+            )
     guards, iterator = outside.guards, known.name
     if type(known.value).__iter__ is not base.__iter__:
         iterator = f"{guards.constant(base)}.__iter__({known.name})"
     source = Source(f"[*{iterator}]", f"list({known.path})", known.stability)
     if all(type(member) is str for member in members):
-        guards.forbid(
-            f"{source.expression} != {members!r}", f"the contents of {known.path} changed"
-        )
+        subject, change = known.path, Change.LENGTH
+        if known.path in _ARGUMENTS:
+            subject, change = f"the {_ARGUMENTS[known.path]}", Change.ARGUMENTS
+        describe = changed_keys(source, subject, members.copy(), change)
+        guards.forbid(f"{source.expression} != {members!r}", describe)
         return members
     name = guards.variable(source)
-    guards.forbid(f"len({name}) != {len(members)}", f"the size of {known.path} changed")
+    guards.forbid(
+        f"len({name}) != {len(members)}",
+        _resized(known, Source(f"len({name})", f"len({known.path})"), len(members)),
+    )
     for index, member in enumerate(members):
         inner = Source(f"{name}[{index}]", f"{source.path}[{index}]", known.stability)
         if is_constant(member) and base is not collections.deque:

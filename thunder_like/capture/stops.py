@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from thunder_like.ir import Unsupported
+from thunder_like.ir import Obstacle, Unsupported
 
 
 class Failed(Unsupported):
@@ -12,9 +12,11 @@ class Failed(Unsupported):
 class Earlier(Exception):
     """The segment must end at this step. See Note [Breaking earlier]."""
 
-    def __init__(self, step: int, reason: str, failed: bool = False) -> None:
+    def __init__(
+        self, step: int, reason: str, obstacle: Obstacle = Obstacle.OTHER, failed: bool = False
+    ) -> None:
         super().__init__(reason)
-        self.step, self.failed = step, failed
+        self.step, self.obstacle, self.failed = step, obstacle, failed
 
 
 class NotPlain(Unsupported):

@@ -1,22 +1,22 @@
 """What the prologue calls to check tensors, and to say how they have changed."""
 
-import ctypes
 import itertools
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from thunder_like import torch_internals
+from thunder_like.capture.locations import Site
+from thunder_like.capture.misses import Change, Describe, Miss
 from thunder_like.capture.outside import Known
 from thunder_like.ir import NumberProxy, Size, TensorProxy
 from thunder_like.ir.strides import last_offset
-from thunder_like.ops.dtypes import FLOATS
 from thunder_like.ops.recording import TracedTensor
 
-_SAMPLED_BYTES = 64
+# The kind of change that a difference in each fact is, apart from the shape.
+_CHANGES = {"stride()": Change.STRIDE, "requires_grad": Change.MODE, "is_inference()": Change.MODE}
 
 
 @dataclass(eq=False)
@@ -25,6 +25,7 @@ class Input:
     proxy: TensorProxy
     wrapper: TracedTensor
     first_use: int  # steps of the tracer
+    site: Site | None  # of its first use, unless no operator comes before that
     first_write: int | None = None
 
 
@@ -74,39 +75,6 @@ class OverlapCheck:
         return any(not self._written.isdisjoint(pair) for pair in overlaps(tensors))
 
 
-class WeightCheck:
-    """Whether a frozen weight has been replaced or written.
-
-    Batch norm, fused optimizers and writes through `.data` move no version counter. So on a CPU
-    bytes are compared too: all that may be running statistics, and the start of each other weight.
-    """
-
-    def __init__(self, weights: list[torch.Tensor]) -> None:
-        self._references = list(map(weakref.ref, weights))
-        self._windows = [_window(x) for x in weights if x.is_cpu and x.numel() and x.data_ptr()]
-        self._state, self._bytes = self._state_of(weights), list(map(bytes, self._windows))
-
-    def __call__(self, *weights: torch.Tensor) -> bool:
-        same = all(x is reference() for x, reference in zip(weights, self._references, strict=True))
-        # The windows are read last, when their memory is known to be the weights' still.
-        return (
-            not same
-            or self._state_of(weights) != self._state
-            or list(map(bytes, self._windows)) != self._bytes
-        )
-
-    @staticmethod
-    def _state_of(weights: Sequence[torch.Tensor]) -> Any:
-        return torch_internals.versions(weights), list(map(torch.Tensor.data_ptr, weights))
-
-
-def _window(weight: torch.Tensor) -> Any:
-    _, start, end = _span(weight)
-    is_statistic = type(weight) is torch.Tensor and weight.ndim == 1 and weight.dtype in FLOATS
-    size = end - start if is_statistic else min(end - start, _SAMPLED_BYTES)
-    return (ctypes.c_char * size).from_address(start)
-
-
 def _facts(tensor: Any) -> dict[str, Any]:
     if not torch_internals.is_ordinary(tensor):
         return {"kind": "unusual"}
@@ -115,32 +83,43 @@ def _facts(tensor: Any) -> dict[str, Any]:
     return facts | {"stride()": tensor.stride(), "is_inference()": tensor.is_inference()}
 
 
-def describer(entries: Sequence[Any]) -> Callable[[dict[str, Any]], str]:
+def describer(entries: Sequence[Any]) -> Describe:
     before = []
     for entry in entries:
         known, like = (entry.known, entry.proxy) if type(entry) is Input else entry
         facts = _facts(known.value)
         if type(like) is TensorProxy:
             facts |= {"shape": like.shape, "stride()": like.strides}
-        before.append((known.name, known.path, facts, _facts(known.value)))
+        site = entry.site if type(entry) is Input else None
+        before.append((known.name, known.path, facts, _facts(known.value), site))
 
-    def describe(names: dict[str, Any]) -> str:
+    def describe(names: dict[str, Any]) -> Miss:
         seen: dict[int, str] = {}
-        for name, path, facts, hints in before:
+        for name, path, facts, hints, site in before:
+            present = _facts(names[name])
             changes = {}
-            for fact, now in _facts(names[name]).items():
+            for fact, now in present.items():
                 if not _fits(now, facts[fact], names):
                     old, now = (list(x) if isinstance(x, tuple) else x for x in (hints[fact], now))
                     changes[fact] = f"{path}.{fact} was {old}, and is now {now}"
             if "shape" in changes:
                 changes.pop("stride()", None)
             if changes:
-                return "; ".join(changes.values())
+                others = [_CHANGES.get(fact, Change.TYPE) for fact in changes if fact != "shape"]
+                change = others[0] if others else _resizing(hints["shape"], present["shape"])
+                return Miss("; ".join(changes.values()), change, site=site)
             if seen.setdefault(id(names[name]), path) != path:
-                return f"{path} is now the same tensor as {seen[id(names[name])]}"
-        return "a mode of torch's has changed"
+                return Miss(f"{path} is now the same tensor as {seen[id(names[name])]}")
+        return Miss("a mode of torch's has changed", Change.MODE)
 
     return describe
+
+
+def _resizing(before: Sequence[int], now: Sequence[int]) -> Change:
+    if len(before) != len(now):
+        return Change.TYPE
+    is_small = any(a != b and min(a, b) < 2 for a, b in zip(before, now, strict=True))
+    return Change.SMALL_SIZE if is_small else Change.SIZE
 
 
 def _fits(value: Any, expected: Any, names: dict[str, Any]) -> bool:

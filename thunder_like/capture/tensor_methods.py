@@ -13,7 +13,7 @@ from thunder_like.capture.polyfills import iterators
 from thunder_like.capture.torch_calls import call_torch, require_no_offset
 from thunder_like.capture.values import is_tensor, type_of
 from thunder_like.interpreter import NULL
-from thunder_like.ir import Unsupported
+from thunder_like.ir import Obstacle, Unsupported
 from thunder_like.ops.recording import constants, unwrap
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def read_property(tracer: Tracer, tensor: Any, name: str) -> Any:
         return call_torch(tracer, operator.attrgetter(name), (tensor,), {})
     elif name in ("grad", "grad_fn") and not read_property(tracer, tensor, "requires_grad"):
         return None
-    raise Unsupported(f"{name} of a tensor is read")
+    raise Unsupported(f"{name} of a tensor is read", Obstacle.REAL_TENSOR)
 
 
 def _require_unchanged_history(tracer: Tracer, tensor: Any) -> None:
@@ -64,7 +64,7 @@ def write_property(tracer: Tracer, tensor: Any, name: str, value: Any) -> None:
         known.is_changed = True
         tracer.tensors.gradients[known] = None if value is NULL else value
     else:
-        raise Unsupported(f"{name} of a tensor is written")
+        raise Unsupported(f"{name} of a tensor is written", Obstacle.REAL_TENSOR)
 
 
 def _fits(tracer: Tracer, tensor: Any, gradient: Any) -> bool:
@@ -77,7 +77,7 @@ def _fits(tracer: Tracer, tensor: Any, gradient: Any) -> bool:
 @handles(torch.Tensor.requires_grad_)
 def _require_gradient(tracer: Tracer, tensor: Any, requires_grad: Any = True) -> Any:
     if read_property(tracer, tensor, "requires_grad") is not requires_grad:
-        raise Unsupported("requires_grad of a tensor is changed")
+        raise Unsupported("requires_grad of a tensor is changed", Obstacle.REAL_TENSOR)
     return tensor
 
 
@@ -107,7 +107,7 @@ def _to_list(tracer: Tracer, tensor: Any) -> Any:
     wrapper = tracer.tensors.wrapper(tensor, tracer.steps)
     values = None if wrapper.is_conj() else constants.evaluate([unwrap(wrapper)])
     if values is None:
-        raise Unsupported("tolist() needs a tensor's values")
+        raise Unsupported("tolist() needs a tensor's values", Obstacle.VALUE)
     return values[0].tolist()
 
 

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from thunder_like import torch_internals
+from thunder_like.capture.frozen import WeightCheck
 from thunder_like.capture.guards import Source, Stability
 from thunder_like.capture.outside import Known, Outside
 from thunder_like.capture.stops import Earlier
 from thunder_like.capture.tensor_checks import (
     Input,
     OverlapCheck,
-    WeightCheck,
     describer,
     metadata_check,
     overlaps,
 )
-from thunder_like.ir import Size, TensorProxy, Unsupported
+from thunder_like.ir import Obstacle, Size, TensorProxy, Unsupported, builder
 from thunder_like.ir.numbers import hint
 from thunder_like.ops.recording import Recorder, TracedTensor
 
@@ -34,6 +34,7 @@ class Tensors:
         self._by_root: dict[Any, Input] = {}
         self._superseded: dict[int, tuple[TracedTensor, tuple[int, str]]] = {}
         self.attributes: dict[int, dict[str, Any]] = {}  # those set on traced tensors
+        self.weights: WeightCheck | None = None  # of those that are frozen
         self.gradients: dict[Known, Any] = {}  # what `.grad` has been set to
 
     def wrapper(self, tensor: Any, step: int) -> TracedTensor:
@@ -48,9 +49,14 @@ class Tensors:
             if not torch_internals.is_ordinary(tensor):
                 usable = f"{self._guards.constant(torch_internals.is_ordinary)}({known.name})"
                 self._guards.forbid(usable, f"{known.path} is now an ordinary tensor")
-                raise Unsupported(f"{known.path} is a subclass, or sparse, nested or the like")
+                raise Unsupported(
+                    f"{known.path} is a subclass, or sparse, nested or the like",
+                    Obstacle.UNUSUAL_TENSOR,
+                )
             proxy = self._proxy(known)
-            entry = Input(known, proxy, self.recorder.add_input(proxy, tensor.is_leaf), step)
+            site = self._guards.locate() if builder().lines else None
+            wrapper = self.recorder.add_input(proxy, tensor.is_leaf)
+            entry = Input(known, proxy, wrapper, step, site)
             self.inputs[id(tensor)] = self._by_root[entry.wrapper.alias] = entry
             self.by_proxy[proxy] = entry
         return self.inputs[id(tensor)].wrapper
@@ -128,16 +134,21 @@ class Tensors:
             guards.add_located(f"{check}({names})", None, lambda _: "inputs now share memory")
         frozen = [entry for entry in entries if freeze and self._can_freeze(entry)]
         if frozen:
-            check = guards.constant(WeightCheck([e.known.value for e in frozen]), "weights_changed")
+            paths = [entry.known.path for entry in frozen]
+            self.weights = WeightCheck([entry.known.value for entry in frozen])
+            check = guards.constant(self.weights, "weights_changed")
+            describe = self.weights.describer([entry.known.name for entry in frozen], paths)
             names = ", ".join(entry.known.name for entry in frozen)
-            guards.add_located(f"{check}({names})", None, lambda _: "a frozen weight has changed")
-        return {entry.proxy: entry.known.value for entry in frozen}
+            guards.add_located(f"{check}({names})", None, describe)
+        # A view of the weight itself would hold it, and torch then refuses to swap it.
+        return {entry.proxy: entry.known.value.detach() for entry in frozen}
 
     def _can_freeze(self, entry: Input) -> bool:
         is_weight = entry.known.stability > Stability.FREE or _is_parameter(entry.known)
         is_trained = entry.proxy.requires_grad and torch.is_grad_enabled()
         is_state = entry.first_write is not None or entry.proxy.variables
-        return is_weight and not (is_trained or is_state)
+        is_unwatched = entry.known.value.is_inference()  # it has no version counter
+        return is_weight and not (is_trained or is_state or is_unwatched)
 
     def _proxy(self, known: Known) -> TensorProxy:
         tensor, history = known.value, self._outside.history

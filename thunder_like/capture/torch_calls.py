@@ -26,7 +26,7 @@ from thunder_like.capture.values import (
     numpy_types,
     type_of,
 )
-from thunder_like.ir import BoundSymbol, NumberProxy, Symbol, Trace, Unsupported
+from thunder_like.ir import BoundSymbol, NumberProxy, Obstacle, Symbol, Trace, Unsupported
 from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
 from thunder_like.ops.recording import TracedTensor, unwrap
 from thunder_like.ops.registry import OPENED, OPENED_FOR_NUMBERS
@@ -45,6 +45,15 @@ _NATIVE = {
     "__dlpack__", "__dlpack_device__", "__format__", "__reduce_ex__", "__repr__", "__setstate__",
 }  # fmt: skip
 _READ_VALUES = {"item", "__bool__", "__int__", "__float__", "__index__", "int", "float", "nonzero"}
+_OBSTACLES = {
+    **dict.fromkeys(
+        ("__bool__", "equal", "allclose", "is_nonzero", "__contains__"), Obstacle.TRUTH
+    ),
+    **dict.fromkeys(("numpy", "__array__", "__array_wrap__"), Obstacle.NUMPY),
+    **dict.fromkeys(("__format__", "__repr__"), Obstacle.OUTPUT),
+    "backward": Obstacle.BACKWARD,
+    "nonzero": Obstacle.SHAPE,
+}
 _KEEP_ARRAYS = {"from_numpy", "as_tensor", "asarray", "new"}  # as `FloatTensor` and the like do
 _PYTHON_MODULES = {"torch.nn.functional", "torch.functional", torch.masked.sum.__module__}
 
@@ -142,7 +151,9 @@ class _Arguments:
         known = tracer.outside.find(value)
         if kind is torch.Generator and known:
             if tracer.outside.history.keeps_being_replaced(known.path, id(value)):
-                raise Unsupported(f"{known.path} is another generator on each call")
+                raise Unsupported(
+                    f"{known.path} is another generator on each call", Obstacle.KEEPS_CHANGING
+                )
             return tracer.outside.pin(known).value
         if issubclass(kind, numpy_types("ndarray")) and not known:
             self.arrays.append(tracer.arrays.read(value))
@@ -184,7 +195,7 @@ def _is_opened(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name in _NATIVE:
-        raise Unsupported(f"{name} needs a real tensor")
+        raise Unsupported(f"{name} needs a real tensor", _OBSTACLES.get(name, Obstacle.REAL_TENSOR))
     if type(function) is types.FunctionType and _is_opened(function, args, kwargs):
         raise NotPlain(f"{name} is stepped through")
     if "attention" in name:
@@ -201,10 +212,14 @@ def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any])
         visible = _result(tracer, result)
     except Unsupported as error:
         if name in _READ_VALUES:
-            raise Unsupported(f"{name.strip('_')}() needs a tensor's values") from None
-        raise Failed(f"{name or function}: {error}") from None
+            raise Unsupported(
+                f"{name.strip('_')}() needs a tensor's values", _OBSTACLES.get(name, Obstacle.VALUE)
+            ) from None
+        raise Failed(f"{name or function}: {error}", _OBSTACLES.get(name, error.obstacle)) from None
     except Exception as error:
-        raise Failed(f"{name or function} raised {type(error).__name__}: {error}") from None
+        raise Failed(
+            f"{name or function} raised {type(error).__name__}: {error}", Obstacle.RAISES
+        ) from None
     if name in _KEEP_ARRAYS or name.endswith("Tensor"):
         for array in arguments.arrays:
             tracer.arrays.share(array, result)

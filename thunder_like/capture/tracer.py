@@ -13,8 +13,9 @@ from thunder_like.capture.arrays import Arrays
 from thunder_like.capture.classes import Classes
 from thunder_like.capture.guards import Guards, Source, Stability
 from thunder_like.capture.history import History
-from thunder_like.capture.locations import locate
+from thunder_like.capture.locations import Site, is_own, locate, site_of
 from thunder_like.capture.mappings import Mappings
+from thunder_like.capture.naming import Paths
 from thunder_like.capture.outside import Known, Outside
 from thunder_like.capture.reaching import Snapshot
 from thunder_like.capture.sequences import Sequences
@@ -48,9 +49,10 @@ class Tracer(Interpreter):
         super().__init__([])
         self.builder = builder
         self.steps = 0
-        self.guards = Guards(builder.names, self.location)
+        self.guards = Guards(builder.names, self.site)
         self.outside = Outside(self.guards, history)
-        self.outside.environment.locate = self.location
+        self.outside.environment.locate = self.site
+        self._paths = Paths()
         self.classes = Classes(self.outside)
         self.sequences = Sequences(self.outside)
         self.mappings = Mappings(self.outside, self.classes, self.sequences)
@@ -71,15 +73,16 @@ class Tracer(Interpreter):
         self._helpers: dict[Frame, int] = {}
         self.raised_at: dict[int, Location | None] = {}
         self.warnings: list[tuple[Any, ...]] = []  # calls for the epilogue to make
+        self.catches = False  # whether the program would catch what some operator raises
         self.unbuildable: dict[int, str] = {}  # stand-ins that cannot leave the trace, and why
 
     def begin(self, frames: Sequence[Frame]) -> list[str]:
         """Take up real frames. Returns the prologue's parameters, one for each of their slots."""
         parameters = []
         for real in frames:
-            labels = [*real.code.names, *["stacked"] * len(real.stack), "handled", "generator"]
-            names = [self.guards.names.like(label) for label in labels]
-            sources = [Source(name, name) for name in names]
+            paths = self._paths.of_slots(real)
+            names = [self.guards.names.like(path) for path in paths]
+            sources = list(map(Source, names, paths))
             frame = self._shadow_frame(real, sources)
             if real.generator is not None:
                 known = self.outside.find(self.outside.load(real.generator, sources[-1]))
@@ -116,7 +119,7 @@ class Tracer(Interpreter):
                 name = guards.variable(
                     known.reaching(f"{guards.constant(slots)}({known.name}.frame)", ".slots")
                 )
-                paths = [f"{known.path}.{index}" for index in range(len(slots(real)))]
+                paths = self._paths.of_slots(real, known.path)
                 sources = [
                     Source(f"{name}[{i}]", path, Stability.FREE) for i, path in enumerate(paths)
                 ]
@@ -133,8 +136,8 @@ class Tracer(Interpreter):
         """Whether closing it only passes `except` clauses by, so that the time does not matter."""
 
         def forbid_work(tracer: Tracer, function: Any, args: Any, result: Any) -> None:
-            is_own = id(tracer.frames[-1].globals) in calls.OWN_NAMESPACES
-            if not is_own and function not in _MATCHING:
+            is_helper = id(tracer.frames[-1].globals) in calls.OWN_NAMESPACES
+            if not is_helper and function not in _MATCHING:
                 raise Unsupported("it has work left to do")
 
         before = self.frames, self.result, self.observer
@@ -151,6 +154,19 @@ class Tracer(Interpreter):
 
     def location(self) -> Location | None:
         return locate(self.frames)
+
+    def site(self) -> Site | None:
+        return site_of(self.frames)
+
+    def stop_locating(self) -> None:
+        """Guards that are added from now on belong to no line."""
+        self.guards.locate = self.outside.environment.locate = lambda: None
+
+    def is_in_try(self) -> bool:
+        frames = [frame for frame in self.frames if frame.position]
+        return any(
+            frame.code.is_in_try(frame.position - 1) for frame in frames if not is_own(frame.code)
+        )
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = calls.dispatch(self, function, args, kwargs)
@@ -198,7 +214,7 @@ class Tracer(Interpreter):
         self.modes.restore()
         for generator in (*self.new_generators, *self.generator_shadows.values()):
             generator.frame = None  # or its finalizer would run traced code natively
-        self.outside.environment.locate = lambda: None
+        self.stop_locating()
         self.outside.environment.before_fixing = lambda value: None
         for part in (self.outside, self.tensors, self.guards, self):
             vars(part).clear()

@@ -15,7 +15,7 @@ from thunder_like.capture.pure import call_pure, plain
 from thunder_like.capture.stops import Unbuildable
 from thunder_like.capture.values import DESCRIPTOR_TYPES, is_instance, type_of
 from thunder_like.interpreter import NULL, Generator, semantics
-from thunder_like.ir import Unsupported
+from thunder_like.ir import Obstacle, Unsupported
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer
@@ -44,7 +44,7 @@ def _visible_type(value: Any) -> type:
 @handles(type)
 def _type(tracer: Tracer, value: Any, *definition: Any) -> Any:
     if definition:
-        raise Unsupported("a class is defined")
+        raise Unsupported("a class is defined", Obstacle.CLASS)
     if (kind := _visible_type(value)) is collections.abc.Iterator:
         raise Unbuildable(value, "the type of a built-in iterator is asked for")
     return kind
@@ -54,7 +54,11 @@ def _type(tracer: Tracer, value: Any, *definition: Any) -> Any:
 def _is_instance(tracer: Tracer, value: Any, kinds: Any) -> Any:
     kind = _visible_type(value)
     if type(tracer.classes.lookup(kind, "__class__")) is not types.GetSetDescriptorType:
-        raise Unsupported(f"a {kind.__name__} pretends to be of another class")
+        if (options := _options(tracer, kinds)) is not None:
+            return tracer.call(protocols.holds_for_any, (isinstance, value, options), {})
+        if not is_instance(kinds, type) or _may_run_code(tracer, kinds):
+            raise Unsupported(f"a {kind.__name__} pretends to be of another class")
+        return tracer.call(protocols.is_or_pretends_to_be, (value, kinds), {})
     if (options := _options(tracer, kinds)) is not None:
         if any(_may_run_code(tracer, option) for option in options):
             return tracer.call(protocols.holds_for_any, (isinstance, value, options), {})

@@ -20,6 +20,8 @@ class Context:
     # Under `exact=True`, use no method that rounds very differently from eager's, as Winograd's
     # does, and choose between methods by rule, never by timing them.
     exact: bool = False
+    # Whether random numbers must be eager's own: under `exact`, and see Note [Drawing twice].
+    draws_like_eager: bool = False
 
 
 class Executor:

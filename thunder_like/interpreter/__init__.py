@@ -2,7 +2,14 @@
 
 from thunder_like.interpreter.decoding import IS_SUPPORTED, decode
 from thunder_like.interpreter.frames import Deferred, Frame, bind
-from thunder_like.interpreter.instructions import NULL, UNBOUND, Code, Operation, Undecodable
+from thunder_like.interpreter.instructions import (
+    NULL,
+    UNBOUND,
+    Code,
+    Instruction,
+    Operation,
+    Undecodable,
+)
 from thunder_like.interpreter.machine import Generator, Interpreter, Raised
 
 __all__ = [
@@ -13,6 +20,7 @@ __all__ = [
     "Deferred",
     "Frame",
     "Generator",
+    "Instruction",
     "Interpreter",
     "Operation",
     "Raised",

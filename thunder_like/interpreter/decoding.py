@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import operator
 import sys
 import types
@@ -39,7 +40,24 @@ def decode(code: types.CodeType) -> Code:
 def _decode(identity: int, code: types.CodeType) -> Code:
     if code.co_flags & _ASYNCHRONOUS:
         raise Undecodable("is asynchronous")
-    return Code(code, _Decoder(code).run())
+    instructions = _Decoder(code).run()
+    targets = {x.handler.target for x in instructions if x.handler}
+    return Code(code, instructions, {x for x in targets if _is_except_clause(instructions, x)})
+
+
+def _is_except_clause(instructions: list[Instruction], start: int) -> bool:
+    """A bare one drops the exception at once. Another begins by matching it."""
+    if instructions[start].operation is not Operation.BEGIN_HANDLER:
+        return False
+    for instruction in itertools.islice(instructions, start + 1, None):
+        if instruction.operation in (Operation.JUMP_IF, Operation.RAISE, Operation.BEGIN_HANDLER):
+            break
+        if (
+            instruction.operation is Operation.APPLY
+            and instruction.argument.function is semantics.exception_matches
+        ):
+            return True
+    return instructions[start + 1].operation is Operation.POP
 
 
 class _Decoder:
@@ -80,7 +98,11 @@ class _Decoder:
         }
 
     def _emit(self, operation: Operation, argument: Any = None, target: int | None = None) -> None:
-        self.output.append(Instruction(operation, argument, self.line, self.handler, target))
+        instruction = Instruction(operation, argument, self.line, self.handler, target)
+        first, last, start, end = self.source[self.index].positions or (None,) * 4
+        if first == last and start is not None and end is not None:
+            instruction.columns = start, end
+        self.output.append(instruction)
 
     def _apply(self, function: Any, size: int, *constants: Any, order: Any = None) -> None:
         self._emit(Operation.APPLY, Application(function, size, constants, order))
@@ -268,11 +290,11 @@ class _Decoder:
 
     def _unpack_sequence(self, argument: int, value: Any) -> None:
         self._apply(semantics.unpack, 1, argument)
-        self._emit(Operation.SPREAD)
+        self._emit(Operation.SPREAD, argument)
 
     def _unpack_ex(self, argument: int, value: Any) -> None:
         self._apply(semantics.unpack_with_star, 1, argument & 255, argument >> 8)
-        self._emit(Operation.SPREAD)
+        self._emit(Operation.SPREAD, (argument & 255) + 1 + (argument >> 8))
 
     def _convert_value(self, argument: int, value: Any) -> None:
         self._apply(opcodes.CONVERSIONS[argument], 1)

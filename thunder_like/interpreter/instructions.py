@@ -34,7 +34,7 @@ class Operation(enum.IntEnum):
     POP = enum.auto()
     COPY = enum.auto()
     SWAP = enum.auto()
-    SPREAD = enum.auto()  # replace a list by its items, the first on top
+    SPREAD = enum.auto()  # replace a list by its items, the first on top; the argument counts them
     APPLY = enum.auto()  # call a fixed function: see `Application`
     CALL = enum.auto()  # (number of arguments, names of the last ones)
     JUMP = enum.auto()
@@ -78,6 +78,7 @@ class Instruction:
     handler: Handler | None
     target: int | None = None
     exhaustion: Exhaustion | None = None
+    columns: tuple[int, int] | None = None  # of its expression, in bytes, if that is on one line
 
 
 _ENDS_FLOW = (Operation.JUMP, Operation.RETURN, Operation.RAISE)
@@ -86,8 +87,11 @@ _ENDS_FLOW = (Operation.JUMP, Operation.RETURN, Operation.RAISE)
 class Code:
     """A decoded code object."""
 
-    def __init__(self, original: types.CodeType, instructions: list[Instruction]) -> None:
+    def __init__(
+        self, original: types.CodeType, instructions: list[Instruction], except_clauses: set[int]
+    ) -> None:
         self.original, self.instructions = original, instructions
+        self.except_clauses = except_clauses  # the targets of the handlers that are such clauses
         self.names = variable_names(original)
         self.is_generator = bool(original.co_flags & inspect.CO_GENERATOR)
 
@@ -97,6 +101,13 @@ class Code:
         if waiting and position:
             live |= self._live_on_error(self.instructions[position - 1], self._live)
         return bool(live >> variable & 1)
+
+    def is_in_try(self, position: int) -> bool:
+        """Whether an `except` clause waits for what an instruction raises."""
+        handler = self.instructions[position].handler
+        while handler is not None and handler.target not in self.except_clauses:
+            handler = self.instructions[handler.target].handler
+        return handler is not None
 
     @staticmethod
     def _live_on_error(instruction: Instruction, live: list[int]) -> int:

@@ -1,6 +1,7 @@
 """Numbers, proxies, symbols and traces; printing and verifying them."""
 
 from thunder_like.ir.numbers import FloatProxy, IntegerProxy, NumberProxy, Size
+from thunder_like.ir.obstacles import Obstacle
 from thunder_like.ir.proxies import Proxy, TensorProxy
 from thunder_like.ir.strides import Shape
 from thunder_like.ir.symbols import (
@@ -22,6 +23,7 @@ __all__ = [
     "Location",
     "Names",
     "NumberProxy",
+    "Obstacle",
     "Proxy",
     "Shape",
     "Size",

@@ -16,6 +16,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from thunder_like.ir.numbers import NumberProxy
+from thunder_like.ir.obstacles import Obstacle
 from thunder_like.ir.proxies import Proxy, TensorProxy, leaves, map_leaves, proxies_in, tensors_in
 
 
@@ -38,6 +39,10 @@ def printable(text: str) -> str:
 
 class Unsupported(Exception):
     """Something cannot be put in a trace, and must run natively. The message tells users why."""
+
+    def __init__(self, reason: str, obstacle: Obstacle = Obstacle.OTHER) -> None:
+        super().__init__(reason)
+        self.obstacle = obstacle
 
 
 class Tag(enum.Flag):
@@ -190,6 +195,7 @@ class Builder:
     location: Location | None = None
     tracked: bool = True
     recompute: int = 0
+    draws_like_eager: bool = False  # whether random numbers must come from eager's own stream
 
     def add(self, line: BoundSymbol) -> None:
         for tensor in line.outputs:

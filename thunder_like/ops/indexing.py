@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thunder_like.ir import Shape, Size, Tag, TensorProxy, Unsupported
+from thunder_like.ir import Obstacle, Shape, Size, Tag, TensorProxy, Unsupported
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.strides import broadcast_shapes, broadcast_strides, contiguous_strides
 from thunder_like.ops import structure
@@ -169,7 +169,9 @@ def _arrangement(ndim: int, indices: Sequence[Any]) -> tuple[list[int], list[int
 def _infer_index(x: TensorProxy, indices: Sequence[TensorProxy | None]) -> Any:
     given = [index for index in indices if index is not None]
     if any(index.dtype in _MASKS for index in given):
-        raise Unsupported("the size of a tensor indexed with a mask depends on the mask's values")
+        raise Unsupported(
+            "the size of a tensor indexed with a mask depends on the mask's values", Obstacle.SHAPE
+        )
     if len(indices) > x.ndim or any(index.dtype not in INDICES for index in given):
         raise IndexError(f"{indices} cannot index {x}")
     before, _, after = _arrangement(x.ndim, indices)

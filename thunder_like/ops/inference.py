@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.ir import NumberProxy, TensorProxy, Unsupported
+from thunder_like.ir import NumberProxy, Obstacle, TensorProxy, Unsupported
 from thunder_like.ir.numbers import SealedError, hint, specialize
 from thunder_like.ir.proxies import leaves, map_leaves, proxies_in, structure_key, tensors_in
 from thunder_like.ir.strides import (
@@ -91,7 +91,9 @@ def is_data_dependent(operator: Any) -> bool:
 def infer_with_meta_kernel(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Ask torch. Symbolic sizes that its kernel cannot handle become constants."""
     if is_data_dependent(operator) and not _is_told_its_shape(operator, kwargs):
-        raise Unsupported(f"the result of {operator} depends on the values in a tensor")
+        raise Unsupported(
+            f"the result of {operator} depends on the values in a tensor", Obstacle.SHAPE
+        )
     arguments = (args, kwargs)
     if any(isinstance(proxy, NumberProxy) for proxy in proxies_in(arguments)):
         try:
@@ -194,7 +196,7 @@ def _run_on(operator: Any, arguments: Any, place: str) -> Any:
         if result is None or (operator in RETURNING_SIZES and not torch.is_tensor(result)):
             return None
         if not isinstance(result, torch.Tensor):
-            raise Unsupported(f"{operator} returns a Python value")
+            raise Unsupported(f"{operator} returns a Python value", Obstacle.VALUE)
         if result.layout != torch.strided or result.is_conj() or result.is_neg():
             raise Unsupported(f"{operator} returns a sparse or lazily conjugated tensor")
         layout = (result.shape, result.stride(), result.storage_offset() if operator.is_view else 0)

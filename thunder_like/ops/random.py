@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from thunder_like.ir import Shape, Symbol, Tag, TensorProxy
+from thunder_like.ir import Shape, Symbol, Tag, TensorProxy, builder
 from thunder_like.ir.strides import dimension_order
 from thunder_like.ops import prims, structure
 from thunder_like.ops.dtypes import FLOATS, is_ordinary
@@ -73,7 +73,9 @@ def _bernoulli(like: torch.Tensor, chance: float = 0.5, *, generator: Any = None
     """See Note [Masks from a seed]."""
     result = new_like(unwrap(like))
     ordinary = result.device == CPU and is_ordinary(result) and 0 < result.numel < _LIMIT
-    if generator is not None or not (ordinary and 0 <= chance <= 1):
+    if generator is not None or builder().draws_like_eager:
+        return NotImplemented
+    if not (ordinary and 0 <= chance <= 1):
         return NotImplemented
     seed = draw_seeds(1, CPU)
     return wrap(structure.converted(mask(seed, result.shape, result.strides, chance), result.dtype))

@@ -99,15 +99,18 @@ class Compiled(torch.autograd.Function):
         context: Any, call: tuple[Backward, Any, Sequence[torch.Tensor], Held], *inputs: Any
     ) -> Any:
         backward, (saved, numbers), outputs, context.held = call
-        context.materialize_grads, context.to_save = False, saved
-        addresses = None if torch_internals.has_saved_tensor_hooks() else [*map(_address, saved)]
-        context.call = backward, bool(saved), numbers, addresses
+        context.materialize_grads, count, addresses = False, len(saved), None
+        if torch_internals.has_saved_tensor_hooks():
+            context.held, saved = context.held.handed_over(saved)
+        else:
+            addresses = [*map(_address, saved)]
+        context.to_save, context.call = tuple(saved), (backward, count, numbers, addresses)
         return outputs
 
     @staticmethod
     def backward(context: Any, *given: Any) -> Any:
-        backward, has_saved, numbers, addresses = context.call
-        saved = list(context.saved_tensors) if has_saved else []
+        backward, count, numbers, addresses = context.call
+        saved = list(context.saved_tensors) if count else []
         absent: tuple[int, ...] = ()
         is_plain = not torch.is_grad_enabled()
         for position, x in enumerate(given):
@@ -116,11 +119,15 @@ class Compiled(torch.autograd.Function):
             elif not torch_internals.has_plain_memory(x):
                 is_plain = False
         if not is_plain or (absent and not backward.node.can_drop_cotangents):
-            return None, *backward.replay.gradients(context.held, given)
-        if has_saved and not torch_internals.is_graph_retained():
+            held = context.held
+            if addresses is None:
+                held = held.taken_back(saved or context.saved_tensors)
+            return None, *backward.replay.gradients(held, given)
+        if count and not torch_internals.is_graph_retained():
             context.maybe_clear_saved_tensors()
             context.held = None
         if addresses != [*map(_address, saved)]:
+            del saved[count:]
             saved = backward.as_traced(saved, numbers)
         function = backward.function(absent)
         if not torch_internals.is_any_autocast_enabled():

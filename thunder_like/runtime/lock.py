@@ -11,24 +11,33 @@ class _CompilerLock:
     """One compilation runs at a time: they share caches, and Python would take turns anyway."""
 
     def __init__(self) -> None:
+        self._has_paused_collector = False
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
+        """The thread that was compiling does not exist in a forked child."""
         self._lock = threading.RLock()
+        if self._has_paused_collector:
+            self._resume_collector()
+
+    def _resume_collector(self) -> None:
+        gc.enable()
+        self._has_paused_collector = False
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Compiling makes many small objects that live on, and collecting them is wasted time."""
         with self._lock:
             was_collecting = gc.isenabled()
-            gc.disable()
             try:
+                self._has_paused_collector |= was_collecting
+                gc.disable()
                 yield
             finally:
                 if was_collecting:
-                    gc.enable()
+                    self._resume_collector()
 
 
 compiler_lock = _CompilerLock()

@@ -38,6 +38,7 @@ class Compilation:
     transforms: Sequence[Transform] = ()
     exact: bool = False
     cuda_graphs: bool = False
+    draws_like_eager: bool = False
     frozen: dict[TensorProxy, Any] = field(default_factory=dict)
     bucket_bytes: int | None = None
     stages: list[Trace] = field(default_factory=list)
@@ -104,7 +105,9 @@ def checked(trace: Trace) -> Trace:
 def run_passes(captured: Trace, compilation: Compilation) -> Traces:
     """`captured` returns a tuple of tensors. Its numbers are sealed afterwards."""
     keep = compilation.keep
-    context = Context(compilation.frozen, exact=compilation.exact)
+    context = Context(
+        compilation.frozen, exact=compilation.exact, draws_like_eager=compilation.draws_like_eager
+    )
     with compilation.timing("passes"):
         core, edge = peel(flatten(keep(settle_numbers(captured))))
         chain = compilation.executors = compilation.executors or default_chain(core)

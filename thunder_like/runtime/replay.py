@@ -4,6 +4,8 @@ Saved intermediates have no history, so the node's forward is run again under ea
 the same inputs and random state, and autograd differentiates that.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Collection, Iterator, Sequence
@@ -11,10 +13,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace, building
 from thunder_like.ir.dataflow import cone, free_proxies
+from thunder_like.ir.printing import with_strides
 from thunder_like.ir.proxies import leaves
 from thunder_like.ops import aten
 from thunder_like.transforms.grad import Node
@@ -26,6 +30,42 @@ class Held(NamedTuple):
     values: Sequence[Any]  # for `Replay.inputs`
     versions: list[int]
     random_state: RandomState
+
+    def handed_over(self, saved: Sequence[torch.Tensor]) -> tuple[Held, list[torch.Tensor]]:
+        """Leave the tensors to saved-tensor hooks, whose purpose is to free them.
+
+        Returns what is still held, and all that has to be saved, beginning with `saved`.
+        """
+        tensors = list(saved)
+        positions = {id(x): position for position, x in enumerate(tensors)}
+        values = list(self.values)
+        for index, x in enumerate(values[: len(self.versions)]):
+            lives_on = isinstance(x, torch.nn.Parameter) or (x.is_leaf and x.requires_grad)
+            if not (lives_on or x.is_inference() or 0 in x.stride()):
+                if id(x) not in positions:
+                    positions[id(x)] = len(tensors)
+                    tensors.append(x)
+                values[index] = _Packed(
+                    positions[id(x)], x.stride(), StorageWeakRef(x.untyped_storage())
+                )
+        return self._replace(values=values), tensors
+
+    def taken_back(self, tensors: Sequence[torch.Tensor]) -> Held:
+        """`tensors` are what the hooks have unpacked."""
+        values, versions = list(self.values), list(self.versions)
+        for index, packed in enumerate(values):
+            if type(packed) is _Packed:
+                with torch.enable_grad():
+                    x = values[index] = with_strides(tensors[packed.position], packed.strides)
+                if torch_internals.storage_address(x) != packed.storage.cdata:
+                    versions[index] = torch_internals.version(x)  # no write has reached a copy
+        return Held(values, versions, self.random_state)
+
+
+class _Packed(NamedTuple):
+    position: int  # among the saved tensors
+    strides: tuple[int, ...]
+    storage: StorageWeakRef
 
 
 class Replay:
@@ -92,15 +132,9 @@ def generators_of(lines: Sequence[BoundSymbol]) -> list[torch.Generator]:
     for line in lines:
         if line.has(Tag.RANDOM):
             given = [x for x in leaves((line.args, line.kwargs)) if isinstance(x, torch.Generator)]
-            found.update(dict.fromkeys(given or _default_generators(line.outputs[0].device)))
+            default = None if given else torch_internals.default_generator(line.outputs[0].device)
+            found.update(dict.fromkeys(given if default is None else [default]))
     return list(found)
-
-
-def _default_generators(device: torch.device) -> Sequence[torch.Generator]:
-    if device.type == "cpu":
-        return [torch.default_generator]
-    generators = getattr(getattr(torch, device.type, None), "default_generators", ())
-    return generators[device.index or 0 :][:1]
 
 
 @contextlib.contextmanager

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from thunder_like import torch_internals
-from thunder_like.capture import Break, BreakKind, History, Miss, capture, locate
+from thunder_like.capture import Break, BreakKind, History, capture, locate
 from thunder_like.executors.base import Executor
 from thunder_like.executors.selection import name_if_built_in, resolve
 from thunder_like.interpreter import Frame
@@ -15,6 +15,8 @@ from thunder_like.ir import Location
 from thunder_like.ir.printing import Listing
 from thunder_like.runtime.pipeline import Compilation, Transform
 from thunder_like.runtime.program import Program
+
+MOST_COMPILATIONS = 16  # for one place, by default
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Options:
     freeze: bool = False
     exact: bool = False
     cuda_graphs: bool = False
+    max_compilations: int = MOST_COMPILATIONS
 
     def __reduce__(self) -> Any:
         """The built-in executors hold caches, so they are saved by name."""
@@ -53,13 +56,14 @@ class GraphBreakError(RuntimeError):
 
 class Segment:
     __slots__ = (
-        "alone", "cause", "compilation", "epilogue", "guards", "location", "program", "prologue",
-        "run", "stop",
+        "alone", "catches", "compilation", "epilogue", "guards", "location", "program", "prologue",
+        "run", "stop", "weights",
     )  # fmt: skip
 
-    def __init__(self, frames: Sequence[Frame], history: History, options: Options) -> None:
+    def __init__(
+        self, frames: Sequence[Frame], history: History, options: Options, freeze: bool
+    ) -> None:
         self.location: Location | None = locate(frames)
-        self.cause: Miss | None = None  # why the one before it was not enough
         self.alone = (self,)
         self.compilation = Compilation(
             options.executors, options.transforms, options.exact, options.cuda_graphs
@@ -68,9 +72,10 @@ class Segment:
         self.run: Callable[..., Any] = lambda *inputs: ()
         with (
             self.compilation.timing("capture"),
-            capture(frames, history, options.freeze) as captured,
+            capture(frames, history, freeze, options.exact) as captured,
         ):
             self.stop = stop = captured.stop
+            self.catches, self.weights = captured.catches, captured.weights
             if stop and options.fullgraph:
                 if stop.kind in (BreakKind.STEP, BreakKind.FRAME):
                     raise GraphBreakError(stop)
@@ -78,6 +83,7 @@ class Segment:
                 self.compilation.stages.append(captured.trace)
             elif captured.trace is not None:
                 self.compilation.frozen = captured.frozen
+                self.compilation.draws_like_eager = captured.draws_like_eager
                 self.compilation.bucket_bytes = torch_internals.active_bucket_bytes()
                 self.program = Program(captured.trace, self.compilation)
                 self.run, self.compilation.frozen = self.program.function, {}
@@ -89,12 +95,3 @@ class Segment:
             )
         seconds = self.compilation.seconds
         seconds["capture"] -= sum(seconds.values()) - seconds["capture"]
-
-
-@dataclass
-class Place:
-    """A point in a program, with the segments that start there, oldest first."""
-
-    history: History
-    segments: list[Segment] = field(default_factory=list)
-    is_native: bool = False  # whether compiling has been given up

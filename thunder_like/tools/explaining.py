@@ -7,12 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
+from thunder_like.capture import Break
 from thunder_like.inspection import cache_hits, cache_misses
-from thunder_like.ir import Location, Tag, Trace
+from thunder_like.ir import Tag, Trace
 from thunder_like.ir.printing import with_strides
 from thunder_like.ir.proxies import tensors_in
-from thunder_like.jitting import compiler_of
-from thunder_like.runtime.compiler import Compiler
+from thunder_like.jitting import JittedModule, compiler_of
+from thunder_like.runtime.compiler import Compiler, Run, definition
 from thunder_like.runtime.segments import Segment
 from thunder_like.tools import advice
 from thunder_like.tools.regions import claimed_lines, regions
@@ -28,36 +31,64 @@ def explain(jitted: Any, /, *args: Any, **kwargs: Any) -> Report:
     compiler = compiler_of(jitted)
     call = functools.partial(jitted, *args, **kwargs)
     share = _compiled_time_share(compiler, call) if args or kwargs else None
+    places, options = [compiler.entry, *compiler.places.values()], compiler.options
     segments = _segments(compiler)
     fallbacks = [fault for segment in segments for fault in segment.compilation.fallbacks]
     # What is checked on entry, such as the shapes of the inputs, belongs to no one line.
-    top = _definition(jitted)
-    causes = [(x.cause.reason, x.cause.location or x.location or top) for x in segments if x.cause]
-    native = dict.fromkeys((stop.reason, stop.location or top) for stop in compiler.native)
+    _, top = definition(jitted)
+
+    def stops(found: Iterable[Break]) -> list[Finding]:
+        findings = [Finding(x.reason, x.location or top, advice.for_break(x)) for x in found]
+        return list(dict.fromkeys(findings))
+
     return Report(
         getattr(jitted, "__qualname__", type(jitted).__qualname__),
         cache_hits(jitted),
         cache_misses(jitted),
         [_describe(segment, compiler) for segment in segments],
-        _findings(advice.BREAKS, dict.fromkeys(x.stop[:2] for x in segments if x.stop)),
-        _findings(advice.RECOMPILATIONS, causes),
-        _findings(advice.FALLBACKS, dict.fromkeys(fallbacks)),
-        _findings(advice.NATIVE_RUNS, native),
+        stops(segment.stop for segment in segments if segment.stop),
+        [
+            Finding(miss.reason, miss.location or top, advice.for_miss(miss, options.dynamic))
+            for place in places
+            for miss in place.causes
+        ],
+        [Finding(*fallback, advice.FOR_FALLBACK) for fallback in dict.fromkeys(fallbacks)],
+        stops(compiler.native),
         share,
+        _native_share(compiler),
+        compiler.is_inlined,
+        _native_methods(jitted),
     )
-
-
-def _definition(jitted: Any) -> Location | None:
-    code = getattr(inspect.unwrap(getattr(jitted, "forward", jitted)), "__code__", None)
-    return code and Location(code.co_filename, code.co_firstlineno)
 
 
 def _segments(compiler: Compiler) -> list[Segment]:
     return [x for place in (compiler.entry, *compiler.places.values()) for x in place.segments]
 
 
-def _findings(ways: dict[str, str], found: Iterable[tuple[str, Location | None]]) -> list[Finding]:
-    return [Finding(reason, location, advice.way_out(ways, reason)) for reason, location in found]
+def _native_share(compiler: Compiler) -> float:
+    run = compiler.latest
+    if not run:
+        return float(compiler.calls > 0)
+    if not (isinstance(run, Run) and run.native_seconds):
+        return 0.0
+    has_work = any(segment.program for segment in run)
+    return run.native_seconds / (run.native_seconds + run.compiled_seconds * has_work)
+
+
+def _native_methods(jitted: Any) -> list[str]:
+    """The public methods that a module's author wrote beside `forward`, and that are not jitted."""
+    if not isinstance(jitted, JittedModule):
+        return []
+    order = jitted.__class__.__mro__
+    last = next(position for position, kind in enumerate(order) if "forward" in vars(kind))
+    names = [
+        name
+        for kind in order[: last + 1]
+        for name, value in vars(kind).items()
+        if inspect.isfunction(value) and name[0] != "_" and not hasattr(torch.nn.Module, name)
+        if not (kind.__module__.startswith("torch.") or name in vars(jitted))
+    ]
+    return list(dict.fromkeys(names))
 
 
 def _describe(segment: Segment, compiler: Compiler) -> SegmentReport:

@@ -7,11 +7,13 @@ import json
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from thunder_like.ir import Location
 from thunder_like.ir.symbols import printable
+
+_MOST_METHODS = 8
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,9 @@ class Report:
     fallbacks: list[Finding]
     native_runs: list[Finding]
     compiled_time_share: float | None = None  # measured, if `explain` was given arguments
+    native_share: float = 0.0  # of the latest call's time, without compiling or any `backward()`
+    is_inlined: bool = False  # whether it is part of another jitted object's trace
+    native_methods: list[str] = field(default_factory=list)  # of a module, beside `forward`
 
     @property
     def work(self) -> dict[str, Work]:
@@ -75,9 +80,11 @@ class Report:
 
     @property
     def shares(self) -> dict[str, float]:
-        """Each executor's part of the bytes in `work`."""
-        total = sum(work.bytes for work in self.work.values())
-        return {name: work.bytes / (total or 1) for name, work in self.work.items()}
+        """The latest call's `native` part, by time. The executors divide the rest by `work`."""
+        total = sum(work.bytes for work in self.work.values()) or 1
+        rest = 1 - self.native_share
+        shares = {name: rest * work.bytes / total for name, work in self.work.items()}
+        return shares | {"native": self.native_share} if self.native_share else shares
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -121,9 +128,20 @@ class Report:
 
     def _summary(self) -> Iterator[str]:
         calls = self.cache_hits + self.cache_misses
-        if not calls:
+        if calls:
+            yield from self._totals(calls)
+        elif self.native_methods:
+            yield f"{self.name} has compiled nothing: only calling it or its `forward` compiles."
+        elif not self.is_inlined:
             yield f"{self.name} has not been called yet."
-            return
+        if self.is_inlined:
+            yield f"{self.name} is part of another jitted object's trace: explain that one."
+        if methods := self.native_methods:
+            names = ", ".join(methods[:_MOST_METHODS]) + ", ..." * (len(methods) > _MOST_METHODS)
+            yield f"Called from outside, these methods run natively: {names}."
+            yield "To compile one, write `module.method = jit(module.method)`."
+
+    def _totals(self, calls: int) -> Iterator[str]:
         counts = [
             _counted(len(self.segments), "segment"),
             _counted(len(self.breaks), "break"),
@@ -136,8 +154,12 @@ class Report:
             stages = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in self.seconds.items())
             yield f"Compiling took {sum(self.seconds.values()):.2f} s: {stages}."
             yield f"Saved for backward, beyond the inputs: {_size(self.saved_bytes)}."
+        if self.native_share == 1:
+            yield "The latest call ran natively."
+        elif self.native_share:
+            yield f"Native code took {_percent(self.native_share)} of the latest call's time."
         if self.compiled_time_share is not None:
-            yield f"Compiled code ran for {self.compiled_time_share:.0%} of the call's time."
+            yield f"Compiled code ran for {_percent(self.compiled_time_share)} of the call's time."
 
     def _findings(self) -> list[tuple[str, list[Finding]]]:
         sections = {
@@ -150,9 +172,11 @@ class Report:
 
     def _tables(self) -> list[_Table]:
         work = [
-            (name, str(work.operators), _size(work.bytes), f"{self.shares[name]:.0%}")
+            (name, str(work.operators), _size(work.bytes), _percent(self.shares[name]))
             for name, work in self.work.items()
         ]
+        if self.native_share:
+            work.append(("native", "", "", _percent(self.native_share)))
         segments = [
             (
                 f"{index}{'*' * segment.in_latest_call}",
@@ -206,6 +230,11 @@ def _html_table(table: _Table) -> str:
 
 def _short(location: Location | None, otherwise: str) -> str:
     return str(location).partition(": ")[0] if location else otherwise
+
+
+def _percent(share: float) -> str:
+    """Only all is 100%, and only nothing 0%."""
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -8,7 +8,9 @@ import torch
 
 from thunder_like.ir import BoundSymbol, NumberProxy, Tag, TensorProxy, Trace
 from thunder_like.ir.dataflow import cone
-from thunder_like.ir.proxies import map_leaves, tensors_in
+from thunder_like.ir.numbers import hint
+from thunder_like.ir.printing import with_strides
+from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
 from thunder_like.ops import structure
 from thunder_like.transforms.rewrite import Producers, rewrite
 
@@ -19,14 +21,25 @@ _MOST_GROWTH, _SMALL_BYTES = 4, 1 << 20
 def frozen_value(
     trace: Trace, frozen: Mapping[TensorProxy, Any], x: TensorProxy
 ) -> torch.Tensor | None:
-    """The tensor that `x` is on every call, if it is a frozen input or a constant."""
+    """The tensor that `x` is on every call, if it is a frozen input, a constant or a view."""
     line = trace.producers.get(x)
-    value: torch.Tensor | None = frozen.get(x)
-    return line.symbol.function() if line and line.has(Tag.CONSTANT) and not line.args else value
+    if line is None:
+        return frozen.get(x)
+    if line.has(Tag.CONSTANT) and not line.args:
+        return line.symbol.function()
+    if not (line.has(Tag.VIEW) and len(line.inputs) == 1 and _can_fold(line, trace)):
+        return None
+    if (base := frozen_value(trace, frozen, line.args[0])) is None:
+        return None
+    views = leaves(line.symbol.function(base, *line.args[1:], **line.kwargs))
+    return with_strides(views[line.outputs.index(x)], tuple(map(hint, x.strides)))
 
 
 def fold_constants(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
-    """For a trace whose gradients are already known. Frozen inputs themselves stay as they are."""
+    """For a trace whose gradients are already known.
+
+    Frozen inputs and their views stay as they are, so that the code keeps no weight alive.
+    """
     if not frozen:
         return trace
     fixed, needed, foldable = set(frozen), set(tensors_in(trace.output)), []
@@ -37,6 +50,7 @@ def fold_constants(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
         else:
             needed.update(line.inputs)
     ends = [line for line in foldable if line.inputs and not needed.isdisjoint(line.outputs)]
+    ends = [line for line in ends if trace.storage(line.outputs[0]) not in frozen]
     results = tuple(x for line in ends for x in line.outputs)
     lines = [replace(line, check_layout=True) for line in cone(foldable, results)]
     try:

@@ -106,6 +106,14 @@ def holds_for_any(check: Any, value: Any, kinds: Any) -> bool:
     return any(check(value, kind) for kind in kinds)
 
 
+def is_or_pretends_to_be(value: Any, kind: type) -> bool:
+    """`isinstance`, for an object that has a `__class__` of its own."""
+    if issubclass(type(value), kind):
+        return True
+    pretended = getattr(value, "__class__", None)
+    return isinstance(pretended, type) and issubclass(pretended, kind)
+
+
 def get_attributes(paths: tuple[str, ...], value: Any) -> Any:
     found = tuple([reduce(getattr, path.split("."), value) for path in paths])
     return found[0] if len(found) == 1 else found

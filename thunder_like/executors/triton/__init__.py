@@ -45,7 +45,7 @@ class TritonExecutor(Executor):
         if context.exact:
             return trace
         trace = fuse_attention(trace, library_attention.is_wanted, library_attention.takes_masking)
-        return with_hashed_dropout(trace, self._is_on_device)
+        return trace if context.draws_like_eager else with_hashed_dropout(trace, self._is_on_device)
 
     def after_grad(self, trace: Trace, context: Context) -> Trace:
         trace = expose_to_fusion(library_attention.use_library_attention(trace), self._is_on_device)

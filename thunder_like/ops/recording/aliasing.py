@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from thunder_like.ir import BoundSymbol, Size, Symbol, TensorProxy, Unsupported, builder
+from thunder_like.ir import BoundSymbol, Obstacle, Size, Symbol, TensorProxy, Unsupported, builder
 from thunder_like.ir.numbers import bounds, same
 from thunder_like.ir.strides import dimension_order, is_dense, last_offset
 from thunder_like.ops import prims, structure, views
@@ -83,14 +83,18 @@ class Alias:
         root, alias = self.root, self
         old = root.read()
         if not has_distinct_elements(old):
-            raise Unsupported("a write to a tensor whose elements share memory")
+            raise Unsupported(
+                "a write to a tensor whose elements share memory", Obstacle.SHARED_MEMORY
+            )
         # Pieces are read without being put together again, which a recurrent cell never needs.
         part = _successor(self.read(), value, tracked, keep_history, True) if self.pieces else None
         intact = [piece for piece in self.pieces if piece.writes == root.writes]
         with tracking(tracked):
             while alias.parent is not None:
                 if not has_distinct_elements(alias.read()):
-                    raise Unsupported("a write to a tensor whose elements share memory")
+                    raise Unsupported(
+                        "a write to a tensor whose elements share memory", Obstacle.SHARED_MEMORY
+                    )
                 if tracked and not alias._tracked:
                     raise Unsupported("a differentiable write to a detached tensor")
                 value, alias = alias._undo_view(value), alias.parent

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.ir import Unsupported
+from thunder_like.ir import Symbol, Tag, TensorProxy, Unsupported
 from thunder_like.ops.recording.foreign import written_names
 
 _FACTORY_OPTIONS = {"dtype", "layout", "device", "pin_memory"}
@@ -19,6 +19,7 @@ class Functional(NamedTuple):
     written: list[str]
     outputs_only: bool  # the written arguments are `out=` ones, which it does not take
     options: set[str]  # what a factory takes instead of reading it from `out`
+    required: int  # positional arguments, of which the mutating one may have defaults for more
 
 
 @functools.cache
@@ -43,5 +44,26 @@ def functional_form(operator: Any) -> Functional:
                 and [str(a.type) for a in taken] == [str(a.type) for a in wanted]
                 and [a.kwarg_only for a in taken] == [a.kwarg_only for a in wanted]
             ):
-                return Functional(candidate, [a.name for a in written], outputs_only, options)
+                required = sum(not (a.kwarg_only or a.has_default_value()) for a in taken)
+                names = [a.name for a in written]
+                return Functional(candidate, names, outputs_only, options, required)
     raise Unsupported(f"{operator} writes to its arguments and has no functional form")
+
+
+@functools.cache
+def drawn_in_place(operator: Any) -> Symbol:
+    """Fills a new tensor as an operator such as `normal_` would fill one with the same strides.
+
+    The order of the draws depends on those, and the functional form does not keep them.
+    """
+
+    def infer(shape: Any, strides: Any, dtype: Any, device: Any, /, *_: Any, **__: Any) -> Any:
+        return TensorProxy(shape, dtype, device, strides)
+
+    def run(shape: Any, strides: Any, dtype: Any, device: Any, /, *args: Any, **kwargs: Any) -> Any:
+        target = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return operator(target, *args, **kwargs)
+
+    name = str(operator).removesuffix(".default").replace(".", "_")
+    tags = Tag.RANDOM | Tag.MAY_RAISE | Tag.EXACT_LAYOUT
+    return Symbol(f"drawn.{name}", run, infer, gradient=lambda *_, **__: (), tags=tags)

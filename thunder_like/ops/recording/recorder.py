@@ -17,7 +17,15 @@ from typing import Any
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.ir import BoundSymbol, NumberProxy, Symbol, TensorProxy, Unsupported, builder
+from thunder_like.ir import (
+    BoundSymbol,
+    NumberProxy,
+    Obstacle,
+    Symbol,
+    TensorProxy,
+    Unsupported,
+    builder,
+)
 from thunder_like.ir.numbers import specialize
 from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
 from thunder_like.ir.strides import contiguous_strides, is_dense
@@ -25,7 +33,7 @@ from thunder_like.ops import prims, structure, views
 from thunder_like.ops.inference import is_data_dependent
 from thunder_like.ops.recording import aliasing, constants, foreign
 from thunder_like.ops.recording.aliasing import Alias, tracking
-from thunder_like.ops.recording.functional import functional_form
+from thunder_like.ops.recording.functional import drawn_in_place, functional_form
 from thunder_like.ops.recording.passing import with_passed_numbers
 from thunder_like.ops.recording.ranges import guard_ranges
 from thunder_like.ops.recording.wrappers import (
@@ -310,8 +318,13 @@ class Recorder(torch_internals.DispatchMode):
             _check_overlap(target, operands, in_order)
             parts = args[0] if form.outputs_only and args and type(args[0]) is list else ()
             if any(part is target for part in parts):  # which `cat` refuses, even if it is empty
-                raise Unsupported("an operator reads the memory that it writes")
-        results = self._call(form.operator, *args, **kwargs)
+                raise Unsupported(
+                    "an operator reads the memory that it writes", Obstacle.SHARED_MEMORY
+                )
+        defaults = list(named.values())[len(args) : form.required]
+        results = self._draw_in_place(operator, args, kwargs)
+        if results is None:
+            results = self._call(form.operator, *args, *defaults, **kwargs)
         results = results if isinstance(results, tuple) else (results,)
         kept, values = results[: -len(targets)], results[-len(targets) :]
         statistics = bool(kept) and not form.outputs_only
@@ -321,6 +334,16 @@ class Recorder(torch_internals.DispatchMode):
         count = len(torch_internals.schema(operator).returns)
         returned = kept or tuple(targets)
         return None if count == 0 else returned[0] if count == 1 else returned
+
+    def _draw_in_place(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """None if the functional form will do."""
+        is_draw = torch.Tag.nondeterministic_seeded in operator.tags
+        fills = functional_form(operator).written == ["self"]
+        if not (is_draw and fills and builder().draws_like_eager) or args[0].is_contiguous():
+            return None
+        x = placement(args[0])
+        layout = x.shape, x.strides, x.dtype, x.device
+        return wrap(drawn_in_place(operator)(*layout, *_operands(args[1:]), **_operands(kwargs)))
 
     def _write(self, target: TracedTensor, new: TracedTensor, tracked: bool, is_out: bool) -> None:
         old, value = unwrap(target), unwrap(new)
@@ -368,7 +391,7 @@ def _check_overlap(target: TracedTensor, operands: list[TracedTensor], in_order:
         written = placement(target)
         harmless = in_order and aliasing.is_same_place(written, other)
         if not harmless and aliasing.may_overlap(written, other):
-            raise Unsupported("an operator reads the memory that it writes")
+            raise Unsupported("an operator reads the memory that it writes", Obstacle.SHARED_MEMORY)
 
 
 Handler = Callable[[Recorder, Any, Any, Any], Any]
