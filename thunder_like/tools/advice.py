@@ -10,6 +10,7 @@ from thunder_like.ir import Location, Obstacle
 
 _REPORT = "`minify(f, *args)` may write a script that shows the fault. Please report it."
 FOR_FALLBACK = f"The next executor runs these lines. {_REPORT}"
+FOR_NO_GRAPH = "The code is still compiled, and its kernels are launched one by one."
 
 _OBSTACLES = {
     Obstacle.OTHER: "One step runs natively. Move it out of the jitted call if that is too slow.",

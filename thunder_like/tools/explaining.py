@@ -34,6 +34,7 @@ def explain(jitted: Any, /, *args: Any, **kwargs: Any) -> Report:
     places, options = [compiler.entry, *compiler.places.values()], compiler.options
     segments = _segments(compiler)
     fallbacks = [fault for segment in segments for fault in segment.compilation.fallbacks]
+    without_graphs = {x: None for segment in segments for x in segment.compilation.without_graphs}
     # What is checked on entry, such as the shapes of the inputs, belongs to no one line.
     _, top = definition(jitted)
 
@@ -58,6 +59,7 @@ def explain(jitted: Any, /, *args: Any, **kwargs: Any) -> Report:
         _native_share(compiler),
         compiler.is_inlined,
         _native_methods(jitted),
+        [Finding(reason, where or top, advice.FOR_NO_GRAPH) for reason, where in without_graphs],
     )
 
 

@@ -67,6 +67,7 @@ class Report:
     native_share: float = 0.0  # of the latest call's time, without compiling or any `backward()`
     is_inlined: bool = False  # whether it is part of another jitted object's trace
     native_methods: list[str] = field(default_factory=list)  # of a module, beside `forward`
+    without_graphs: list[Finding] = field(default_factory=list)  # under `cuda_graphs=True`
 
     @property
     def work(self) -> dict[str, Work]:
@@ -167,6 +168,7 @@ class Report:
             "Recompilations": self.recompilations,
             "Fallbacks": self.fallbacks,
             "Native runs": self.native_runs,
+            "Without a CUDA graph": self.without_graphs,
         }
         return [(title, findings) for title, findings in sections.items() if findings]
 
