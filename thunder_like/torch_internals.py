@@ -5,7 +5,6 @@ import ctypes
 import functools
 import sys
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -147,7 +146,6 @@ def native_library() -> ctypes.CDLL:
 
 
 storage_address = _C._storage_address
-tensor_address = attrgetter("_cdata")
 
 
 class StorageWords(NamedTuple):

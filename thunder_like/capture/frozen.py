@@ -64,7 +64,7 @@ def _state_of(weights: Sequence[torch.Tensor]) -> tuple[list[int], ...]:
     return (
         list(map(torch_internals.storage_address, weights)),
         list(map(torch.Tensor.data_ptr, weights)),
-        list(map(torch_internals.tensor_address, weights)),
+        list(map(id, weights)),
         torch_internals.versions(weights),
     )
 

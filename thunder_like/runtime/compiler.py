@@ -38,6 +38,8 @@ from thunder_like.runtime.segments import GraphBreakError, Options, Segment
 
 MOST_IDLE_SEGMENTS = 500
 MOST_NATIVE_STEPS = 8  # that are set aside because what they read keeps changing
+# Every break compares with these, and looking up a member of an enumeration is slow.
+_FRAME, _BACKWARD, _FAULT = BreakKind.FRAME, Obstacle.BACKWARD, Obstacle.FAULT
 
 
 class Run(list[Segment]):
@@ -202,12 +204,13 @@ class _Call:
                     return self._finished(segment.epilogue(outputs, found[1]))
                 interpreter.frames = segment.epilogue(outputs, found[1])
                 outputs = found = None
-                if segment.stop.kind is BreakKind.FRAME:
-                    ran.natively(interpreter.run, len(interpreter.frames) - 1)
-                elif segment.stop.obstacle is Obstacle.BACKWARD:  # which runs compiled code
-                    interpreter.step()
+                start = clock()
+                if segment.stop.kind is _FRAME:
+                    interpreter.run(len(interpreter.frames) - 1)
                 else:
-                    ran.natively(interpreter.step)
+                    interpreter.step()
+                if segment.stop.obstacle is not _BACKWARD:  # which runs compiled code
+                    ran.native_seconds += clock() - start
             if interpreter.frames:
                 self._watch_for_idling(segment)
             if not interpreter.frames:
@@ -221,7 +224,7 @@ class _Call:
     def _outputs(self, segment: Segment, found: Any) -> Any:
         """None if the segment has to run natively."""
         stop = segment.stop
-        if stop is not None and stop.obstacle is Obstacle.FAULT:
+        if stop is not None and stop.obstacle is _FAULT:
             self._failures.append(stop)
         if segment.epilogue is None:
             if stop is not None and stop.kind is BreakKind.ERROR and not self._options.fullgraph:

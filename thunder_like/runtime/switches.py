@@ -15,18 +15,24 @@ _VARIABLE = "THUNDER_LIKE_DISABLE"
 # Every call asks, and `os.environ.get` takes a microsecond to find that a variable is not set.
 _environment: Any = getattr(os.environ, "_data", os.environ)
 _KEY = _VARIABLE if _environment is os.environ else os.environ.encodekey(_VARIABLE)
-_is_dynamo_compiling, _Module = torch.compiler.is_dynamo_compiling, torch.nn.Module
+_Module, _CALL, _DYNAMO = (
+    torch.nn.Module,
+    torch_internals.MODULE_CALL,
+    torch_internals.STANCE_MODULE,
+)
 
 
 def why_off() -> str | None:
-    if _is_dynamo_compiling():
-        return ANOTHER_TRACER
-    if _Module.__call__ is not torch_internals.MODULE_CALL and torch_internals.is_fx_tracing():
+    """Every call runs this, so it usually calls nothing itself."""
+    if _DYNAMO in sys.modules:
+        if torch.compiler.is_dynamo_compiling():
+            return ANOTHER_TRACER
+        if torch_internals.is_eager_forced() and not torch_internals.is_fx_tracing():
+            return 'the stance of `torch.compiler` is "force_eager"'
+    if _Module.__call__ is not _CALL and torch_internals.is_fx_tracing():
         return ANOTHER_TRACER
     if _KEY in _environment and os.environ.get(_VARIABLE) not in (None, "", "0"):
         return f"{_VARIABLE} is set"
-    if torch_internals.STANCE_MODULE in sys.modules and torch_internals.is_eager_forced():
-        return 'the stance of `torch.compiler` is "force_eager"'
     return None
 
 
