@@ -189,7 +189,7 @@ class Outside:
         is_call = path in ("args", "kwargs")
         if not is_call and self.history.keeps_changing_length(path, id(container), length, is_data):
             raise Unreadable(
-                f"all of {path} is read, and its length keeps changing", Obstacle.KEEPS_CHANGING
+                f"all of {path} is read, and its length keeps changing", Obstacle.RESTLESS
             )
 
     def _is_static(self, constant: Any, source: Source) -> bool:

@@ -232,7 +232,7 @@ def _run(tracer: Tracer, limit: tuple[int, Break] | None) -> Break | None:
         if outside.fixed_restless and not outside.history.fullgraph:
             outside.history.shared.handover.numbers |= outside.history.restless_values()
             # See Note [Restless numbers].
-            raise Earlier(tracer.steps, _why_restless(outside), Obstacle.KEEPS_CHANGING)
+            raise Earlier(tracer.steps, _why_restless(outside), Obstacle.RESTLESS)
         tracer.steps += 1
         if len(lines) > count:
             productive = tracer.steps

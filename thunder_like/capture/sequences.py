@@ -186,7 +186,9 @@ def _settled_length(outside: Outside, known: Known, base: Any) -> int:
     """The length of a container that is about to be read whole."""
     count: int = base.__len__(known.value)
     if count > MOST_ITEMS and not outside.history.fullgraph:
-        raise Unreadable(f"all of {known.path} is read, and it has {count:,} items")
+        raise Unreadable(
+            f"all of {known.path} is read, and it has {count:,} items", Obstacle.BUSY_PYTHON
+        )
     is_data = known.stability is Stability.FREE and base in BASES
     outside.require_settled_length(known.value, count, known.path, is_data)
     return count
@@ -212,7 +214,7 @@ def load_members(outside: Outside, known: Known, base: Any) -> list[Any]:
             keys, hash(repr(members))
         ):
             raise Unreadable(
-                f"all of {known.path} is read, and its keys keep changing", Obstacle.KEEPS_CHANGING
+                f"all of {known.path} is read, and its keys keep changing", Obstacle.RESTLESS
             )
     guards, iterator = outside.guards, known.name
     if type(known.value).__iter__ is not base.__iter__:

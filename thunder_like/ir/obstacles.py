@@ -22,7 +22,8 @@ class Obstacle(enum.Enum):
     RAISES = enum.auto()
     LONG_TRACE = enum.auto()
     BUSY_PYTHON = enum.auto()
-    KEEPS_CHANGING = enum.auto()
+    KEEPS_CHANGING = enum.auto()  # so often that its place has reached the limit of compilations
+    RESTLESS = enum.auto()  # a step would be compiled for each value, length or set of keys
     MODE = enum.auto()
     SWITCHED_OFF = enum.auto()
     PYTHON_VERSION = enum.auto()

@@ -125,7 +125,9 @@ def _upsample(
 
 for _name in (name for name in dir(_FUNCTIONS) if name.lstrip("_").startswith("upsample_")):
     SUBSTITUTES[getattr(_FUNCTIONS, _name)] = functools.partial(_upsample, _name)
-OPENED.update([F.interpolate, F.upsample, F.upsample_nearest, F.upsample_bilinear])
+OPENED.update(
+    value for name, value in vars(F).items() if name.startswith(("interpolate", "upsample"))
+)
 
 
 def _infer_border(rank: int, mirrored: bool, x: TensorProxy, padding: Sequence[Size]) -> Any:

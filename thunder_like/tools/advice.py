@@ -38,6 +38,10 @@ _OBSTACLES = {
         "Stop that value from changing: see the recompilations. If it takes only a few more "
         "values, raise `max_compilations`."
     ),
+    Obstacle.RESTLESS: (
+        "Only this step is native, so that compiling ends. With `fullgraph=True` each value is "
+        "compiled instead."
+    ),
     Obstacle.MODE: "Make the call outside that mode or transform.",
     Obstacle.SWITCHED_OFF: "Undo that to compile.",
     Obstacle.PYTHON_VERSION: "Use a version of Python that the README lists.",
