@@ -12,8 +12,8 @@ from thunder_like.executors.cpu.products.attention.writer import Variant
 from thunder_like.ir import Names, building
 from thunder_like.ir.proxies import map_leaves
 from thunder_like.ir.strides import same_layout
-from thunder_like.ops.attention import flash, flash_backward, general, general_backward
 from thunder_like.ops.recording import proxy_like
+from thunder_like.ops.rules.attention import flash, flash_backward, general, general_backward
 
 
 def run_ours(symbol, *args, **kwargs):

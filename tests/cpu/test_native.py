@@ -16,7 +16,8 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.executors.cpu import native
-from thunder_like.executors.cpu.native import Kernel, cache, compile_kernel, compiler, pool
+from thunder_like.executors.cpu.native import Kernel, compile_kernel, compiler, pool
+from thunder_like.launch import cache
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and fork")
 

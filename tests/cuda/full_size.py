@@ -70,7 +70,7 @@ def _gpu():
         mock.patch("torch.cuda.get_device_capability", lambda device=None: (9, 0)),
         mock.patch("torch.cuda.is_bf16_supported", lambda: True),
         mock.patch("torch.cuda.is_current_stream_capturing", lambda: False),
-        mock.patch("thunder_like.ops.masks.attend", _attention),
+        mock.patch("thunder_like.ops.rules.masks.attend", _attention),
     ):
         yield
 

@@ -1,6 +1,7 @@
 """Shape rules and decompositions against eager's kernels, with no executor in between."""
 
 import pytest
+import torch
 from hypothesis import given, note
 from hypothesis import strategies as st
 
@@ -63,3 +64,11 @@ def test_rules_agree_with_eager(operator):
         check_rules(operator, args, kwargs)
 
     check()
+
+
+def test_an_operator_with_two_results_takes_its_layout_from_the_same_operand():
+    grad, x, slope = torch.randn(3, 3), torch.randn(3).expand(3, 3), torch.randn(3, 3).T
+    operator = torch.ops.aten._prelu_kernel_backward.default
+    traced = one_line(operator, (grad, x, slope), {}).output
+    for actual, expected in zip(tensors_in(traced), operator(grad, x, slope), strict=True):
+        assert_same_metadata(actual, expected)

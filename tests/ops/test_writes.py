@@ -56,8 +56,8 @@ def _draw_program(rng, arguments):
 
 
 def test_writes_in_place_equal_eagers_even_if_a_line_raises(monkeypatch):
-    monkeypatch.setattr("thunder_like.transforms.writes._SMALLEST_FILLED_BYTES", 0)
-    monkeypatch.setattr("thunder_like.transforms.writes._SMALL_PART", 1)
+    monkeypatch.setattr("thunder_like.transforms.memory.writes._SMALLEST_FILLED_BYTES", 0)
+    monkeypatch.setattr("thunder_like.transforms.memory.writes._SMALL_PART", 1)
     undone = 0
     for seed in range(_COUNT):
         rng = random.Random(seed)

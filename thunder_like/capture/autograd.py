@@ -34,10 +34,10 @@ from thunder_like.interpreter import NULL, semantics
 from thunder_like.ir import BoundSymbol, Obstacle, Tag, TensorProxy, Trace, Unsupported
 from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.proxies import tensors_in
-from thunder_like.ops.custom_gradient import CustomBackward, with_backward
 from thunder_like.ops.layouts import dense_strides
 from thunder_like.ops.recording import computed, resolve, wrap
 from thunder_like.ops.recording.aliasing import tracking
+from thunder_like.ops.rules.custom_gradient import CustomBackward, with_backward
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer

@@ -8,7 +8,7 @@ from thunder_like import torch_internals
 from thunder_like.capture.ambient import ask
 from thunder_like.capture.handlers import handles, handles_each
 from thunder_like.ir import Unsupported
-from thunder_like.ops.collectives import waited
+from thunder_like.ops.rules.collectives import waited
 
 
 def _wait(tracer: Any, x: Any) -> Any:

@@ -18,7 +18,7 @@ from thunder_like.ops import aten, prims, structure
 from thunder_like.ops.layouts import dense_strides
 from thunder_like.ops.recording import computed, wrap
 from thunder_like.ops.recording.aliasing import tracking
-from thunder_like.transforms.pullback import pull_back, reached_from
+from thunder_like.transforms.autodiff.pullback import pull_back, reached_from
 
 if TYPE_CHECKING:
     from thunder_like.capture.tracer import Tracer

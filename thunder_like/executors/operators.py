@@ -20,7 +20,7 @@ from thunder_like.ir.proxies import leaves, map_leaves
 from thunder_like.ops.layouts import dense_strides
 from thunder_like.ops.recording import foreign
 from thunder_like.ops.registry import symbol_for
-from thunder_like.transforms.pullback import pull_back
+from thunder_like.transforms.autodiff.pullback import pull_back
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])

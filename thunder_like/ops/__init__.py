@@ -1,61 +1,10 @@
-"""Prims and hot operators: shape rule, decomposition and gradient side by side.
+"""What the compiler knows of operators.
 
-Importing a module of this package registers its rules.
+The modules here are the core: symbols, prims, type promotion and lowering. `recording/` turns torch
+calls into lines of a trace, and `rules/` has each operator's own rules, which importing registers.
 """
 
-from thunder_like.ops import (
-    activations,
-    attention,
-    collectives,
-    convolution,
-    cuda,
-    expansions,
-    factories,
-    foreach,
-    indexing,
-    losses,
-    masks,
-    norms,
-    pointwise,
-    pooling,
-    prims,
-    products,
-    random,
-    recurrent,
-    reductions,
-    resampling,
-    schedules,
-    shapes,
-    subscripts,
-    views,
-)
+from thunder_like.ops import prims, rules
 from thunder_like.ops.registry import aten, symbol_for
 
-__all__ = [
-    "activations",
-    "aten",
-    "attention",
-    "collectives",
-    "convolution",
-    "cuda",
-    "expansions",
-    "factories",
-    "foreach",
-    "indexing",
-    "losses",
-    "masks",
-    "norms",
-    "pointwise",
-    "pooling",
-    "prims",
-    "products",
-    "random",
-    "recurrent",
-    "reductions",
-    "resampling",
-    "schedules",
-    "shapes",
-    "subscripts",
-    "symbol_for",
-    "views",
-]
+__all__ = ["aten", "prims", "rules", "symbol_for"]

@@ -70,8 +70,9 @@ def infer_pointwise(operator: Any, /, *args: Any, reverse: bool = False, **kwarg
     shape, device = broadcast_shapes(*(tensor.shape for tensor in tensors)), common_device(tensors)
     numbers = len(args) > 1 and isinstance(args[1], int | float | NumberProxy)
     numbers = numbers and torch_internals.schema(operator).arguments[1].name == "other"
-    if len(shape) > 1 and device == CPU and any(x.dtype != dtypes for x in tensors):
-        tensors = _as_promoted(operator, tensors, dtypes)
+    dtype = leaves(dtypes)[0]
+    if len(shape) > 1 and device == CPU and any(x.dtype != dtype for x in tensors):
+        tensors = _as_promoted(operator, tensors, dtype)
     strides = pointwise_strides(shape, tensors, numbers)
     return map_leaves(lambda dtype: TensorProxy(shape, dtype, device, strides), dtypes)
 

@@ -16,8 +16,8 @@ from thunder_like.runtime.lock import compiler_lock
 from thunder_like.runtime.pipeline import Compilation, checked
 from thunder_like.runtime.profiling import with_named_regions
 from thunder_like.runtime.replay import Held, Replay
-from thunder_like.transforms.grad import Node
-from thunder_like.transforms.split import without_cotangents
+from thunder_like.transforms.autodiff.grad import Node
+from thunder_like.transforms.autodiff.split import without_cotangents
 
 _conform = Symbol("with_strides", with_strides, tags=Tag.EXACT_LAYOUT)
 _address = torch.Tensor.data_ptr

@@ -21,11 +21,11 @@ from thunder_like.ops import prims
 from thunder_like.runtime.graphs import with_graphs
 from thunder_like.runtime.lock import compiler_lock
 from thunder_like.runtime.logs import log
-from thunder_like.transforms.edges import Edge, flatten, own_memory, peel
-from thunder_like.transforms.grad import Node, differentiate
+from thunder_like.transforms.autodiff.grad import Node, differentiate
+from thunder_like.transforms.autodiff.split import are_separable, read_by_backward, split
+from thunder_like.transforms.memory.edges import Edge, flatten, own_memory, peel
+from thunder_like.transforms.memory.writes import add_writes, fill_in_place
 from thunder_like.transforms.simplify import settle_numbers, simplify
-from thunder_like.transforms.split import are_separable, read_by_backward, split
-from thunder_like.transforms.writes import add_writes, fill_in_place
 
 Transform = Callable[[Trace], Trace]
 

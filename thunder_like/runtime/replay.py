@@ -21,7 +21,7 @@ from thunder_like.ir.dataflow import cone, free_proxies
 from thunder_like.ir.printing import with_strides
 from thunder_like.ir.proxies import leaves
 from thunder_like.ops import aten
-from thunder_like.transforms.grad import Node
+from thunder_like.transforms.autodiff.grad import Node
 
 RandomState = list[tuple[torch.Generator, torch.Tensor]]
 

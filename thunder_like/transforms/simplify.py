@@ -1,7 +1,7 @@
 """Removes repeated, idle and dead work.
 
 It treats tensors as values, so it runs once gradients are known, and
-`thunder_like.transforms.edges` afterwards gives the outputs memory of their own.
+`thunder_like.transforms.memory.edges` afterwards gives the outputs memory of their own.
 """
 
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from thunder_like.ir.numbers import current, same
 from thunder_like.ir.proxies import map_leaves, structure_key, tensors_in
 from thunder_like.ir.strides import view_strides
 from thunder_like.ops import aten, prims, structure, views
-from thunder_like.ops.custom_gradient import with_backward
-from thunder_like.ops.factories import unset_value
+from thunder_like.ops.rules.custom_gradient import with_backward
+from thunder_like.ops.rules.factories import unset_value
 from thunder_like.transforms.rewrite import Producers, Rule, rewrite
 
 _RULES: dict[Symbol, Rule] = {}

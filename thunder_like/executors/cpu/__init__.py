@@ -12,7 +12,7 @@ from thunder_like.executors.cpu.verification import verify_reuse
 from thunder_like.ir import BoundSymbol, Symbol, Trace
 from thunder_like.ir.verify import is_strict
 from thunder_like.ops.lowering import remembering_checker
-from thunder_like.transforms.normalization import recompute_norms
+from thunder_like.transforms.optimize.normalization import recompute_norms
 
 
 class CpuExecutor(Executor):

@@ -18,15 +18,15 @@ from thunder_like.ir import BoundSymbol, Trace
 from thunder_like.ir.printing import Listing
 from thunder_like.ops import aten
 from thunder_like.ops.lowering import remembering_checker
-from thunder_like.transforms import library_attention
-from thunder_like.transforms.alignment import align_products
-from thunder_like.transforms.attention import fuse_attention
-from thunder_like.transforms.dropout import with_hashed_dropout
-from thunder_like.transforms.exposing import expose_to_fusion
-from thunder_like.transforms.freeze import fold_constants
-from thunder_like.transforms.gathering import gather_chores
-from thunder_like.transforms.layout import prefer_channels_last
-from thunder_like.transforms.normalization import recompute_norms
+from thunder_like.transforms.optimize import library_attention
+from thunder_like.transforms.optimize.alignment import align_products
+from thunder_like.transforms.optimize.attention import fuse_attention
+from thunder_like.transforms.optimize.dropout import with_hashed_dropout
+from thunder_like.transforms.optimize.exposing import expose_to_fusion
+from thunder_like.transforms.optimize.freeze import fold_constants
+from thunder_like.transforms.optimize.gathering import gather_chores
+from thunder_like.transforms.optimize.layout import prefer_channels_last
+from thunder_like.transforms.optimize.normalization import recompute_norms
 
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 

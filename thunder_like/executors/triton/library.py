@@ -3,6 +3,7 @@
 import functools
 import importlib
 import linecache
+import threading
 from typing import Any
 
 from torch.torch_version import TorchVersion
@@ -16,6 +17,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 """
+
+_reading = threading.RLock()
 
 
 @functools.cache
@@ -57,6 +60,24 @@ def constants_of(variant: Variant) -> dict[str, Any]:
     return {"ROWS": variant.rows, "COLUMNS": variant.columns, "OFFSET": offset}
 
 
+@functools.cache
+def _source_type() -> Any:
+    """Python 3.11's `ast.parse` fails if two threads are in it, so they take turns to read source.
+
+    They lose nothing by that, since these steps hold the interpreter's lock anyway.
+    """
+    base: Any = load().compiler.ASTSource
+
+    def in_turn(method: Any) -> Any:
+        def locked(*args: Any, **kwargs: Any) -> Any:
+            with _reading:
+                return method(*args, **kwargs)
+
+        return locked
+
+    return type("Source", (base,), {n: in_turn(getattr(base, n)) for n in ("hash", "make_ir")})
+
+
 def compile_variant(variant: Variant, target: Any) -> Any:
     """Machine code for any GPU, present or not. Triton keeps it in its cache on disk."""
     triton, kernel = load(), variant.kernel
@@ -80,5 +101,5 @@ def compile_variant(variant: Variant, target: Any) -> Any:
         "debug": True,  # keeps the checks of indices
         "sanitize_overflow": False,  # integers wrap around
     }
-    source = triton.compiler.ASTSource(function_of(kernel), signature, constants, attributes)
+    source = _source_type()(function_of(kernel), signature, constants, attributes)
     return triton.compile(source, target=target, options=options)

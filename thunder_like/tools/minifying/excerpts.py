@@ -19,7 +19,7 @@ from thunder_like.ops import prims
 from thunder_like.tools.minifying.checking import filled, scattered
 from thunder_like.tools.minifying.recording import Recording
 from thunder_like.tools.minifying.sources import options_source
-from thunder_like.transforms.grad import with_gradients
+from thunder_like.transforms.autodiff.grad import with_gradients
 
 _MOST_LITERAL_ELEMENTS = 256
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -14,7 +14,7 @@ from thunder_like.jitting import compiler_of, jit
 from thunder_like.ops import prims
 from thunder_like.ops.structure import copy_span
 from thunder_like.tools.minifying.checking import filled, scattered
-from thunder_like.transforms.edges import flatten
+from thunder_like.transforms.memory.edges import flatten
 
 
 @dataclass

@@ -13,8 +13,8 @@ from thunder_like.executors.cpu.convolution.routes import (
     use_our_kernels,
 )
 from thunder_like.ir import BoundSymbol, Symbol, Trace
-from thunder_like.transforms.freeze import fold_constants
-from thunder_like.transforms.layout import prefer_channels_last
+from thunder_like.transforms.optimize.freeze import fold_constants
+from thunder_like.transforms.optimize.layout import prefer_channels_last
 
 
 def after_grad(trace: Trace, context: Context) -> Trace:

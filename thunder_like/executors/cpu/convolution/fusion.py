@@ -15,7 +15,7 @@ from thunder_like.ir.numbers import same
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ops import aten, structure
 from thunder_like.ops.registry import named_arguments
-from thunder_like.transforms.freeze import frozen_value
+from thunder_like.transforms.optimize.freeze import frozen_value
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 Fields = dict[str, Any]  # of an `Epilogue`

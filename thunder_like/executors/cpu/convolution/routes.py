@@ -14,9 +14,9 @@ from thunder_like.ir.numbers import hint
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import channels_last_strides
 from thunder_like.ops import aten, structure
-from thunder_like.ops.convolution import is_ordinary, per_dimension
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 from thunder_like.ops.registry import named_arguments
+from thunder_like.ops.rules.convolution import is_ordinary, per_dimension
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default

@@ -13,12 +13,13 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.executors.cpu.fuser.plans import Launch, Plan, plan_region
-from thunder_like.executors.cpu.native import cache, current_target, pool
+from thunder_like.executors.cpu.native import current_target, pool
 from thunder_like.executors.cpu.native.compiler import Code
 from thunder_like.executors.cpu.native.launch import launcher, load_kernel
 from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
 from thunder_like.ir import TensorProxy, Trace
 from thunder_like.ir.printing import Listing
+from thunder_like.launch import cache
 from thunder_like.ops.lowering import region_key
 
 _HELPERS = {

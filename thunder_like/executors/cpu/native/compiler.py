@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from thunder_like.executors.cpu.native import cache
 from thunder_like.executors.cpu.native.target import Target, host_target
+from thunder_like.launch import cache
 
 # Holding this across a fork keeps the child from inheriting LLVM in the middle of a job.
 _lock = threading.RLock()

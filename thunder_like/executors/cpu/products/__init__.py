@@ -12,11 +12,11 @@ from thunder_like.executors.cpu.products.planning import plan_product
 from thunder_like.executors.cpu.products.prepacking import prepack
 from thunder_like.executors.cpu.toolkit.tiles import may_narrow
 from thunder_like.ir import BoundSymbol, Symbol, Tag, Trace
-from thunder_like.ops import attention
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 from thunder_like.ops.registry import aten
-from thunder_like.transforms.attention import fuse_attention
-from thunder_like.transforms.products import improve_products
+from thunder_like.ops.rules import attention
+from thunder_like.transforms.optimize.attention import fuse_attention
+from thunder_like.transforms.optimize.products import improve_products
 
 _PRODUCTS = {
     getattr(aten, name).default for name in ["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"]

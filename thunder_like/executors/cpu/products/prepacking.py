@@ -33,7 +33,7 @@ from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.ir.strides import contiguous_strides
 from thunder_like.ops import aten, structure
-from thunder_like.transforms.freeze import frozen_value
+from thunder_like.transforms.optimize.freeze import frozen_value
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 _MOST_ROWS = 256

@@ -27,9 +27,9 @@ from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow
 from thunder_like.ir import BoundSymbol, Shape, Symbol, Tag, TensorProxy
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.ir.strides import dimension_order, strides_in_order
-from thunder_like.ops import attention
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 from thunder_like.ops.registry import named_arguments
+from thunder_like.ops.rules import attention
 
 _MOST_FEATURES = 512
 _FEWEST_QUERIES = 8

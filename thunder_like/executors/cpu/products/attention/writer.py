@@ -33,7 +33,7 @@ from thunder_like.executors.cpu.toolkit.matrices import (
     transposing,
 )
 from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, Tile
-from thunder_like.ops import random
+from thunder_like.ops.rules import random
 
 SLACK = 16  # rows after a buffer of keys, for the last strip or vector to run over
 _ROWS_AHEAD = 8

@@ -12,8 +12,8 @@ from thunder_like.ir.strides import (
     iteration_order,
     strides_in_order,
 )
-from thunder_like.ops import random
 from thunder_like.ops.registry import aten, shape_rule
+from thunder_like.ops.rules import random
 
 flash = aten._scaled_dot_product_flash_attention_for_cpu.default
 flash_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default

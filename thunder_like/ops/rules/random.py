@@ -15,11 +15,11 @@ from thunder_like.ir import Shape, Symbol, Tag, TensorProxy, builder
 from thunder_like.ir.strides import dimension_order
 from thunder_like.ops import prims, structure
 from thunder_like.ops.dtypes import FLOATS, is_ordinary
-from thunder_like.ops.factories import new_like, new_tensor
 from thunder_like.ops.inference import CPU, infer_pointwise
 from thunder_like.ops.layouts import suggested_strides
 from thunder_like.ops.recording import unwrap, wrap
 from thunder_like.ops.registry import aten, expansion, gradient, shape_rule
+from thunder_like.ops.rules.factories import new_like, new_tensor
 from thunder_like.ops.terms import Term, as_term, call, formula
 
 MOST_ELEMENTS = _LIMIT = 2**31  # of int32

@@ -15,10 +15,10 @@ from thunder_like.ir import BoundSymbol, TensorProxy, Trace, builder, building
 from thunder_like.ir.dataflow import descendants, live_lines
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ops import aten
-from thunder_like.ops.custom_gradient import with_backward
 from thunder_like.ops.derivatives import gradients_of
 from thunder_like.ops.layouts import dense_strides
-from thunder_like.transforms.pullback import reached_from
+from thunder_like.ops.rules.custom_gradient import with_backward
+from thunder_like.transforms.autodiff.pullback import reached_from
 from thunder_like.transforms.simplify import reads_values
 
 

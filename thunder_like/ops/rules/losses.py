@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from thunder_like.ir import Size, Symbol, Tag, TensorProxy
-from thunder_like.ops.activations import log_sigmoid
 from thunder_like.ops.dtypes import FLOATS
-from thunder_like.ops.factories import new_like
 from thunder_like.ops.inference import probe_dtypes
 from thunder_like.ops.layouts import pointwise_strides
-from thunder_like.ops.pointwise import clamp
 from thunder_like.ops.registry import aten, bind, shape_rule
+from thunder_like.ops.rules.activations import log_sigmoid
+from thunder_like.ops.rules.factories import new_like
+from thunder_like.ops.rules.pointwise import clamp
 from thunder_like.ops.terms import Term, as_term, elementwise, formula, positions
 from thunder_like.ops.views import replaced
 

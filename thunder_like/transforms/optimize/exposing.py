@@ -5,9 +5,10 @@ from typing import Any
 
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace
 from thunder_like.ir.proxies import tensors_in
-from thunder_like.ops import aten, structure, windows
+from thunder_like.ops import aten, structure
 from thunder_like.ops.dtypes import FLOATS, wide_dtype
 from thunder_like.ops.registry import named_arguments
+from thunder_like.ops.rules import windows
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 _MAX_POOL_BACKWARD = aten.max_pool2d_with_indices_backward.default

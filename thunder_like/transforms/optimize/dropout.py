@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace
-from thunder_like.ops import aten, random, structure
+from thunder_like.ops import aten, structure
 from thunder_like.ops.dtypes import FLOATS, wide_dtype
+from thunder_like.ops.rules import random
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from thunder_like.ir import Tag, TensorProxy
 from thunder_like.ops.dtypes import FLOATS
 from thunder_like.ops.inference import infer_pointwise
-from thunder_like.ops.pointwise import clamp, pointwise_rule, scaled
 from thunder_like.ops.registry import aten, shape_rule
+from thunder_like.ops.rules.pointwise import clamp, pointwise_rule, scaled
 from thunder_like.ops.terms import Term, elementwise, formula, rounded
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715

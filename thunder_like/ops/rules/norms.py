@@ -12,8 +12,8 @@ from thunder_like.ops import prims
 from thunder_like.ops.dtypes import FLOATS, HALVES, wide_dtype
 from thunder_like.ops.layouts import preserved_strides, suggested_strides
 from thunder_like.ops.recording.passing import passes
-from thunder_like.ops.reductions import count_of
 from thunder_like.ops.registry import OPENED_FOR_NUMBERS, aten, gradient, shape_rule
+from thunder_like.ops.rules.reductions import count_of
 from thunder_like.ops.terms import Term, formula, reduced_shape
 
 

@@ -18,9 +18,10 @@ from thunder_like.ir.numbers import same
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import contiguous_strides, same_layout
 from thunder_like.ir.symbols import substitute
-from thunder_like.ops import aten, attention, prims, random, structure, views
+from thunder_like.ops import aten, prims, structure, views
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
-from thunder_like.transforms.library_attention import aligned_for_attention
+from thunder_like.ops.rules import attention, random
+from thunder_like.transforms.optimize.library_attention import aligned_for_attention
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 # Takes the shapes of the queries and of the keys, as (batch, head, position, feature), a tensor

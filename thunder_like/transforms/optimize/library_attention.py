@@ -7,8 +7,9 @@ import torch
 
 from thunder_like.ir import BoundSymbol, Shape, TensorProxy, Trace
 from thunder_like.ir.numbers import same
-from thunder_like.ops import aten, attention, structure
+from thunder_like.ops import aten, structure
 from thunder_like.ops.dtypes import HALVES
+from thunder_like.ops.rules import attention
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 _FLASH = aten._scaled_dot_product_flash_attention.default

@@ -7,11 +7,12 @@ from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace, buildin
 from thunder_like.ir.dataflow import cone, descendants, free_proxies, live_lines
 from thunder_like.ir.proxies import proxies_in, tensors_in
 from thunder_like.ir.symbols import substitute
-from thunder_like.ops import attention, structure
+from thunder_like.ops import structure
 from thunder_like.ops.layouts import dense_strides
-from thunder_like.transforms.edges import own_memory
-from thunder_like.transforms.grad import Node
-from thunder_like.transforms.saving import choose_saved
+from thunder_like.ops.rules import attention
+from thunder_like.transforms.autodiff.grad import Node
+from thunder_like.transforms.autodiff.saving import choose_saved
+from thunder_like.transforms.memory.edges import own_memory
 
 
 def forward_lines(joint: Trace, nodes: Sequence[Node]) -> list[BoundSymbol]:

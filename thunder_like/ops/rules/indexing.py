@@ -12,10 +12,10 @@ from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.strides import broadcast_shapes, broadcast_strides, contiguous_strides
 from thunder_like.ops import structure
 from thunder_like.ops.dtypes import INDICES
-from thunder_like.ops.factories import new_like
 from thunder_like.ops.inference import infer_for_hints
 from thunder_like.ops.layouts import pointwise_strides
 from thunder_like.ops.registry import OPENED, SUBSTITUTES, aten, bind, gradient, shape_rule
+from thunder_like.ops.rules.factories import new_like
 from thunder_like.ops.terms import Term, formula
 from thunder_like.ops.views import replaced, wrap_dim
 

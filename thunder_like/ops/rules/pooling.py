@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from thunder_like.ir import Shape, Size, TensorProxy
-from thunder_like.ops.convolution import per_dimension
 from thunder_like.ops.dtypes import FLOATS
 from thunder_like.ops.layouts import suggested_strides
 from thunder_like.ops.registry import OPENED, OPENED_FOR_NUMBERS, SUBSTITUTES, aten, shape_rule
+from thunder_like.ops.rules.convolution import per_dimension
 
 Sizes = Sequence[Size]
 

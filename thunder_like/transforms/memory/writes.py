@@ -16,8 +16,8 @@ from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import is_dense
 from thunder_like.ir.symbols import substitute
 from thunder_like.ops import prims, structure
-from thunder_like.transforms.edges import Write
-from thunder_like.transforms.in_place import (
+from thunder_like.transforms.memory.edges import Write
+from thunder_like.transforms.memory.in_place import (
     SCATTERS,
     UNDOABLE,
     as_write,

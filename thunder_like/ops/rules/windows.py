@@ -13,10 +13,10 @@ from thunder_like.ir import BoundSymbol, Names, Shape, Size, Symbol, TensorProxy
 from thunder_like.ir.numbers import maximum
 from thunder_like.ir.proxies import map_leaves, tensors_in
 from thunder_like.ops import prims
-from thunder_like.ops.convolution import per_dimension
 from thunder_like.ops.dtypes import FLOATS
 from thunder_like.ops.lowering import lower_to_prims
 from thunder_like.ops.registry import named_arguments
+from thunder_like.ops.rules.convolution import per_dimension
 from thunder_like.ops.terms import Term, call, formula
 
 # The taps, the stride and the padding, for the height and for the width.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace
 from thunder_like.ir.dataflow import cone, descendants
 from thunder_like.ir.proxies import tensors_in
-from thunder_like.transforms.min_cut import minimum_cut
+from thunder_like.transforms.autodiff.min_cut import minimum_cut
 
 _READ, _WRITE_AND_READ, _COPY_AND_READ = 1, 2, 3
 

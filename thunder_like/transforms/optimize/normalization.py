@@ -12,7 +12,7 @@ from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.symbols import substitute
 from thunder_like.ops import aten
 from thunder_like.ops.dtypes import wide_dtype
-from thunder_like.ops.norms import normalize_channels
+from thunder_like.ops.rules.norms import normalize_channels
 from thunder_like.ops.terms import Term, formula
 from thunder_like.transforms.rewrite import Producers, rewrite
 

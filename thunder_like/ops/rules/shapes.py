@@ -13,10 +13,10 @@ from thunder_like.ir.numbers import apply, same
 from thunder_like.ir.strides import channels_last_strides, view_strides
 from thunder_like.ops import prims
 from thunder_like.ops.dtypes import is_ordinary
-from thunder_like.ops.factories import check_fill, new_like, new_tensor
 from thunder_like.ops.layouts import looks_channels_last, suggested_strides
-from thunder_like.ops.reductions import reduced_dims
 from thunder_like.ops.registry import SUBSTITUTES, aten, decomposition, shape_rule
+from thunder_like.ops.rules.factories import check_fill, new_like, new_tensor
+from thunder_like.ops.rules.reductions import reduced_dims
 from thunder_like.ops.symbolic import from_torch, to_torch
 from thunder_like.ops.terms import Term, call, formula, positions
 from thunder_like.ops.views import replaced, slice_extent, wrap_dim, wrap_index

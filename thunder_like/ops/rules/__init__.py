@@ -1,0 +1,26 @@
+"""The shape rule, decomposition and gradient of each operator, in one module for each kind."""
+
+from thunder_like.ops.rules import (  # noqa: F401
+    activations,
+    attention,
+    collectives,
+    convolution,
+    cuda,
+    expansions,
+    factories,
+    foreach,
+    indexing,
+    losses,
+    masks,
+    norms,
+    pointwise,
+    pooling,
+    products,
+    random,
+    recurrent,
+    reductions,
+    resampling,
+    schedules,
+    shapes,
+    subscripts,
+)

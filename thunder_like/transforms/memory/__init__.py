@@ -1,0 +1,1 @@
+"""Takes writes and aliasing out of a trace, and puts them back."""

@@ -1,0 +1,1 @@
+"""Rewrites for speed, which any executor may list among its passes."""
