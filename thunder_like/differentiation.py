@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from thunder_like.capture.pullback import run_and_pull_back
+from thunder_like.capture.torch.pullback import run_and_pull_back
 from thunder_like.jitting import jit
 
 

@@ -16,6 +16,7 @@ import thunder_like
 from tests.checking import assert_like_eager, compiled_lines, leaf, small_network
 from thunder_like import cache_hits, cache_misses, explain, jit, reset, unwrap
 from thunder_like.capture import handlers
+from thunder_like.interpreter import Raised
 from thunder_like.ir import Tag
 from thunder_like.runtime.lock import compiler_lock
 
@@ -206,7 +207,7 @@ def test_compiled_code_that_fails_is_warned_about(function):
 
 
 @pytest.mark.usefixtures("lenient")
-@pytest.mark.parametrize("error", [TypeError, handlers.Raised(KeyError("not in eager"))])
+@pytest.mark.parametrize("error", [TypeError, Raised(KeyError("not in eager"))])
 def test_a_fault_of_the_tracer_is_warned_about(error, monkeypatch):
     def helper():
         return 2

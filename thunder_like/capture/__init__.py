@@ -1,21 +1,15 @@
-"""What makes the interpreter a tracer: sources, guards, effects and torch calls."""
+"""What makes the interpreter a tracer: guards, effects and torch calls.
 
-# Importing these registers their handlers.
-from thunder_like.capture import (  # noqa: F401
-    autograd,
-    containers,
-    copying,
-    distributed,
-    modules,
-    operators,
-    optimizers,
-    type_checks,
-)
+The modules of `python` and `torch` are imported here because that registers their handlers.
+"""
+
+from thunder_like.capture.guards.history import Handover, History, SharedHistory
+from thunder_like.capture.guards.misses import Change, Miss, why_missed
 from thunder_like.capture.handlers import handles, substitute
-from thunder_like.capture.history import Handover, History, SharedHistory
 from thunder_like.capture.locations import Site, locate, site_of
-from thunder_like.capture.misses import Change, Miss, why_missed
+from thunder_like.capture.python import containers, copying, operators, type_checks  # noqa: F401
 from thunder_like.capture.segment import Break, BreakKind, Capture, capture, entry_frame
+from thunder_like.capture.torch import autograd, distributed, modes, modules, optimizers  # noqa: F401
 from thunder_like.capture.tracer import frame_key, slots
 
 __all__ = [

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from thunder_like.interpreter import Raised
-from thunder_like.ir import Unsupported
-
-if TYPE_CHECKING:
-    from thunder_like.capture.tracer import Tracer
+from thunder_like.capture.tracer import Tracer
 
 # A handler takes the tracer and the call's arguments. It returns the result, a frame that will
 # give the result, or this, to have the call treated as if there were no handler.
@@ -49,17 +45,6 @@ def substitute(function: Any, replacement: Callable[..., Any]) -> None:
     @handles(function)
     def call_replacement(tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
         return tracer.call(replacement, args, kwargs)
-
-
-def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function on fresh values. What it raises, the program raises."""
-    try:
-        return function(*args, **kwargs)
-    except Unsupported:
-        raise
-    except Exception as error:
-        error.__context__ = None  # it would be what the compiler's caller is handling
-        raise Raised(error.with_traceback(None)) from None
 
 
 def methods(kinds: Any, names: str) -> list[Any]:

@@ -8,14 +8,14 @@ import enum
 import functools
 import re
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from thunder_like.capture import sequences
-from thunder_like.capture.guards import Source
-from thunder_like.capture.handlers import natively
-from thunder_like.capture.stops import NotPlain
+from thunder_like.capture.effects import sequences
+from thunder_like.capture.guards.prologue import Source
+from thunder_like.capture.stops import NotPlain, natively
+from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
     SymbolicSize,
@@ -32,9 +32,6 @@ from thunder_like.interpreter import NULL
 from thunder_like.ir import NumberProxy, Obstacle
 from thunder_like.ir.numbers import current, hint, specialize
 from thunder_like.ir.printing import tuple_text
-
-if TYPE_CHECKING:
-    from thunder_like.capture.tracer import Tracer
 
 _TYPES = (
     int, float, complex, bool, str, bytes, range, slice, tuple, frozenset, list, dict, set,

@@ -24,15 +24,16 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.capture.frozen import WeightCheck
-from thunder_like.capture.history import History
-from thunder_like.capture.misses import Change, Miss
-from thunder_like.capture.naming import shown
-from thunder_like.capture.outside import Outside
+from thunder_like.capture.epilogue import Epilogue
+from thunder_like.capture.guards.frozen import WeightCheck
+from thunder_like.capture.guards.history import History
+from thunder_like.capture.guards.misses import Change, Miss
+from thunder_like.capture.guards.naming import shown
+from thunder_like.capture.guards.outside import Outside
 from thunder_like.capture.polyfills import protocols
-from thunder_like.capture.rebuilding import Epilogue
+from thunder_like.capture.python.calls import dispatch
+from thunder_like.capture.recording.torch_calls import grouped_by_call
 from thunder_like.capture.stops import Earlier, Failed, Unbuildable, Unreadable
-from thunder_like.capture.torch_calls import grouped_by_call
 from thunder_like.capture.tracer import Tracer, slots
 from thunder_like.capture.values import is_symbolic
 from thunder_like.interpreter import Frame, Operation, decode
@@ -99,7 +100,7 @@ def capture(
     while True:
         with building(Names()) as built, torch_internals.without_saved_tensor_hooks():
             built.draws_like_eager = exact or is_repeated
-            tracer = Tracer(built, history)
+            tracer = Tracer(built, history, dispatch)
             try:
                 captured = _capture(tracer, frames, limit, freeze)
                 if not exact:

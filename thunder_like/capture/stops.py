@@ -1,7 +1,9 @@
 """The ways in which tracing comes to a stop, beyond a plain `Unsupported`."""
 
+from collections.abc import Callable
 from typing import Any
 
+from thunder_like.interpreter import Raised
 from thunder_like.ir import Obstacle, Unsupported
 
 
@@ -33,3 +35,14 @@ class Unbuildable(Unsupported):
     def __init__(self, value: Any, reason: str) -> None:
         super().__init__(reason)
         self.identity = id(value)
+
+
+def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function on fresh values. What it raises, the program raises."""
+    try:
+        return function(*args, **kwargs)
+    except Unsupported:
+        raise
+    except Exception as error:
+        error.__context__ = None  # it would be what the compiler's caller is handling
+        raise Raised(error.with_traceback(None)) from None

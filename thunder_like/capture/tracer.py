@@ -7,19 +7,19 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thunder_like.capture import calls
-from thunder_like.capture.ambient import Modes
-from thunder_like.capture.arrays import Arrays
-from thunder_like.capture.classes import Classes
-from thunder_like.capture.guards import Guards, Source, Stability
-from thunder_like.capture.history import History
+from thunder_like.capture.effects.arrays import Arrays
+from thunder_like.capture.effects.classes import Classes
+from thunder_like.capture.effects.mappings import Mappings
+from thunder_like.capture.effects.modes import Modes
+from thunder_like.capture.effects.reaching import Snapshot
+from thunder_like.capture.effects.sequences import Sequences
+from thunder_like.capture.effects.tensors import Tensors
+from thunder_like.capture.guards.history import History
+from thunder_like.capture.guards.naming import Paths
+from thunder_like.capture.guards.outside import Known, Outside
+from thunder_like.capture.guards.prologue import Guards, Source, Stability
 from thunder_like.capture.locations import Site, is_own, locate, site_of
-from thunder_like.capture.mappings import Mappings
-from thunder_like.capture.naming import Paths
-from thunder_like.capture.outside import Known, Outside
-from thunder_like.capture.reaching import Snapshot
-from thunder_like.capture.sequences import Sequences
-from thunder_like.capture.tensors import Tensors
+from thunder_like.capture.polyfills import OWN_NAMESPACES
 from thunder_like.capture.values import is_constant
 from thunder_like.interpreter import UNBOUND, Frame, Generator, Interpreter, semantics
 from thunder_like.ir import BoundSymbol, Location, Unsupported
@@ -44,10 +44,14 @@ def frame_key(frame: Frame | None) -> Any:
     return frame.code, id(frame.globals), frame.position, frame.generator is None, unbound
 
 
+# Carries out a call, and returns its result or a frame that will give the result.
+Dispatch = Callable[["Tracer", Any, Sequence[Any], dict[str, Any]], Any]
+
+
 class Tracer(Interpreter):
-    def __init__(self, builder: Builder, history: History) -> None:
+    def __init__(self, builder: Builder, history: History, dispatch: Dispatch) -> None:
         super().__init__([])
-        self.builder = builder
+        self.builder, self._dispatch = builder, dispatch
         self.steps = 0
         self.guards = Guards(builder.names, self.site)
         self.outside = Outside(self.guards, history)
@@ -136,7 +140,7 @@ class Tracer(Interpreter):
         """Whether closing it only passes `except` clauses by, so that the time does not matter."""
 
         def forbid_work(tracer: Tracer, function: Any, args: Any, result: Any) -> None:
-            is_helper = id(tracer.frames[-1].globals) in calls.OWN_NAMESPACES
+            is_helper = id(tracer.frames[-1].globals) in OWN_NAMESPACES
             if not is_helper and function not in _MATCHING:
                 raise Unsupported("it has work left to do")
 
@@ -169,12 +173,12 @@ class Tracer(Interpreter):
         )
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = calls.dispatch(self, function, args, kwargs)
+        result = self._dispatch(self, function, args, kwargs)
         if self.observer is not None and type(result) is not Frame:
             self.observer(self, function, (*args, *kwargs.values()), result)
         step = self.program_step()
         if type(result) is Frame:
-            if id(result.globals) in calls.OWN_NAMESPACES:
+            if id(result.globals) in OWN_NAMESPACES:
                 self._helpers[result] = step
         elif id(result) not in self.births and not is_constant(result):
             self.births[id(result)] = step, result
@@ -205,7 +209,7 @@ class Tracer(Interpreter):
         self.raised_at.setdefault(id(error), self.location())
 
     def namespace(self, frame: Frame) -> dict[str, Any]:
-        if id(frame.globals) not in calls.OWN_NAMESPACES:
+        if id(frame.globals) not in OWN_NAMESPACES:
             self.outside.namespace(frame.globals)
         return frame.globals
 

@@ -1,0 +1,151 @@
+"""Why a prologue fails: which check it is, and what has changed, in the user's own names."""
+
+from __future__ import annotations
+
+import enum
+import reprlib
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_like.capture.guards.naming import shown
+from thunder_like.capture.locations import Site
+from thunder_like.capture.values import is_constant
+from thunder_like.interpreter import NULL
+from thunder_like.ir import Location
+from thunder_like.ir.printing import Listing
+
+# What reading a missing item, attribute or cell raises, or arithmetic on unsuitable numbers.
+ABSENT = (LookupError, AttributeError, ValueError, ArithmeticError)
+
+
+class Change(enum.Enum):
+    """The kinds of reason for compiling again. `explain` has advice for each."""
+
+    OTHER = enum.auto()
+    MODE = enum.auto()  # one of torch's, or any other switch
+    TYPE = enum.auto()  # a class, dtype, device or rank
+    SIZE = enum.auto()
+    SMALL_SIZE = enum.auto()  # from or to 0 or 1
+    STRIDE = enum.auto()
+    SCALAR = enum.auto()
+    CONDITION = enum.auto()  # on symbolic numbers
+    CONSTANT = enum.auto()  # a symbolic value was needed as a constant
+    LENGTH = enum.auto()
+    ARGUMENTS = enum.auto()  # which ones are given
+    OBJECT = enum.auto()
+    WEIGHT = enum.auto()  # a frozen one
+
+
+class Miss(NamedTuple):
+    reason: str
+    change: Change = Change.OTHER
+    location: Location | None = None
+    site: Site | None = None  # if that ran natively, the code before it would not need the check
+
+
+# Given the prologue's names, says what has changed.
+Describe = Callable[[dict[str, Any]], str | Miss]
+
+
+class Check(NamedTuple):
+    """A line of the prologue."""
+
+    statement: str
+    site: Site | None
+    describe: Describe
+
+
+def why_missed(prologues: Sequence[Listing], values: Sequence[Any]) -> Miss | None:
+    """Run prologues again, to find the failing check of the one that comes closest to passing.
+
+    The others may differ in more, such as the grad mode, although that is not what is new.
+    """
+    failures: list[tuple[int, Check, dict[str, Any]]] = []
+    for prologue in prologues:
+        function = prologue.function
+        namespace = {**function.__globals__, "miss": _noting(prologue, failures)}
+        types.FunctionType(function.__code__, namespace)(*values)
+    if not failures:
+        return None
+    _, check, names = max(reversed(failures), key=lambda failure: failure[0])
+    failures.clear()  # the names hold the program's tensors
+    miss = check.describe(names)
+    miss = Miss(miss) if isinstance(miss, str) else miss
+    location = check.site.location if check.site else None
+    return Miss(shown(miss.reason), miss.change, location, miss.site or check.site)
+
+
+def _noting(prologue: Listing, failures: list[Any]) -> Callable[[], None]:
+    def miss() -> None:
+        frame = sys._getframe(1)
+        traceback = getattr(sys.exception(), "__traceback__", None)
+        line = traceback.tb_lineno if traceback and traceback.tb_frame is frame else frame.f_lineno
+        failures.append((line, prologue.origins[line], {**prologue.namespace, **frame.f_locals}))
+
+    return miss
+
+
+def changed(
+    source: Any, old: Any, change: Change | None = None
+) -> Callable[[dict[str, Any]], Miss]:
+    """Describes the value of a `Source`. By default the kind of change follows from the values."""
+    before, kind = brief(old), type(old)
+
+    def describe(names: dict[str, Any]) -> Miss:
+        try:
+            value = eval(source.expression, names)
+        except ABSENT:
+            return gone(source.path)
+        if (now := brief(value)) == before:
+            return Miss(f"{source.path} is another object", Change.OBJECT)
+        reason = f"{source.path} was {before}, and is now {now}"
+        return Miss(reason, change or _change_between(kind, type(value)))
+
+    return describe
+
+
+def gone(path: str) -> Miss:
+    if path.endswith("[...]"):  # the index is symbolic, as that of a loop is
+        return Miss(f"{path.removesuffix('[...]')} has no further item", Change.CONDITION)
+    return Miss(f"{path} is gone")
+
+
+def _change_between(before: type, now: type) -> Change:
+    if before is bool or now is bool or types.NoneType in (before, now):
+        return Change.MODE
+    if before is not now or issubclass(before, type | torch.dtype | torch.device):
+        return Change.TYPE
+    if before in (int, float, str):
+        return Change.SCALAR
+    return Change.OBJECT if before is types.CodeType else Change.OTHER
+
+
+def changed_keys(source: Any, subject: str, keys: list[str], change: Change) -> Describe:
+    """Describes a collection of strings. The source gives a list of them."""
+
+    def describe(names: dict[str, Any]) -> Miss:
+        now = list(map(brief, eval(source.expression, names)))
+        before = list(map(brief, keys))
+        parts = [
+            f"{verb} {', '.join(different[:5])}{', ...' * (len(different) > 5)}"
+            for verb, these, those in (("gained", now, {*before}), ("lost", before, {*now}))
+            if (different := [key for key in these if key not in those])
+        ]
+        return Miss(f"{subject} {' and '.join(parts) or 'changed order'}", change)
+
+    return describe
+
+
+def brief(value: Any) -> str:
+    """Describe a value without running any code of its own."""
+    if is_constant(value):
+        return reprlib.repr(value) if type(value) is not torch.Size else repr(value)
+    if issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType):
+        return str(value.__qualname__)
+    if type(value) is types.CodeType:
+        return f"the code of {value.co_qualname}"
+    return "absent" if value is NULL else f"a {type(value).__name__}"

@@ -1,0 +1,1 @@
+"""Python's calls, attributes, operators and containers, carried out on guarded values."""

@@ -1,0 +1,147 @@
+"""The properties and methods of tensors that are not simply torch calls."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.capture.handlers import DECLINED, handles, handles_each, substitute
+from thunder_like.capture.polyfills import iterators
+from thunder_like.capture.recording.torch_calls import call_torch, require_no_offset
+from thunder_like.capture.tracer import Tracer
+from thunder_like.capture.values import is_tensor, type_of
+from thunder_like.interpreter import NULL
+from thunder_like.ir import Obstacle, Unsupported
+from thunder_like.ops.recording import constants, unwrap
+
+_TRACED_PROPERTIES = {
+    "shape", "ndim", "dtype", "device", "layout", "requires_grad", "itemsize", "nbytes", "data",
+    "T", "mT", "H", "mH", "real", "imag",
+}  # fmt: skip
+_LEGACY_TYPES = ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
+
+
+def read_property(tracer: Tracer, tensor: Any, name: str) -> Any:
+    known = tracer.outside.find(tensor)
+    if name == "grad" and known in tracer.tensors.gradients:
+        return tracer.tensors.gradients[known]
+    if known and name in ("grad", "is_leaf"):
+        _require_unchanged_history(tracer, tensor)
+        is_leaf = tracer.outside.load(
+            tensor.is_leaf, known.reaching(f"{known.name}.is_leaf", ".is_leaf")
+        )
+        if name == "is_leaf":
+            return is_leaf
+        if is_leaf:
+            return tracer.outside.load(tensor.grad, known.reaching(f"{known.name}.grad", ".grad"))
+    elif name in _TRACED_PROPERTIES or name.startswith("is_"):
+        return call_torch(tracer, operator.attrgetter(name), (tensor,), {})
+    elif name in ("grad", "grad_fn") and not read_property(tracer, tensor, "requires_grad"):
+        return None
+    raise Unsupported(f"{name} of a tensor is read", Obstacle.REAL_TENSOR)
+
+
+def _require_unchanged_history(tracer: Tracer, tensor: Any) -> None:
+    entry = tracer.tensors.inputs.get(id(tensor))
+    if entry and entry.wrapper.alias.has_new_history:
+        raise Unsupported("a tensor's place in autograd's graph is read after a write to it")
+
+
+def write_property(tracer: Tracer, tensor: Any, name: str, value: Any) -> None:
+    known = tracer.outside.find(tensor)
+    if name == "requires_grad":
+        _require_gradient(tracer, tensor, value)
+    elif (
+        name == "grad"
+        and known
+        and (value is None or value is NULL or _fits(tracer, tensor, value))
+    ):
+        known.is_changed = True
+        tracer.tensors.gradients[known] = None if value is NULL else value
+    else:
+        raise Unsupported(f"{name} of a tensor is written", Obstacle.REAL_TENSOR)
+
+
+def _fits(tracer: Tracer, tensor: Any, gradient: Any) -> bool:
+    return is_tensor(gradient) and gradient is not tensor and all(
+        read_property(tracer, tensor, name) == read_property(tracer, gradient, name)
+        for name in ("shape", "dtype", "device")
+    )  # fmt: skip
+
+
+@handles(torch.Tensor.requires_grad_)
+def _require_gradient(tracer: Tracer, tensor: Any, requires_grad: Any = True) -> Any:
+    if read_property(tracer, tensor, "requires_grad") is not requires_grad:
+        raise Unsupported("requires_grad of a tensor is changed", Obstacle.REAL_TENSOR)
+    return tensor
+
+
+@handles(torch.Tensor.storage_offset)
+def _storage_offset(tracer: Tracer, tensor: Any) -> Any:
+    require_no_offset(tracer, tracer.tensors.wrapper(tensor, tracer.steps))
+    return DECLINED
+
+
+@handles(torch.Tensor.__len__)
+def _length(tracer: Tracer, tensor: Any) -> Any:
+    shape = read_property(tracer, tensor, "shape")
+    return shape[0] if shape else DECLINED
+
+
+@handles(torch.Tensor.__iter__)
+def _iterate(tracer: Tracer, tensor: Any) -> Any:
+    if not read_property(tracer, tensor, "ndim"):
+        return DECLINED
+    with tracer.outside.unrolling():
+        rows = call_torch(tracer, torch.Tensor.unbind, (tensor,), {})
+    return tracer.call(iterators.iterate_sequence, (rows, tuple), {})
+
+
+@handles(torch.Tensor.tolist)
+def _to_list(tracer: Tracer, tensor: Any) -> Any:
+    wrapper = tracer.tensors.wrapper(tensor, tracer.steps)
+    values = None if wrapper.is_conj() else constants.evaluate([unwrap(wrapper)])
+    if values is None:
+        raise Unsupported("tolist() needs a tensor's values", Obstacle.VALUE)
+    return values[0].tolist()
+
+
+@handles_each(torch.Tensor, *(getattr(torch, f"{name}Tensor") for name in _LEGACY_TYPES))
+def _construct(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return call_torch(tracer, kind, args, kwargs)
+
+
+@handles(type(torch.FloatTensor).__instancecheck__)
+def _has_legacy_type(tracer: Tracer, kind: Any, value: Any) -> Any:
+    name = f"{kind.__module__}.{kind.__name__}"
+    return is_tensor(value) and call_torch(tracer, torch.Tensor.type, (value,), {}) == name
+
+
+@handles(torch.overrides.has_torch_function_unary, torch.overrides.has_torch_function_variadic)
+def _has_override(tracer: Tracer, *values: Any) -> bool:
+    """A default device is a mode, but one that the recorder's torch calls obey anyway."""
+    plain = (NULL, torch_internals.no_torch_function)
+    return any(
+        kind is not torch.Tensor and tracer.classes.lookup(kind, "__torch_function__") not in plain
+        for kind in map(type_of, values)
+    )
+
+
+@handles(torch.overrides.has_torch_function)
+def _any_has_override(tracer: Tracer, values: Any) -> bool:
+    return _has_override(tracer, *tracer.sequences.items(values))
+
+
+# Torch's own versions expect their own symbolic types, and import sympy.
+def _check(condition: Any, message: Any = None) -> None:
+    if not condition:
+        raise RuntimeError(message() if message else "Expected cond to be True, but got False.")
+
+
+substitute(torch_internals.check, _check)
+substitute(torch.sym_int, int)
+substitute(torch.sym_float, float)
+substitute(torch.sym_not, operator.not_)

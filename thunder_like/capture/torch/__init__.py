@@ -1,0 +1,1 @@
+"""The parts of torch above its operators: modules, autograd, optimizers and modes."""
