@@ -4,6 +4,9 @@ from thunder_like import extend
 from thunder_like.differentiation import grad, vjp
 from thunder_like.executors.base import Executor
 from thunder_like.executors.cpu.native import release_memory
+from thunder_like.exporting.errors import ExportError
+from thunder_like.exporting.loading import load
+from thunder_like.exporting.writing import export
 from thunder_like.inspection import (
     cache_hits,
     cache_misses,
@@ -23,6 +26,7 @@ __all__ = [
     "BoundSymbol",
     "DynamoBackend",
     "Executor",
+    "ExportError",
     "FloatProxy",
     "GraphBreakError",
     "IntegerProxy",
@@ -32,12 +36,14 @@ __all__ = [
     "cache_hits",
     "cache_misses",
     "explain",
+    "export",
     "extend",
     "grad",
     "jit",
     "last_backward_traces",
     "last_prologue_traces",
     "last_traces",
+    "load",
     "mark_dynamic",
     "minify",
     "regions",

@@ -19,6 +19,7 @@ from thunder_like import torch_internals
 from thunder_like.executors.base import Executor
 from thunder_like.executors.cpu.native import release_memory
 from thunder_like.executors.selection import resolve
+from thunder_like.exporting.loading import LoadedProgram
 from thunder_like.runtime.compiler import Compiler
 from thunder_like.runtime.lock import compiler_lock
 from thunder_like.runtime.pipeline import Transform
@@ -284,7 +285,7 @@ def compiler_of(jitted: Any) -> Compiler:
     """Also of a method that is jitted in its class, and of a module whose `forward` is jitted."""
     forward = getattr(jitted, "forward", None)
     for candidate in (jitted, *(getattr(x, "__func__", x) for x in (jitted, forward)), forward):
-        if isinstance(candidate, JittedFunction | JittedModule):
+        if isinstance(candidate, JittedFunction | JittedModule | LoadedProgram):
             return candidate._jit_compiler
     if _is_jitted_forward(jitted):
         return compiler_of(jitted.__self__)

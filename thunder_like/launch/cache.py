@@ -8,6 +8,8 @@ import hashlib
 import os
 import sys
 import tempfile
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 FORMAT = "v1"
@@ -16,6 +18,26 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _WRITES_BETWEEN_TRIMS = 256
 
 _writes = 0
+_recordings: list[dict[str, bytes]] = []
+_overlays: list[weakref.ref["Overlay"]] = []
+
+
+class Overlay:
+    """Entries that `read` finds while this object lives. They never reach the disk."""
+
+    def __init__(self, entries: dict[str, bytes]) -> None:
+        self.entries = entries
+        _overlays.append(weakref.ref(self, _overlays.remove))
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[dict[str, bytes]]:
+    """Collects every entry that is read or written meanwhile, by any thread."""
+    _recordings.append({})
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
 
 
 def key_for(*parts: str) -> str:
@@ -33,6 +55,19 @@ def folder() -> Path:
 
 
 def read(key: str) -> bytes | None:
+    overlays = filter(None, [reference() for reference in _overlays.copy()])
+    data = next((x.entries[key] for x in overlays if key in x.entries), None) or _read_file(key)
+    if data is not None:
+        _record(key, data)
+    return data
+
+
+def _record(key: str, data: bytes) -> None:
+    for entries in _recordings:
+        entries[key] = data
+
+
+def _read_file(key: str) -> bytes | None:
     path = folder() / key
     try:
         if not _is_private(path.parent.stat()):
@@ -51,6 +86,7 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, data: bytes) -> None:
     global _writes
+    _record(key, data)
     directory = folder()
     with contextlib.suppress(OSError):
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)

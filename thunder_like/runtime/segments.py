@@ -45,13 +45,13 @@ def _restore_options(chain: Any, *others: Any) -> Options:
 class GraphBreakError(RuntimeError):
     """Under `fullgraph=True`, a call is not one trace."""
 
-    def __init__(self, stop: Break) -> None:
+    def __init__(self, stop: Break, demand: str = "fullgraph=True") -> None:
         where = (
             f'\n  File "{stop.location.file}", line {stop.location.line}\n    {stop.location}'
             if stop.location
             else ""
         )
-        super().__init__(f"fullgraph=True, but the call is not one trace: {stop.reason}{where}")
+        super().__init__(f"{demand}, but the call is not one trace: {stop.reason}{where}")
 
 
 class Segment:
