@@ -8,7 +8,11 @@ import pytest
 os.environ.setdefault("THUNDER_LIKE_STRICT", "1")
 
 pytest.register_assert_rewrite(
-    "tests.gpu.launching", "tests.checking", "tests.cpu.fusing", "tests.ops.comparing"
+    "tests.gpu.launching",
+    "tests.checking",
+    "tests.capture.replaying",
+    "tests.cpu.fusing",
+    "tests.ops.comparing",
 )
 
 

@@ -30,25 +30,40 @@ def test_a_program_gives_what_cpython_gives(name):
 
 @pytest.fixture
 def force_breaks(monkeypatch):
-    """Takes the number of steps after which each segment is to end."""
+    """Takes the number of steps after which each segment is to end. Gives a list of the breaks."""
     run = segment._run
 
     def force(lengths):
-        def run_briefly(tracer, limit):
-            return run(tracer, limit or (next(lengths), Break("forced", None)))
+        forced = []
+
+        def run_briefly(tracer, blocks, limit):
+            stop = run(tracer, blocks, limit or (next(lengths), Break("forced", None)))
+            if stop is not None and stop.reason == "forced":
+                forced.append(stop)
+            return stop
 
         monkeypatch.setattr(segment, "_run", run_briefly)
+        return forced
 
     return force
+
+
+def random_lengths(seed, shortest, longest):
+    """The first is so short that it ends inside even the shortest program."""
+    draws = random.Random(seed)
+    yield draws.randrange(5, 9)
+    while True:
+        yield draws.randrange(shortest, longest)
 
 
 @pytest.mark.filterwarnings("ignore:thunder_like runs")
 # A break inside `zip` itself would leave the interpreter's own kind of iterator.
 @pytest.mark.parametrize("name", [x for x in PROGRAMS if x != "iterators_that_are_returned"])
 def test_breaks_at_random_instructions(name, force_breaks):
-    draws = random.Random(name)
-    force_breaks(iter(lambda: draws.randrange(15, 150), None))
-    check(PROGRAMS[name], thunder_like.jit(PROGRAMS[name]), [4, 3])
+    forced = force_breaks(random_lengths(name, 15, 150))
+    jitted = thunder_like.jit(PROGRAMS[name])
+    check(PROGRAMS[name], jitted, [4, 3])
+    assert forced and len(thunder_like.last_prologue_traces(jitted)) > 1
 
 
 SCENARIOS = {
@@ -61,9 +76,9 @@ SCENARIOS = {
 @pytest.mark.filterwarnings("ignore:thunder_like runs")
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_changing_state_with_breaks_at_random_instructions(name, force_breaks):
-    draws = random.Random(name)
-    force_breaks(iter(lambda: draws.randrange(8, 60), None))
+    forced = force_breaks(random_lengths(name, 8, 60))
     compare(SCENARIOS[name])
+    assert forced
 
 
 @pytest.mark.parametrize("name", ["closures", "a_failed_comprehension_restores_its_variable"])

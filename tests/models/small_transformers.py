@@ -8,8 +8,7 @@ from transformers.models.auto import modeling_auto
 
 SIZES = {
     32: "hidden_size d_model n_embd dim embed_dim embedding_size word_embed_proj_dim emb_dim",
-    2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
-    "num_decoder_layers num_key_value_heads num_experts_per_tok",
+    2: "num_key_value_heads num_experts_per_tok",
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads "
     "decoder_attention_heads num_local_experts num_experts n_routed_experts rotary_dim",
     64: "intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim n_inner "
@@ -20,6 +19,9 @@ SIZES = {
     0: "pad_token_id decoder_start_token_id",
     1: "bos_token_id eos_token_id",
 }
+DEPTHS = (
+    "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers"
+)
 HEADS = [
     ("SPEECH_SEQ_2_SEQ", transformers.AutoModelForSpeechSeq2Seq),
     ("SEQ_TO_SEQ_CAUSAL_LM", transformers.AutoModelForSeq2SeqLM),
@@ -29,12 +31,12 @@ HEADS = [
 ]
 
 
-def small_config(model_type):
+def small_config(model_type, layers=2):
     kind = transformers.CONFIG_MAPPING[model_type]
     defaults = kind().to_dict()
     settings = {
         name: size
-        for size, names in SIZES.items()
+        for size, names in [*SIZES.items(), (layers, DEPTHS)]
         for name in names.split()
         if name in defaults and not isinstance(defaults[name], list)
     }
@@ -46,9 +48,9 @@ def small_config(model_type):
     return kind(**settings, **dict.fromkeys(dropouts, 0.0))
 
 
-def build(model_type):
+def build(model_type, layers=2):
     """A model, and the keyword arguments of a call."""
-    config = small_config(model_type)
+    config = small_config(model_type, layers)
     head = next(
         head
         for task, head in HEADS

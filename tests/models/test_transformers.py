@@ -5,6 +5,7 @@ import thunder_like
 
 transformers = pytest.importorskip("transformers")
 
+from tests.capture.replaying import assert_replays_as_interpreted  # noqa: E402
 from tests.models.comparing import assert_one_accurate_trace  # noqa: E402
 from tests.models.small_transformers import build  # noqa: E402
 
@@ -16,6 +17,33 @@ MORE = ["mistral", "gemma2", "opt", "bloom", "bart", "deberta-v2", "modernbert"]
 def test_training_is_one_trace(name):
     model, kwargs = build(name)
     assert_one_accurate_trace(model.train(), (), kwargs)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["llama", *(pytest.param(x, marks=pytest.mark.slow) for x in CORE + MORE if x != "llama")],
+)
+def test_layers_are_replayed_in_training(name):
+    def scenario(jit):
+        model, kwargs = build(name, layers=10 if name in ("gemma2", "modernbert") else 5)
+        jitted = jit(model.train())
+        return [jitted(**kwargs).loss for _ in range(2)]
+
+    assert assert_replays_as_interpreted(scenario).finished
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gpt2", "t5", "mistral"))]
+)
+def test_layers_are_replayed_in_generation(name):
+    def scenario(jit):
+        model, inputs = build(name, layers=5)
+        model.eval().forward = jit(model.forward)
+        options = {"min_new_tokens": 5, "max_new_tokens": 5, "pad_token_id": 0}
+        return model.generate(inputs["input_ids"][:1], **options)
+
+    replays = assert_replays_as_interpreted(scenario)
+    assert replays.finished >= 3 and not replays.diverged
 
 
 def assert_generates_eagers_tokens(model, prompt, count):

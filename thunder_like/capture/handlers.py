@@ -14,11 +14,22 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 # By identity, since not every callable can be hashed. The entry keeps the function alive.
 HANDLERS: dict[int, tuple[Any, Callable[..., Any]]] = {}
+# The identities of the functions whose handlers depend only on the objects that they touch, and on
+# the calls that they make. See Note [Touching].
+ON_OBJECTS: set[int] = set()
+_MODULES_ON_OBJECTS = {
+    f"{__package__}.{name}"
+    for name in (
+        "handlers", "python.attributes", "python.calls", "python.containers",
+        "python.dictionaries", "python.operators", "python.type_checks", "torch.modules",
+    )
+}  # fmt: skip
 
 
 def handles(*functions: Any) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
-        HANDLERS.update({id(function): (function, handler) for function in functions})
+        for function in functions:
+            _register(function, handler, handler.__module__)
         return handler
 
     return register
@@ -29,10 +40,15 @@ def handles_each(*functions: Any) -> Callable[[Handler], Handler]:
 
     def register(handler: Handler) -> Handler:
         for function in functions:
-            handles(function)(_given(handler, function))
+            _register(function, _given(handler, function), handler.__module__)
         return handler
 
     return register
+
+
+def _register(function: Any, handler: Callable[..., Any], module: str) -> None:
+    HANDLERS[id(function)] = function, handler
+    (ON_OBJECTS.add if module in _MODULES_ON_OBJECTS else ON_OBJECTS.discard)(id(function))
 
 
 def _given(handler: Callable[..., Any], function: Any) -> Callable[..., Any]:

@@ -24,6 +24,8 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like import torch_internals
+from thunder_like.capture.blocks.replay import Diverged
+from thunder_like.capture.blocks.reuse import Blocks, Exceptions
 from thunder_like.capture.epilogue import Epilogue
 from thunder_like.capture.guards.frozen import WeightCheck
 from thunder_like.capture.guards.history import History
@@ -97,18 +99,23 @@ def capture(
     history.begin()
     limit: tuple[int, Break] | None = None
     is_repeated = torch_internals.may_be_recomputed()  # see Note [Drawing twice]
+    exceptions = Exceptions()
     while True:
         with building(Names()) as built, torch_internals.without_saved_tensor_hooks():
             built.draws_like_eager = exact or is_repeated
             tracer = Tracer(built, history, dispatch)
+            blocks = Blocks(tracer, exceptions, limit[0] if limit else None)
             try:
-                captured = _capture(tracer, frames, limit, freeze)
+                captured = _capture(tracer, blocks, frames, limit, freeze)
                 if not exact:
                     _guard_the_stream(tracer, is_repeated)
             except Earlier as earlier:  # see Note [Breaking earlier]
                 step = min(earlier.step, limit[0] - 1) if limit else earlier.step
                 kind = BreakKind.FAILURE if earlier.failed else BreakKind.STEP
                 limit = max(step, 0), Break(str(earlier), None, kind, earlier.obstacle)
+                tracer.close()
+                continue
+            except Diverged:  # see Note [Replaying a block]
                 tracer.close()
                 continue
             except BaseException:
@@ -129,11 +136,14 @@ def _guard_the_stream(tracer: Tracer, is_repeated: bool) -> None:
         tracer.guards.forbid(f"{getter}() is not {is_repeated}", Miss(reason, Change.MODE))
 
 
-def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) -> Capture:
+def _capture(
+    tracer: Tracer, blocks: Blocks, frames: Sequence[Frame], limit: Any, freeze: bool
+) -> Capture:
     parameters = tracer.begin(frames)
     if frames[0].position == 0:
         tracer.sequences.argument_names = _parameter_names(frames[0].variables[0])
-    stop = _run(tracer, limit)
+    stop = _run(tracer, blocks, limit)
+    blocks.stop()
     tracer.stop_locating()
     modes = tracer.modes.restore()
     trace, epilogue, kept = None, None, []
@@ -180,7 +190,7 @@ def _capture(tracer: Tracer, frames: Sequence[Frame], limit: Any, freeze: bool) 
     )
 
 
-def _run(tracer: Tracer, limit: tuple[int, Break] | None) -> Break | None:
+def _run(tracer: Tracer, blocks: Blocks, limit: tuple[int, Break] | None) -> Break | None:
     lines, recorder, outside = tracer.builder.lines, tracer.tensors.recorder, tracer.outside
     entered: list[int] = []  # the step that pushed each frame
     productive, native_steps = 0, outside.history.shared.native_steps
@@ -234,6 +244,8 @@ def _run(tracer: Tracer, limit: tuple[int, Break] | None) -> Break | None:
             outside.history.shared.handover.numbers |= outside.history.restless_values()
             # See Note [Restless numbers].
             raise Earlier(tracer.steps, _why_restless(outside), Obstacle.RESTLESS)
+        if blocks.tape is not None:
+            blocks.after_step(frame, frame.code.instructions[position].operation)
         tracer.steps += 1
         if len(lines) > count:
             productive = tracer.steps

@@ -51,7 +51,13 @@ Dispatch = Callable[["Tracer", Any, Sequence[Any], dict[str, Any]], Any]
 class Tracer(Interpreter):
     def __init__(self, builder: Builder, history: History, dispatch: Dispatch) -> None:
         super().__init__([])
-        self.builder, self._dispatch = builder, dispatch
+        self.builder = builder
+        # A tape puts itself in place of these two while a block is written down.
+        self.dispatch = dispatch
+        self.dispatch_torch: Dispatch | None = None
+        # Given a module, its `forward` and the arguments. See Note [Replaying a block].
+        self.call_block: Callable[[Any, Any, Sequence[Any], dict[str, Any]], Any]
+        self.is_nested = False  # whether a handler is running frames to their end
         self.steps = 0
         self.guards = Guards(builder.names, self.site)
         self.outside = Outside(self.guards, history)
@@ -173,7 +179,7 @@ class Tracer(Interpreter):
         )
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = self._dispatch(self, function, args, kwargs)
+        result = self.dispatch(self, function, args, kwargs)
         if self.observer is not None and type(result) is not Frame:
             self.observer(self, function, (*args, *kwargs.values()), result)
         step = self.program_step()
@@ -189,7 +195,15 @@ class Tracer(Interpreter):
         return self._helpers.get(self.frames[-1], self.steps) if self.frames else self.steps
 
     def elements(self, sequence: Any) -> Sequence[Any]:
-        return self.sequences.items(sequence)
+        items: Sequence[Any] = self.dispatch(self, tuple, (sequence,), {})
+        return items
+
+    def run(self, depth: int = 0) -> None:
+        outer, self.is_nested = self.is_nested, True
+        try:
+            super().run(depth)
+        finally:
+            self.is_nested = outer
 
     def raising(self, error: BaseException) -> None:
         if self.outside.find(error):

@@ -67,6 +67,19 @@ class TensorProxy:
         """Another name for the same elements."""
         return self.viewed(self.shape, self.strides)
 
+    def renamed(self, name: str) -> TensorProxy:
+        """Another tensor with the same layout."""
+        twin = object.__new__(TensorProxy)
+        twin.name, twin.dtype, twin.device, twin.requires_grad = (
+            name,
+            self.dtype,
+            self.device,
+            False,
+        )
+        twin.shape, twin.strides, twin.offset = self.shape, self.strides, self.offset
+        twin.variables = self.variables
+        return twin
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

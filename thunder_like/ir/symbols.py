@@ -147,6 +147,15 @@ class BoundSymbol:
         children = tuple(child.substitute(replacements) for child in self.children)
         return replace(self, args=args, kwargs=kwargs, children=children)
 
+    def with_tensors(
+        self, tensors: Mapping[TensorProxy, TensorProxy], children: tuple[BoundSymbol, ...] = ()
+    ) -> BoundSymbol:
+        """A line of the same kind that reads and makes other tensors, of the same layouts."""
+        args, kwargs, output = substitute((self.args, self.kwargs, self.output), tensors)
+        return BoundSymbol(
+            self.symbol, args, kwargs, output, children, self.location, self.tracked, self.recompute
+        )
+
 
 def substitute(value: Any, replacements: Mapping[Any, Any]) -> Any:
     return map_leaves(
@@ -196,6 +205,7 @@ class Builder:
     tracked: bool = True
     recompute: int = 0
     draws_like_eager: bool = False  # whether random numbers must come from eager's own stream
+    evaluations: int = 0  # how often it has mattered whether a tensor's values are known already
 
     def add(self, line: BoundSymbol) -> None:
         for tensor in line.outputs:

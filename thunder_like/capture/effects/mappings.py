@@ -165,6 +165,7 @@ class Mappings:
 
     def has_written(self, mapping: Any, key: Any = NULL) -> bool:
         """Whether the segment has changed an outside dictionary: at all, or at one key."""
+        self._outside.touch(mapping)
         overlay = self.overlays.get(id(mapping))
         if overlay is None or not overlay.writes:
             return False
@@ -178,10 +179,10 @@ class Mappings:
             )
             if type(shown) not in _PLAIN or is_written or self.has_written(shown):
                 raise Unsupported("a mapping proxy is read, and what it shows may have changed")
+        known = self._outside.find(mapping)
+        if known is None:
+            return None
         if id(mapping) not in self.overlays:
-            known = self._outside.find(mapping)
-            if known is None:
-                return None
             self.overlays[id(mapping)] = Overlay(known)
         return self.overlays[id(mapping)]
 

@@ -132,10 +132,10 @@ class Sequences:
         return shadow.known if base_of(sequence).__len__(sequence) > _LONG else None
 
     def _shadow(self, sequence: Any) -> Shadow | None:
+        known = self._outside.find(sequence)
+        if known is None:
+            return None
         if id(sequence) not in self.shadows:
-            known = self._outside.find(sequence)
-            if known is None:
-                return None
             self.shadows[id(sequence)] = Shadow(known)
         return self.shadows[id(sequence)]
 

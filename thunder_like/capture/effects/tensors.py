@@ -38,6 +38,7 @@ class Tensors:
         self.gradients: dict[Known, Any] = {}  # what `.grad` has been set to
 
     def wrapper(self, tensor: Any, step: int) -> TracedTensor:
+        self._outside.touch(tensor)
         if type(tensor) is TracedTensor:
             if id(tensor) in self._superseded:
                 raise Earlier(*self._superseded[id(tensor)][1])

@@ -1,4 +1,10 @@
-"""The objects that existed before the segment. See Note [Real objects]."""
+"""The objects that existed before the segment. See Note [Real objects].
+
+Note [Touching]
+A handler calls `Outside.find` on an object before it reads or changes the contents, since it must
+know whether the object is fresh. That *touches* the object, and so the touches of a call show what
+state it depends on. Code that reads state of any other kind touches `UNTRACKED`.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +39,7 @@ from thunder_like.ir.numbers import Environment
 
 _COMPOUND = (tuple, torch.Size, slice)
 _BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
+UNTRACKED = object()  # see Note [Touching]
 
 
 @dataclass(eq=False, slots=True)
@@ -67,9 +74,23 @@ class Outside:
         self._known: dict[int, Known] = {}
         self._loaded: dict[str, Any] = {}
         self.owners: dict[int, Any] = {}  # the fresh object that each fresh `__dict__` is of
+        self.touched: list[Any] | None = None  # see Note [Touching]. None while nobody asks
+
+    def touch(self, value: Any) -> None:
+        if self.touched is not None:
+            self.touched.append(value)
+
+    def known(self, value: Any) -> Known | None:
+        """Unlike `find`, it has no effect."""
+        return self._known.get(id(value))
+
+    def knows(self, value: Any) -> bool:
+        return id(value) in self._known
 
     def find(self, value: Any) -> Known | None:
         """None if the value is fresh or a constant."""
+        if self.touched is not None:
+            self.touched.append(value)
         known = self._known.get(id(value))
         return self.trust(value) if known is None and is_singleton(value) else known
 

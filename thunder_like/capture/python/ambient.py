@@ -18,6 +18,7 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.capture import polyfills
 from thunder_like.capture.effects.modes import SETTINGS
+from thunder_like.capture.guards.outside import UNTRACKED
 from thunder_like.capture.guards.prologue import Source, Stability
 from thunder_like.capture.handlers import DECLINED, handles, handles_each
 from thunder_like.capture.pure import plain
@@ -108,6 +109,7 @@ def _spell(tracer: Tracer, value: Any) -> tuple[str, Any]:
 @handles_each(*_GETTERS)
 def ask(tracer: Tracer, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that changes nothing. The prologue will call it too, and guard the answer."""
+    tracer.outside.touch(UNTRACKED)
     positional = [_spell(tracer, argument) for argument in args]
     keywords = {name: _spell(tracer, argument) for name, argument in kwargs.items()}
     known = tracer.outside.find(getter) or tracer.outside.trust(getter)

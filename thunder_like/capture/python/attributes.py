@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from thunder_like import torch_internals
 from thunder_like.capture.effects.classes import IMMUTABLE_FLAG
-from thunder_like.capture.guards.outside import Known
+from thunder_like.capture.guards.outside import UNTRACKED, Known
 from thunder_like.capture.guards.prologue import Source
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, substitute
 from thunder_like.capture.polyfills import protocols
@@ -129,6 +129,7 @@ def _has_dict(value: Any) -> bool:
 
 def _dict_of(tracer: Tracer, value: Any) -> Any:
     if is_tensor(value) and tracer.outside.find(value) is None:
+        tracer.outside.touch(UNTRACKED)
         return tracer.tensors.attributes.setdefault(id(value), {})
     return tracer.outside.dict_of(value)
 

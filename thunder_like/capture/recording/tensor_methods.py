@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -22,6 +23,7 @@ _TRACED_PROPERTIES = {
     "T", "mT", "H", "mH", "real", "imag",
 }  # fmt: skip
 _LEGACY_TYPES = ("Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
+_getter = functools.cache(operator.attrgetter)  # so that two layers make the same call
 
 
 def read_property(tracer: Tracer, tensor: Any, name: str) -> Any:
@@ -38,7 +40,7 @@ def read_property(tracer: Tracer, tensor: Any, name: str) -> Any:
         if is_leaf:
             return tracer.outside.load(tensor.grad, known.reaching(f"{known.name}.grad", ".grad"))
     elif name in _TRACED_PROPERTIES or name.startswith("is_"):
-        return call_torch(tracer, operator.attrgetter(name), (tensor,), {})
+        return call_torch(tracer, _getter(name), (tensor,), {})
     elif name in ("grad", "grad_fn") and not read_property(tracer, tensor, "requires_grad"):
         return None
     raise Unsupported(f"{name} of a tensor is read", Obstacle.REAL_TENSOR)

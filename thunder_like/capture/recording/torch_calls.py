@@ -191,6 +191,10 @@ def _is_opened(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return (tracer.dispatch_torch or trace_torch_call)(tracer, function, args, kwargs)
+
+
+def trace_torch_call(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if name in _NATIVE:
         raise Unsupported(f"{name} needs a real tensor", _OBSTACLES.get(name, Obstacle.REAL_TENSOR))

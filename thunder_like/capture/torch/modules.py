@@ -13,15 +13,30 @@ from thunder_like.capture.polyfills import protocols, torch_parts
 from thunder_like.capture.python import ambient
 from thunder_like.capture.python.attributes import get_attribute
 from thunder_like.capture.tracer import Tracer
-from thunder_like.interpreter import Frame
+from thunder_like.interpreter import NULL, Frame
 
 
 @handles(torch_internals.MODULE_CALL)
 def _call_module(tracer: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stepping through it gives the same, with a dozen guards instead of one."""
+    # This is a call of its own, so that a replay can repeat it without making the arguments.
+    forward = tracer.call(_forward_if_unhooked, (module,), {})
+    if forward is NULL:
+        return DECLINED
+    if type(forward) is Frame:
+        return tracer.call(protocols.call_forward, (module, args, kwargs), {})
+    return tracer.call_block(module, forward, args, kwargs)
+
+
+def _forward_if_unhooked(module: Any) -> Any:
+    """Only its handler is ever run."""
+
+
+@handles(_forward_if_unhooked)
+def _find_forward(tracer: Tracer, module: Any) -> Any:
     known, parts = tracer.outside.find(module), torch_internals.MODULE_CALL_PARTS
     if known is None or ambient.ask(tracer, torch_internals.has_global_module_hooks):
-        return DECLINED
+        return NULL
     namespace = tracer.outside.dict_of(module)
     tables = [namespace.get(name) for name in torch_internals.MODULE_HOOKS]
     if (
@@ -33,17 +48,14 @@ def _call_module(tracer: Tracer, module: Any, /, *args: Any, **kwargs: Any) -> A
         or any(name in namespace for name in parts)
         or any(table is None or table or tracer.mappings.has_written(table) for table in tables)
     ):
-        return DECLINED
+        return NULL
     name = tracer.outside.find(namespace).name  # type: ignore[union-attr]
     conditions = [f"{name}[{table!r}]" for table in torch_internals.MODULE_HOOKS]
     conditions += [f"{part!r} in {name}" for part in parts]
     tracer.guards.forbid(
         " or ".join(conditions), Miss(f"{known.source.path} now has a hook", Change.OBJECT)
     )
-    forward = get_attribute(tracer, module, "forward")
-    if type(forward) is Frame:
-        return tracer.call(protocols.call_forward, (module, args, kwargs), {})
-    return tracer.call(forward, args, kwargs)
+    return get_attribute(tracer, module, "forward")
 
 
 @handles(torch.nn.Module.__getattr__)

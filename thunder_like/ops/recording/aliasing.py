@@ -55,6 +55,11 @@ class Alias:
     def root(self) -> Alias:
         return self._root or self
 
+    @property
+    def last_value(self) -> TensorProxy | None:
+        """Unlike `read`, it adds no line, and so may be out of date."""
+        return self._value
+
     def is_in_piece(self) -> bool:
         return bool(self.pieces) or (self.parent is not None and self.parent.is_in_piece())
 

@@ -14,6 +14,7 @@ def evaluate(tensors: Sequence[TensorProxy], for_speed: bool = False) -> list[to
 
     If they are wanted only `for_speed`, they may be on a GPU, and no number is made a constant.
     """
+    builder().evaluations += 1
     wanted = set(tensors)
     cone: list[BoundSymbol] = []
     for line in reversed(builder().lines):

@@ -1,0 +1,1 @@
+"""Traces a model's repeated layers without interpreting each of them. Start at `script.py`."""

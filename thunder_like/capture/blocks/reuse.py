@@ -1,0 +1,147 @@
+"""Decides which calls of modules are taped, and which are replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from thunder_like.capture.blocks.replay import Diverged, Replay
+from thunder_like.capture.blocks.script import Script, Unrepeatable, write_script
+from thunder_like.capture.blocks.tape import Tape
+from thunder_like.capture.tracer import Tracer
+from thunder_like.capture.values import instance_dict
+from thunder_like.interpreter import Frame, Generator, Operation
+from thunder_like.ops.recording import TracedTensor
+
+_MOST_TAPES = 5  # of one family of layers
+_MOST_DIVERGENCES = 3  # in one segment. Each has it traced again
+_MOST_TAPED_CALLS = 50_000
+
+
+@dataclass
+class Exceptions:
+    """What the attempts at one segment have learnt. Calls are known by their steps."""
+
+    diverged: list[int] = field(default_factory=list)
+
+    def covers(self, step: int) -> bool:
+        is_spent = len(self.diverged) >= _MOST_DIVERGENCES and step >= self.diverged[-1]
+        return is_spent or step in self.diverged
+
+
+@dataclass
+class _Family:
+    """Modules that look alike, and are called from one place with arguments that look alike."""
+
+    tapes: list[Tape] = field(default_factory=list)
+    script: Script | None = None
+
+
+class Blocks:
+    def __init__(self, tracer: Tracer, exceptions: Exceptions, last_step: int | None) -> None:
+        self._tracer, self._exceptions, self._last_step = tracer, exceptions, last_step
+        self._families: dict[Any, _Family] = {}
+        self._is_replaying = False
+        self.tape: Tape | None = None
+        self._taped: tuple[_Family, Frame] | None = None
+        tracer.call_block = self.call
+
+    def call(self, module: Any, forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tracer = self._tracer
+        if not self._may_be_a_layer(module):
+            return tracer.call(forward, args, kwargs)
+        inputs = [forward, *args, *kwargs.values()]
+        place = tuple([(frame.code, frame.position, id(frame.handled)) for frame in tracer.frames])
+        modes = tuple(tracer.modes.changes())
+        key = place, modes, tuple(kwargs), tuple(map(_look, inputs)), _outline(module)
+        family = self._families.get(key)
+        if family is None:  # most modules are one of a kind, and taping them would be wasted
+            self._families[key] = _Family()
+            return tracer.call(forward, args, kwargs)
+        if (script := family.script) is not None:
+            if self._last_step is not None and tracer.steps + script.steps >= self._last_step:
+                return tracer.call(forward, args, kwargs)
+            if (replay := Replay(tracer, script)).accepts(inputs):
+                return self._replay(replay)
+        if len(family.tapes) >= _MOST_TAPES:
+            return tracer.call(forward, args, kwargs)
+        self.tape = Tape(tracer, inputs)
+        frame = tracer.call(forward, args, kwargs)
+        self._taped = family, frame
+        return frame
+
+    def after_step(self, frame: Frame, operation: Operation) -> None:
+        """Called while there is a tape, with the instruction that has just run."""
+        tracer, tape, taped = self._tracer, self.tape, self._taped
+        assert tape is not None
+        if len(tracer.frames) > tape.depth and len(tape.calls) < _MOST_TAPED_CALLS:
+            return
+        has_returned = taped is not None and frame is taped[1] and operation is Operation.RETURN
+        tape.stop(tracer.frames[-1].stack[-1] if has_returned else None)
+        self.tape = self._taped = None
+        if taped is not None:
+            tape.is_usable &= has_returned
+            self._learn(taped[0], tape)
+
+    def stop(self) -> None:
+        if self.tape is not None:
+            self.tape.stop(None)
+
+    def _may_be_a_layer(self, module: Any) -> bool:
+        tracer = self._tracer
+        if self.tape is not None or self._is_replaying or tracer.is_nested:
+            return False
+        if not instance_dict(module).get("_modules") or self._exceptions.covers(tracer.steps):
+            return False
+        return any(type(x) is Generator for frame in tracer.frames for x in frame.stack)  # a loop
+
+    def _replay(self, replay: Replay) -> Any:
+        step, self._is_replaying = self._tracer.steps, True
+        try:
+            return replay.run()
+        except Diverged:
+            self._exceptions.diverged.append(step)
+            raise
+        finally:
+            self._is_replaying = False
+
+    def _learn(self, family: _Family, tape: Tape) -> None:
+        family.tapes.append(tape)
+        if len(family.tapes) > 1 and tape.is_usable and family.tapes[-2].is_usable:
+            try:
+                family.script = write_script(family.tapes[-2], tape, self._tracer.outside)
+            except Unrepeatable:
+                family.script = None
+
+
+def _outline(module: Any) -> tuple[Any, ...]:
+    """Modules that differ in this are unlikely to share a script. Only speed depends on it."""
+    outline: list[Any] = []
+    modules, seen = [module], {id(module)}
+    for member in modules:
+        attributes = instance_dict(member)
+        flags = [value for value in attributes.values() if value is True or value is False]
+        outline += [type(member), *map(type, attributes.values()), *flags]
+        outline += map(_look, _table(attributes, "_parameters"))
+        for child in _table(attributes, "_modules"):
+            if issubclass(type(child), torch.nn.Module) and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return tuple(outline)
+
+
+def _table(attributes: dict[str, Any], name: str) -> Any:
+    table: Any = attributes.get(name)
+    return dict.values(table) if issubclass(type(table), dict) else ()
+
+
+def _look(value: Any) -> Any:
+    if type(value) is TracedTensor:
+        x = value.alias.last_value  # as text, since comparing symbolic sizes would add guards
+        return value.dtype, value.requires_grad, x and repr((x.shape, x.strides))
+    if type(value) is torch.nn.Parameter or type(value) is torch.Tensor:
+        return value.dtype, value.requires_grad, value.is_nested or value.shape
+    return value if value is True or value is False else type(value)
