@@ -3,7 +3,7 @@
 from thunder_like import extend
 from thunder_like.differentiation import grad, vjp
 from thunder_like.executors.base import Executor
-from thunder_like.executors.cpu.native import release_memory
+from thunder_like.executors.cpu.native.pool import release_memory
 from thunder_like.exporting.errors import ExportError
 from thunder_like.exporting.loading import load
 from thunder_like.exporting.writing import export

@@ -1,6 +1,7 @@
 """What it takes to write an executor or a trace transform. The built-in ones use the same."""
 
-from thunder_like.executors.base import Context, Executor
+from thunder_like.executors import passes
+from thunder_like.executors.base import Context, Executor, Pass, Phase
 from thunder_like.executors.operators import OperatorExecutor
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ops import aten, prims
@@ -13,6 +14,8 @@ __all__ = [
     "Context",
     "Executor",
     "OperatorExecutor",
+    "Pass",
+    "Phase",
     "Symbol",
     "Tag",
     "TensorProxy",
@@ -20,6 +23,7 @@ __all__ = [
     "aten",
     "lower_to_prims",
     "named_arguments",
+    "passes",
     "prims",
     "remembering_checker",
     "rewrite",

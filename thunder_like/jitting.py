@@ -17,7 +17,7 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.executors.base import Executor
-from thunder_like.executors.cpu.native import release_memory
+from thunder_like.executors.cpu.native.pool import release_memory
 from thunder_like.executors.selection import resolve
 from thunder_like.exporting.loading import LoadedProgram
 from thunder_like.runtime.compiler import Compiler

@@ -16,11 +16,11 @@ from torch import nn
 import thunder_like
 from tests.checking import assert_like_eager, assert_same, compiled_lines
 from tests.cpu.convolving import forward_text
-from tests.cpu.processors import OUR_ROUTES
+from tests.cpu.processors import OUR_ROUTES, using_target
 from thunder_like import torch_internals
 from thunder_like.executors.cpu.convolution import routes
 from thunder_like.executors.cpu.fuser import fusion, plans
-from thunder_like.executors.cpu.native import compiler, pool, using_target
+from thunder_like.executors.cpu.native import compiler, pool
 from thunder_like.fusion.merging import merge_stages
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="only there is memory pooled")

@@ -2,11 +2,13 @@
 
 import contextlib
 from dataclasses import astuple, replace
+from unittest import mock
 
 import pytest
 import torch
 
-from thunder_like.executors.cpu.native import Target, compiler, current_target
+from thunder_like.executors.cpu import machine
+from thunder_like.executors.cpu.native import Target, compiler
 from thunder_like.executors.cpu.native.target import host_target
 
 _X86 = "x86_64-unknown-linux-gnu"
@@ -15,6 +17,17 @@ AVX2 = Target(_X86, "x86-64-v3", SSE.features | {"avx2", "fma", "f16c"}, 32)
 AVX512 = Target(_X86, "x86-64-v4", AVX2.features | {"avx512f", "avx512bw", "avx512vl"}, 64)
 AVX512_BFLOAT16 = replace(AVX512, features=AVX512.features | {"avx512bf16"})
 NEON = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}), 16)
+
+
+def current_target():
+    return machine.host_machine().target
+
+
+@contextlib.contextmanager
+def using_target(target):
+    """The CPU executor takes this for the host's. Run code only if the host has its features."""
+    with mock.patch.object(machine, "host_target", lambda: target):
+        yield
 
 
 def with_vector_bytes(vector_bytes, kind=Target):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.cpu.processors import AVX512, LOOKALIKES, NEON, assembly
+from tests.cpu.processors import AVX512, LOOKALIKES, NEON, assembly, using_target
 from thunder_like.executors.cpu import products
-from thunder_like.executors.cpu.native import using_target
+from thunder_like.executors.cpu.machine import host_machine
 from thunder_like.executors.cpu.products.attention import planning
 from thunder_like.executors.cpu.products.attention.forward import Forward
 from thunder_like.executors.cpu.products.attention.writer import Variant
@@ -22,7 +22,7 @@ def run_ours(symbol, *args, **kwargs):
     )
     with building(Names()) as built:
         symbol(*proxies, **options)
-    return products.implement(built.lines[0]).function(*args, **kwargs)
+    return products.implement(built.lines[0], host_machine()).function(*args, **kwargs)
 
 
 def check(query, key, value, is_causal=False, gradient=None, **options):

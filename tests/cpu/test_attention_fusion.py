@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.checking import leaf
 from tests.cpu.fusing import Fused, compare
 from tests.ops.comparing import assert_call_like_eager
-from thunder_like.executors.cpu import products
+from thunder_like.executors import cpu
 
 LENGTH, KEYS, FEATURES = 21, 110, 16
 LOWEST = torch.finfo(torch.float32).min
@@ -139,7 +139,7 @@ def test_dropout_keeps_the_weights_that_it_would_unfused(is_causal, monkeypatch)
 
     args = operands()
     fused = Fused(attend, *args)
-    monkeypatch.setattr(products, "is_worth_fusing", lambda *_: False)
+    monkeypatch.setattr(cpu, "is_worth_fusing", lambda *_: False)
     unfused = Fused(attend, *args)
     torch.testing.assert_close(results(fused), results(unfused))
     assert "cpu_attention_backward" in names(fused)

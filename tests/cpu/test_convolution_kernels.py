@@ -9,17 +9,24 @@ import torch
 import torch.nn.functional as F
 
 from tests.cpu import processors
-from tests.cpu.processors import assembly, using_threads, with_vector_bytes
+from tests.cpu.processors import (
+    assembly,
+    current_target,
+    using_target,
+    using_threads,
+    with_vector_bytes,
+)
 from thunder_like.executors.cpu.convolution import (
     direct,
-    functions,
+    planning,
     sliding,
     sparsity,
+    symbols,
     weight_gradient,
     weights,
 )
 from thunder_like.executors.cpu.convolution.weights import FrozenWeight
-from thunder_like.executors.cpu.native import current_target, using_target
+from thunder_like.executors.cpu.planning import _shared_function
 
 PLAIN = (1, 1), (1, 1), (1, 1), 1
 
@@ -49,9 +56,11 @@ def quickest(settings):
 def ours(x, weight, settings, gradient):
     settings = quickest(settings)
     return (
-        functions.convolve(x, weight, settings),
-        functions.convolve(gradient, weight, settings, tuple(x.shape[2:])),
-        functions.weight_gradient(gradient, x, settings, tuple(weight.shape), weight.stride()),
+        symbols.convolution.function(x, weight, settings),
+        symbols.convolution.function(gradient, weight, settings, tuple(x.shape[2:])),
+        symbols.weight_gradient.function(
+            gradient, x, settings, tuple(weight.shape), weight.stride()
+        ),
     )
 
 
@@ -147,7 +156,7 @@ def test_epilogues(shape, weight_shape, settings):
     ]:
         frozen = FrozenWeight(weight)
         for held in (weight, frozen, frozen):
-            actual = functions.convolve(
+            actual = symbols.convolution.function(
                 x, held, quickest(settings), scale=scale, shift=shift, **fields
             )
             torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4)
@@ -206,20 +215,21 @@ SPARSE = [
 def dense_plans(monkeypatch):
     """Lets any processor skip zeros, and counts how often the ordinary kernels take over."""
     calls = []
-    monkeypatch.setattr(sparsity, "_has_quick_loads", lambda tile: True)
+    monkeypatch.setattr(sparsity, "_has_quick_loads", lambda *_: True)
     for name in ("plan_direct", "plan_weight_gradient"):
-        plan = getattr(functions, name)
-        monkeypatch.setattr(functions, name, lambda *a, plan=plan: calls.append(a) or plan(*a))
-    for cached in (functions._plan_convolution, functions._plan_weight_gradient):
-        cached.cache_clear()
+        plan = getattr(planning, name)
+        monkeypatch.setattr(planning, name, lambda *a, plan=plan: calls.append(a) or plan(*a))
+    _shared_function.cache_clear()
     return calls
 
 
 def check_sparse(x, weight, settings, gradient):
     y, _, expected = reference(x, weight, settings, gradient.double())
     settings = quickest(settings)
-    actual = functions.weight_gradient(gradient, x, settings, tuple(weight.shape), weight.stride())
-    pairs = [(functions.convolve(x, weight, settings), y), (actual, expected)]
+    actual = symbols.weight_gradient.function(
+        gradient, x, settings, tuple(weight.shape), weight.stride()
+    )
+    pairs = [(symbols.convolution.function(x, weight, settings), y), (actual, expected)]
     for result, wanted in pairs:
         torch.testing.assert_close(result, wanted.to(x.dtype), rtol=0, atol=0, equal_nan=True)
 

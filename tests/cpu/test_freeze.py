@@ -7,8 +7,7 @@ from torch import nn
 
 import thunder_like
 from tests.cpu.convolving import calls, compare, compare_call, forward_text, tensors
-from tests.cpu.processors import LIBRARY_ROUTES, OUR_ROUTES
-from thunder_like.executors.cpu.native import using_target
+from tests.cpu.processors import LIBRARY_ROUTES, OUR_ROUTES, using_target
 
 
 @pytest.fixture(autouse=True)
@@ -155,3 +154,11 @@ def test_gradients_pass_through_a_frozen_network():
         compare(
             Block(FUSED["hardswish"]).requires_grad_(False), images().requires_grad_(), freeze=True
         )
+
+
+def test_constants_are_folded_whatever_the_executors():
+    model, x = Block(lambda y, x, gain: y * gain.exp()), images()
+    jitted = thunder_like.jit(model, executors=["torch"], freeze=True, fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(jitted(x), model(x))
+    assert not calls(forward_text(jitted), "aten.exp")

@@ -12,10 +12,17 @@ import thunder_like
 from tests.checking import leaf
 from tests.cpu import processors
 from tests.cpu.fusing import Fused, assert_fuses
-from tests.cpu.processors import assembly, using_threads, with_vector_bytes
+from tests.cpu.processors import (
+    assembly,
+    current_target,
+    using_target,
+    using_threads,
+    with_vector_bytes,
+)
 from tests.ops.comparing import assert_call_like_eager
+from thunder_like.executors import cpu
 from thunder_like.executors.cpu.fuser import arrangement, fusion, plans
-from thunder_like.executors.cpu.native import current_target, target, using_target
+from thunder_like.executors.cpu.machine import host_machine
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -356,7 +363,9 @@ def test_layers_of_different_sizes_share_their_code():
 def test_a_static_region_is_planned_once(tmp_path, monkeypatch):
     planned = []
     monkeypatch.setenv("THUNDER_LIKE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(fusion, "plan_region", lambda r: planned.append(r) or plans.plan_region(r))
+    monkeypatch.setattr(
+        fusion, "plan_region", lambda *r: planned.append(r) or plans.plan_region(*r)
+    )
     x = torch.randint(9, (6, 6))
     for scale, operand in [(0.0, x), (0.0, x), (-0.0, x), (0, x), (0.0, x.t()), (0.0, x.int())]:
         assert_fuses(lambda x, scale=scale: (1 / (x * scale) + x.sum(0),), operand)
@@ -364,6 +373,28 @@ def test_a_static_region_is_planned_once(tmp_path, monkeypatch):
     monkeypatch.setattr(fusion, "_SOURCES", "those of another release")
     assert_fuses(lambda x: (1 / (x * 0.0) + x.sum(0),), x)
     assert len(planned) == 6
+
+
+def test_a_symbolic_region_is_planned_again_only_if_less_is_known(tmp_path, monkeypatch):
+    planned = []
+    monkeypatch.setenv("THUNDER_LIKE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        fusion, "plan_region", lambda *r: planned.append(r) or plans.plan_region(*r)
+    )
+
+    def any_width(x, scale):
+        return (x * scale).softmax(1).sum(0)
+
+    def whole_vectors(x, scale):
+        return any_width(x, scale) if x.shape[1] % 16 == 0 else x
+
+    cases = [(whole_vectors, 0.5, 32), (whole_vectors, 1.5, 48), (any_width, 0.5, 33)]
+    for function, scale, width in cases:
+        jitted = thunder_like.jit(function, dynamic=True, fullgraph=True)
+        for x in (torch.randn(40, 64), torch.randn(40, width)):
+            torch.testing.assert_close(jitted(x, scale), function(x, scale))
+        assert thunder_like.cache_misses(jitted) == 1
+    assert len(planned) == 2
 
 
 def test_a_number_may_have_any_name():
@@ -381,10 +412,11 @@ def test_a_number_may_have_any_name():
 
 
 def test_streaming_and_prefetching_change_no_result(monkeypatch):
-    monkeypatch.setattr(fusion, "_stored_plan", plans.plan_region)
+    monkeypatch.setattr(fusion, "_SOURCES", "")
     monkeypatch.setattr(arrangement, "_STREAMED_BYTES", 0)
     monkeypatch.setattr(arrangement, "_PREFETCHED_BYTES", 0)
-    monkeypatch.setattr(target.Target, "streams_quickly", current_target().is_x86)
+    streaming = host_machine()._replace(streams_quickly=current_target().is_x86)
+    monkeypatch.setattr(cpu, "host_machine", lambda: streaming)
     forward = assert_fuses(gated_norm, *gated_norm_operands(300, 128)).regions[0].loop_ir
     assert "prefetch(" in forward
     assert ("stream(" in forward) == current_target().is_x86

@@ -5,9 +5,8 @@ import random
 
 import pytest
 
-from tests.cpu.processors import with_vector_bytes
+from tests.cpu.processors import using_target, with_vector_bytes
 from tests.ops.fusible_programs import check_random_program
-from thunder_like.executors.cpu.native import using_target
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FUSER_TEST_PROGRAMS", 40))))

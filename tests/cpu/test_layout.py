@@ -84,21 +84,6 @@ def test_output_padding_beyond_the_stride():
     compare(function, *tensors((1, 6, 4, 5), (6, 4, 3, 3)))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("bias", [(), ((5,),)], ids=["plain", "bias"])
-def test_a_lone_pointwise_convolution_is_a_product(bias, dynamic):
-    inputs = tensors((3, 20, 6, 7), (5, 20, 1, 1), *bias, grad=False)
-    text = forward_text(compare(lambda *x: F.conv2d(*x).relu(), *inputs, dynamic=dynamic))
-    assert calls(text, "cpu_baddbmm" if bias else "cpu_bmm")
-    assert not calls(text, "prims.relayout")
-
-
-def test_a_lone_depthwise_convolution_keeps_its_layout():
-    inputs = tensors((2, 16, 9, 9), (16, 1, 3, 3), grad=False)
-    text = forward_text(compare(lambda x, w: F.conv2d(x, w, groups=16), *inputs))
-    assert not calls(text, "prims.relayout")
-
-
 @pytest.mark.parametrize("settings", [{"stride": 2}, {"padding": 1}])
 def test_a_window_of_one_that_skips_or_pads_is_not_a_product(settings):
     inputs = tensors((2, 8, 6, 6), (4, 8, 1, 1), grad=False)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 import thunder_like
 from tests.checking import leaf
 from tests.cpu.convolving import calls, forward_text
-from tests.cpu.processors import LIBRARY_ROUTES
+from tests.cpu.processors import LIBRARY_ROUTES, using_target
 from tests.ops.comparing import assert_call_like_eager, assert_jits_like_eager
-from thunder_like.executors.cpu.native import using_target
-from thunder_like.executors.cpu.products import layouts, planning
+from thunder_like.executors.cpu.planning import _shared_function
+from thunder_like.executors.cpu.products import planning
 
 HALVES = [torch.bfloat16, torch.float16]
 PRODUCTS = {
@@ -32,7 +32,7 @@ def planned(monkeypatch):
     """The products that were given to the library."""
     found, plan = [], planning._plan_library
     monkeypatch.setattr(planning, "_plan_library", lambda *a: found.append(a) or plan(*a))
-    layouts._plan.cache_clear()
+    _shared_function.cache_clear()
     with using_target(LIBRARY_ROUTES):
         yield found
 

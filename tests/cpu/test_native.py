@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.cpu.processors import current_target
 from thunder_like import torch_internals
-from thunder_like.executors.cpu import native
 from thunder_like.executors.cpu.native import Kernel, compile_kernel, compiler, pool
 from thunder_like.launch import cache
 
@@ -24,7 +24,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissi
 
 def adding_kernel(offset):
     """Adds the offset, an integer and a float to each task's element."""
-    f = Kernel()
+    f = Kernel(current_target())
     values, integer, real = f.pointer("double"), f.integer(), f.real()
     with f.loop(f.first, f.last) as task:
         total = f.load(values + task) + f.cast("sitofp", integer, "double") + real + offset
@@ -65,7 +65,7 @@ def test_threads_can_launch_and_allocate_at_once():
 
     def work(number):
         for _ in range(20):
-            values = native.empty((50_000 + number,), torch.float64).zero_()
+            values = pool.empty((50_000 + number,), torch.float64).zero_()
             launch(len(values), values, number, 0.0)
             sums.setdefault(number, set()).add(values.mean().item())
 
@@ -220,10 +220,10 @@ def test_a_forked_child_compiles_launches_and_allocates():
     run_python(
         """if True:
         import os, signal, torch
-        from tests.cpu.test_native import adding_kernel, compile_kernel, native
+        from tests.cpu.test_native import adding_kernel, compile_kernel, pool
 
         def work(offset):
-            values = native.empty((100_000,), torch.float64)
+            values = pool.empty((100_000,), torch.float64)
             values.numpy()[:] = 0
             compile_kernel(adding_kernel(offset))(len(values), values, 0, 0.0)
             assert (values.numpy() == offset).all()
@@ -246,24 +246,24 @@ def test_a_forked_child_compiles_launches_and_allocates():
 @posix_only
 def test_a_block_is_reused_only_when_no_tensor_shows_it():
     size = pool.SMALLEST_POOLED_BYTES
-    first = native.empty((size,), torch.uint8).fill_(1)
+    first = pool.empty((size,), torch.uint8).fill_(1)
     address, view = first.data_ptr(), first[5:]
     del first
-    second = native.empty((size,), torch.uint8).fill_(2)
+    second = pool.empty((size,), torch.uint8).fill_(2)
     assert second.data_ptr() != address
     assert (view == 1).all()
     del view
-    assert native.empty((size,), torch.uint8).data_ptr() == address
+    assert pool.empty((size,), torch.uint8).data_ptr() == address
 
 
 def test_a_pooled_tensor_is_an_ordinary_one(tmp_path):
-    x = native.empty((300, 400), torch.float32).normal_()
+    x = pool.empty((300, 400), torch.float32).normal_()
     expected = x.clone()
     assert x.data_ptr() % 64 == 0
     torch.save(x, tmp_path / "x.pt")
     assert torch.equal(torch.load(tmp_path / "x.pt"), expected)
     assert torch.equal(x.resize_(900, 400)[:300], expected)
-    y = native.empty((300, 400), torch.float32).copy_(expected)
+    y = pool.empty((300, 400), torch.float32).copy_(expected)
     assert torch.equal(y.share_memory_(), expected)
 
 
@@ -271,7 +271,7 @@ def test_a_pooled_tensor_is_an_ordinary_one(tmp_path):
 def small_arena(monkeypatch):
     arena = pool._Arena(64 << 20, torch_internals.storage_words())
     monkeypatch.setattr(pool, "_arena", lambda: arena)
-    native.empty((1 << 18,), torch.uint8)
+    pool.empty((1 << 18,), torch.uint8)
     (base,) = arena._ranges
     return range(base, base + (64 << 20))
 
@@ -281,17 +281,17 @@ def test_blocks_of_varying_sizes_never_overlap_and_leave_no_fragments(small_aren
     chance, live = random.Random(0), [None] * 12
     for _ in range(3000):
         size = chance.choice([1 << 18, 1 << 20, chance.randrange(1 << 18, 1 << 22)])
-        live[chance.randrange(12)] = native.empty((size,), torch.uint8)
+        live[chance.randrange(12)] = pool.empty((size,), torch.uint8)
         spans = sorted((x.data_ptr(), x.data_ptr() + len(x)) for x in live if x is not None)
         assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
         assert spans[0][0] in small_arena and spans[-1][1] in small_arena
     live.clear()
-    assert native.empty((63 << 20,), torch.uint8).data_ptr() in small_arena
+    assert pool.empty((63 << 20,), torch.uint8).data_ptr() in small_arena
 
 
 @posix_only
 def test_what_does_not_fit_comes_from_torch(small_arena):
-    first, second = (native.empty((40 << 20,), torch.uint8) for _ in range(2))
+    first, second = (pool.empty((40 << 20,), torch.uint8) for _ in range(2))
     assert first.data_ptr() in small_arena
     assert second.data_ptr() not in small_arena
 
@@ -301,7 +301,7 @@ def test_addresses_are_reserved_as_they_are_needed(monkeypatch):
     monkeypatch.setattr(pool, "_SMALLEST_RANGE", 8 << 20)
     arena = pool._Arena(1 << 30, torch_internals.storage_words())
     monkeypatch.setattr(pool, "_arena", lambda: arena)
-    live = [native.empty((3 << 20,), torch.uint8).fill_(n) for n in range(12)]
+    live = [pool.empty((3 << 20,), torch.uint8).fill_(n) for n in range(12)]
     assert [len(memory) >> 20 for memory in arena._ranges.values()] == [8, 8, 16, 32]
     del live[::2]
     for _ in range(2):
@@ -312,11 +312,11 @@ def test_addresses_are_reserved_as_they_are_needed(monkeypatch):
 @posix_only
 def test_reviews_spare_what_was_used_between_them(small_arena):
     arena = pool._arena()
-    native.empty((8 << 20,), torch.uint8).fill_(1)
+    pool.empty((8 << 20,), torch.uint8).fill_(1)
     arena.review()
-    native.empty((4 << 20,), torch.uint8)
+    pool.empty((4 << 20,), torch.uint8)
     arena.review()
-    values = native.empty((8 << 20,), torch.uint8)
+    values = pool.empty((8 << 20,), torch.uint8)
     assert (values[: 4 << 20] == 1).all() and not values[5 << 20 :].any()
 
 
@@ -326,7 +326,7 @@ def test_reviews_go_on_without_calls(monkeypatch):
     monkeypatch.setattr(pool, "_arena", lambda: arena)
     monkeypatch.setattr(pool, "_IDLE_SECONDS", 0.01)
     monkeypatch.setattr(arena, "review", reviewed.set)
-    native.empty((1 << 18,), torch.uint8)
+    pool.empty((1 << 18,), torch.uint8)
     assert reviewed.wait(60)
 
 
@@ -337,11 +337,11 @@ def test_only_free_memory_goes_back_to_the_system(is_asked):
         with open("/proc/self/statm") as file:
             return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    kept = native.empty((1 << 20,), torch.uint8).fill_(7)
-    native.empty((64 << 20,), torch.uint8).fill_(1)
+    kept = pool.empty((1 << 20,), torch.uint8).fill_(7)
+    pool.empty((64 << 20,), torch.uint8).fill_(1)
     before = resident_bytes()
     if is_asked:
-        native.release_memory()
+        pool.release_memory()
     for _ in range(0 if is_asked else 2):  # the first period saw it used
         with pool._lock:
             pool._arena().review()

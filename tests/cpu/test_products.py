@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from tests.cpu import processors
-from tests.cpu.processors import LOOKALIKES, assembly
-from thunder_like.executors.cpu.native import current_target
+from tests.cpu.processors import LOOKALIKES, assembly, current_target
+from thunder_like.executors.cpu.machine import machine_with
+from thunder_like.executors.cpu.planning import planned
 from thunder_like.executors.cpu.products import gemm, planning
-from thunder_like.executors.cpu.products.layouts import Layout
-from thunder_like.executors.cpu.toolkit.resources import Threads
 from thunder_like.executors.cpu.toolkit.tiles import choose_tile
 
 LAYOUTS = ["rows", "columns", "padded rows", "padded columns", "sparse", "repeated"]
@@ -36,10 +35,8 @@ def operand(shape, layout="rows", dtype=torch.float32):
 
 
 def product(*tensors, on=None):
-    layouts = [Layout(tuple(x.shape), x.stride()) for x in tensors]
-    return planning.plan_product(Threads(3), on or current_target(), tensors[0].dtype, *layouts)(
-        *tensors
-    )
+    machine = machine_with(on or current_target(), 3)
+    return planned("product", planning.plan_product, machine, tensors, {})(*tensors)
 
 
 def check(*tensors, on=None):

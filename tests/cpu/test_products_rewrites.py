@@ -7,9 +7,8 @@ import torch.nn.functional as F
 import thunder_like
 from tests.checking import leaf
 from tests.cpu.fusing import compare
-from tests.cpu.processors import LOOKALIKES
+from tests.cpu.processors import LOOKALIKES, using_target
 from tests.ops.comparing import assert_call_like_eager, assert_same_values
-from thunder_like.executors.cpu.native import using_target
 from thunder_like.executors.cpu.products import planning, prepacking
 
 

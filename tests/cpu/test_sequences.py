@@ -12,7 +12,7 @@ from tests.cpu.fusing import Fused, compare
 from tests.cpu.processors import using_threads
 from tests.ops.comparing import assert_call_like_eager
 from thunder_like.executors.cpu import sequences as joining
-from thunder_like.executors.cpu.native.recipes import compile_sequence
+from thunder_like.executors.cpu.native.sequencing import compile_sequence
 
 STEPS = 12
 
@@ -60,7 +60,7 @@ def test_symbolic_sizes_that_come_again(operands, monkeypatch):
     fused = Fused(varying, *operands, symbolic=[40])
     assert sequences(fused.traces[0])
     monkeypatch.setattr(
-        joining, "compile_sequence", lambda n: compiled.append(n) or compile_sequence(n)
+        joining, "compile_sequence", lambda *n: compiled.append(n) or compile_sequence(*n)
     )
     for rows in [40, 7, 13] * 10:
         assert_call_like_eager(fused, varying, (leaf(STEPS, rows, 48), leaf(rows, 48), operands[2]))

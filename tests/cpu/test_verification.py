@@ -9,8 +9,8 @@ from torch import nn
 import thunder_like
 from thunder_like.executors import chain
 from thunder_like.executors.cpu.fuser import plans, reuse
-from thunder_like.executors.cpu.native.recipes import Fresh
-from thunder_like.executors.cpu.verification import MalformedPlanError, Span, Step, verify_steps
+from thunder_like.launch.plan import Buffer
+from thunder_like.launch.verification import MalformedPlanError, Span, Step, verify_steps
 
 FIRST, SECOND, APART = Span("a", 0, 0, 64), Span("b", 0, 60, 100), Span("c", 0, 64, 100)
 
@@ -43,7 +43,7 @@ def test_memory_may_be_taken_once_its_tensor_is_done_with():
 
 
 def test_a_sequence_that_leaves_no_room_for_gaps(monkeypatch):
-    monkeypatch.setattr(Fresh, "bytes", property(lambda x: math.prod(x.shape) * x.dtype.itemsize))
+    monkeypatch.setattr(Buffer, "bytes", property(lambda x: math.prod(x.shape) * x.dtype.itemsize))
     with pytest.raises(MalformedPlanError, match="overlaps"):
         thunder_like.jit(nn.GRU(8, 16), fullgraph=True)(torch.randn(6, 4, 8))[0].sum().backward()
 

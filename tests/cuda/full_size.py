@@ -92,7 +92,7 @@ def traces_of(name, *executors):
 
 def launches_in(traces):
     regions = [line for trace in traces for line in trace.lines if line.executor == "triton"]
-    return [launch for line in regions for launch in line.symbol.function.plan.launches]
+    return [launch.kernel for line in regions for launch in line.symbol.function.plan.launches]
 
 
 def other_work(traces):

@@ -24,7 +24,7 @@ def lines_of(jitted):
 def kernels(jitted):
     """Of each launch, forward and backward."""
     plans = [n.symbol.function.plan for n in lines_of(jitted) if n.executor == "triton"]
-    return [launch.kernel for plan in plans for launch in plan.launches]
+    return [launch.kernel.kernel for plan in plans for launch in plan.launches]
 
 
 def forms(jitted):

@@ -1,6 +1,7 @@
 """What an executor is. The built-in ones and users' own share this interface."""
 
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,21 @@ class Context:
     draws_like_eager: bool = False
 
 
+class Phase(enum.Enum):
+    BEFORE_GRAD = enum.auto()  # see `Executor.before_grad`
+    AFTER_GRAD = enum.auto()  # see `Executor.after_grad`
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A rewrite of a whole trace. `run` returns the very same trace if it has nothing to do."""
+
+    name: str
+    phase: Phase
+    run: Callable[[Trace, Context], Trace]
+    reorders: bool = False  # whether it rounds very differently, so that `exact=True` skips it
+
+
 class Executor:
     """Claims lines of a trace and runs them. Override the methods you need.
 
@@ -40,6 +56,13 @@ class Executor:
         if not (name.isascii() and name.isidentifier()):
             raise ValueError(f"an executor's name must be an identifier, not {name!r}")
         self.name = name
+
+    def passes(self) -> Sequence[Pass]:
+        """Asked once for each compilation. Those of one phase run in the order of the chain."""
+        return [
+            Pass(f"{self.name}.before_grad", Phase.BEFORE_GRAD, self.before_grad),
+            Pass(f"{self.name}.after_grad", Phase.AFTER_GRAD, self.after_grad),
+        ]
 
     def before_grad(self, trace: Trace, context: Context) -> Trace:
         """Rewrite the captured trace. What it adds must be differentiable, by torch too."""

@@ -13,17 +13,10 @@ from typing import Any, TypeAlias
 import torch
 
 from thunder_like.fusion import expressions
-from thunder_like.fusion.expressions import (
-    Buffer,
-    Index,
-    Node,
-    at_most,
-    combine,
-    exact_quotient,
-    offset,
-)
+from thunder_like.fusion.expressions import Index, Node, at_most, combine, exact_quotient, offset
 from thunder_like.ir import BoundSymbol, Shape, Size, Symbol, TensorProxy
 from thunder_like.ir.numbers import hint, same
+from thunder_like.launch.plan import Buffer
 from thunder_like.ops import prims
 from thunder_like.ops.views import replaced
 

@@ -10,14 +10,14 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from thunder_like.ir import IntegerProxy, NumberProxy, Shape, Size
+from thunder_like.ir import IntegerProxy, NumberProxy, Size
 from thunder_like.ir.numbers import bounds, current, hint, polynomials, same
 from thunder_like.ir.numbers.values import terms_of
+from thunder_like.launch.plan import Buffer
 
 _local = threading.local()
 
@@ -30,22 +30,6 @@ def interning() -> Iterator[None]:
         yield
     finally:
         del _local.table
-
-
-@dataclass(eq=False)
-class Buffer:
-    """A tensor in memory: an input, an output or a temporary of a region."""
-
-    name: str  # empty for a temporary
-    dtype: torch.dtype
-    shape: Shape
-    strides: Shape
-    is_temporary: bool = False
-    is_scratch: bool = False  # private to the thread that uses it
-
-    @property
-    def elements_hint(self) -> int:
-        return int(math.prod(map(hint, self.shape)))
 
 
 class Node:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from thunder_like.fusion.domains import coalesced, merged_stage
-from thunder_like.fusion.expressions import Buffer
 from thunder_like.fusion.policy import Policy
 from thunder_like.fusion.stages import Stage
+from thunder_like.launch.plan import Buffer
 
 # These keep the work for one stage from growing with the length of the program.
 _MOST_CANDIDATES = 6

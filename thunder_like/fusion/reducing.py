@@ -11,7 +11,6 @@ import torch
 from thunder_like.fusion import expressions
 from thunder_like.fusion.evaluation import REDUCTIONS
 from thunder_like.fusion.expressions import (
-    Buffer,
     Index,
     Node,
     Rewriter,
@@ -26,6 +25,7 @@ from thunder_like.fusion.expressions import (
 from thunder_like.fusion.policy import Policy
 from thunder_like.fusion.stages import Stage, Store, temporary_over
 from thunder_like.ir import Size, Symbol
+from thunder_like.launch.plan import Buffer
 from thunder_like.ops import prims
 from thunder_like.ops.dtypes import wide_dtype
 

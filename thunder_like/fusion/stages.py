@@ -6,18 +6,10 @@ from functools import cached_property
 
 import torch
 
-from thunder_like.fusion.expressions import (
-    Buffer,
-    Index,
-    Node,
-    Rewriter,
-    make_index,
-    offset,
-    walk,
-)
+from thunder_like.fusion.expressions import Index, Node, Rewriter, make_index, offset, walk
 from thunder_like.fusion.materialization import MEMORY_COST, total_cost
 from thunder_like.ir.numbers import same
-from thunder_like.ir.strides import contiguous_strides
+from thunder_like.launch.plan import Buffer
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,5 +90,5 @@ def _by_buffer(places: Iterable[tuple[Buffer, Index]]) -> dict[Buffer, set[Index
 def temporary_over(axes: Sequence[Node], dtype: torch.dtype) -> tuple[Buffer, Index]:
     """A buffer with an element for each point, and that element's index."""
     shape = tuple([member.extent for member in axes])
-    buffer = Buffer("", dtype, shape, contiguous_strides(shape), is_temporary=True)
+    buffer = Buffer.contiguous(shape, dtype, is_temporary=True)
     return buffer, offset([make_index({member: 1}) for member in axes], buffer.strides)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from thunder_like.fusion import expressions, materialization
 from thunder_like.fusion.evaluation import REDUCTIONS, Cut, Evaluator, Position, Split
 from thunder_like.fusion.expressions import (
-    Buffer,
     Index,
     Node,
     Rewriter,
@@ -24,7 +23,9 @@ from thunder_like.fusion.stages import Stage, Store
 from thunder_like.ir import BoundSymbol, Size, Tag, TensorProxy, Trace
 from thunder_like.ir.dataflow import cone
 from thunder_like.ir.numbers import hint, same
-from thunder_like.ir.strides import contiguous_strides, iteration_order, strides_in_order
+from thunder_like.ir.proxies import tensors_in
+from thunder_like.ir.strides import iteration_order, strides_in_order
+from thunder_like.launch.plan import Buffer
 from thunder_like.ops import prims
 from thunder_like.ops.lowering import lower_to_prims
 from thunder_like.ops.views import replaced
@@ -47,21 +48,20 @@ class Staging:
         self.stages: list[Stage] = []
         self._evaluator = Evaluator(lowered.producers, policy.has_masks)
         self._buffers = self._evaluator.buffers
-        for position, x in enumerate(region.inputs):
-            if isinstance(x, TensorProxy):
-                self._buffers[x] = Buffer(f"in{position}", x.dtype, x.shape, x.strides)
-        self.inputs = dict(self._buffers)
-        self.outputs: list[Buffer] = []
+        self.inputs = {x: Buffer(x.shape, x.strides, x.dtype) for x in tensors_in(region.inputs)}
+        self._buffers.update(self.inputs)
+        self.parameters = [
+            self.inputs[x] if isinstance(x, TensorProxy) else x for x in region.inputs
+        ]
         self._wanted: dict[TensorProxy, list[Buffer]] = {}
-        for position, (x, value) in enumerate(zip(region.output, lowered.output, strict=True)):
-            self.outputs.append(self._output(f"out{position}", x, value))
+        self.outputs = [*map(self._output, region.output, lowered.output)]
         self._add_lines(lowered.lines)
 
-    def _output(self, name: str, x: TensorProxy, value: TensorProxy) -> Buffer:
+    def _output(self, x: TensorProxy, value: TensorProxy) -> Buffer:
         line = self._evaluator.producers.get(value)
         if line is not None and line.output is x and line.symbol is prims.write:
             return self._destination(line)
-        buffer = Buffer(name, x.dtype, x.shape, x.strides)
+        buffer = Buffer(x.shape, x.strides, x.dtype)
         self._wanted.setdefault(value, []).append(buffer)
         return buffer
 
@@ -113,14 +113,14 @@ class Staging:
         if self._wanted.get(x):
             return self._wanted[x].pop()
         if not pieces:
-            return Buffer("", x.dtype, x.shape, contiguous_strides(x.shape), is_temporary=True)
+            return Buffer.contiguous(x.shape, x.dtype, is_temporary=True)
         piece = max(pieces, key=lambda piece: hint(count(piece.axes)))
         ranks = {member: rank for rank, member in enumerate(_in_memory_order(piece))}
         places = [
             min(map(ranks.__getitem__, piece.position[dim].terms), default=-1) for dim in dims
         ]
         order = sorted(range(x.ndim), key=places.__getitem__)
-        return Buffer("", x.dtype, x.shape, strides_in_order(x.shape, order), is_temporary=True)
+        return Buffer(x.shape, strides_in_order(x.shape, order), x.dtype, is_temporary=True)
 
     def _fill(self, buffer: Buffer, pieces: list[Piece], overwrites: Iterable[Buffer] = ()) -> None:
         for piece in pieces:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from thunder_like import torch_internals
-from thunder_like.executors.base import Context, Executor
+from thunder_like.executors.base import Context, Executor, Pass, Phase
 from thunder_like.executors.chain import claim, is_fused
 from thunder_like.executors.selection import default_chain
 from thunder_like.ir import Location, NumberProxy, TensorProxy, Trace, building
@@ -57,6 +57,14 @@ class Compilation:
     def keep(self, trace: Trace) -> Trace:
         if not self.stages or trace is not self.stages[-1]:
             self.stages.append(checked(trace))
+        return trace
+
+    def run(self, passes: Sequence[Pass], phase: Phase, trace: Trace, context: Context) -> Trace:
+        for step in passes:
+            if step.phase is phase and not (step.reorders and self.exact):
+                before, trace = trace, self.keep(step.run(trace, context))
+                if trace is not before:
+                    log.debug("the pass %r changed the trace", step.name)
         return trace
 
     def claim(self, trace: Trace) -> Trace:
@@ -114,8 +122,8 @@ def run_passes(captured: Trace, compilation: Compilation) -> Traces:
         keep(core)
         for transform in compilation.transforms:
             core = keep(_transformed(core, transform))
-        for executor in chain:
-            core = keep(executor.before_grad(core, context))
+        passes = [step for executor in chain for step in executor.passes()]
+        core = compilation.run(passes, Phase.BEFORE_GRAD, core, context)
         core = _with_distinct_owners(core, edge)
     with compilation.timing("grad"):
         joint, nodes = _outside_backward(lambda: _joint(core, edge, compilation.bucket_bytes))
@@ -123,8 +131,8 @@ def run_passes(captured: Trace, compilation: Compilation) -> Traces:
         safe = _safe_to_save(keep(joint), nodes, edge)
         joint = plain = keep(simplify(joint))
         cotangents = {x: index for index, node in enumerate(nodes) for x in node.cotangents}
-        for executor in chain:
-            joint = keep(executor.after_grad(joint, replace(context, cotangents=cotangents)))
+        context = replace(context, cotangents=cotangents)
+        joint = compilation.run(passes, Phase.AFTER_GRAD, joint, context)
         if joint is not plain:
             joint = keep(simplify(joint) if are_separable(joint, nodes) else plain)
         joint = settle_numbers(joint)

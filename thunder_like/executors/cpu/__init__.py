@@ -1,44 +1,72 @@
 """The CPU executor: fused, vectorised and multithreaded kernels, with no C compiler."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from thunder_like.executors.base import Context, Executor
+from thunder_like.executors import passes
+from thunder_like.executors.base import Executor, Pass, Phase
 from thunder_like.executors.cpu import convolution, products
+from thunder_like.executors.cpu.convolution.fusion import fuse_epilogues, with_frozen_weights
+from thunder_like.executors.cpu.convolution.routes import prefers_channels_last, use_our_kernels
 from thunder_like.executors.cpu.fuser.fusion import compile_region
 from thunder_like.executors.cpu.fuser.policy import is_translatable
+from thunder_like.executors.cpu.machine import Machine, host_machine
+from thunder_like.executors.cpu.products.attention.planning import is_worth_fusing
+from thunder_like.executors.cpu.products.prepacking import prepack
 from thunder_like.executors.cpu.sequences import join_sequences
-from thunder_like.executors.cpu.verification import verify_reuse
 from thunder_like.ir import BoundSymbol, Symbol, Trace
 from thunder_like.ir.verify import is_strict
+from thunder_like.launch.verification import verify_reuse
 from thunder_like.ops.lowering import remembering_checker
-from thunder_like.transforms.optimize.normalization import recompute_norms
 
 
 class CpuExecutor(Executor):
     supervised = False
 
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine | None = None) -> None:
+        """With no `machine` it is this one, with the threads that torch has at each compilation."""
         super().__init__("cpu")
+        self._machine = machine
         self._can_fuse = remembering_checker(is_translatable)
 
-    def before_grad(self, trace: Trace, context: Context) -> Trace:
-        return products.before_grad(trace, context)
+    @property
+    def machine(self) -> Machine:
+        return self._machine or host_machine()
 
-    def after_grad(self, trace: Trace, context: Context) -> Trace:
-        trace = products.after_grad(convolution.after_grad(trace, context), context)
-        return recompute_norms(trace, "cpu")
+    def passes(self) -> list[Pass]:
+        machine, after = self.machine, Phase.AFTER_GRAD
+        return [
+            passes.match_attention(functools.partial(is_worth_fusing, machine)),
+            passes.channels_last(functools.partial(prefers_channels_last, machine.target)),
+            Pass(
+                "our convolutions",
+                after,
+                lambda trace, context: use_our_kernels(trace, context.exact, machine.target),
+            ),
+            Pass("fuse epilogues", after, fuse_epilogues),
+            passes.FOLD_CONSTANTS,
+            Pass("pack filters", after, with_frozen_weights),
+            passes.MERGE_PRODUCTS,
+            Pass(
+                "pack weights",
+                after,
+                lambda trace, context: prepack(trace, context.frozen, machine),
+            ),
+            passes.recomputed_norms("cpu"),
+        ]
 
     def implement(self, line: BoundSymbol) -> Symbol | None:
-        return convolution.implement(line) or products.implement(line)
+        machine = self.machine
+        return convolution.implement(line, machine) or products.implement(line, machine)
 
     def can_fuse(self, line: BoundSymbol) -> bool:
         return self._can_fuse(line)
 
     def compile(self, region: Trace) -> Callable[..., Any]:
-        return compile_region(region)
+        return compile_region(region, self.machine)
 
     def after_claim(self, trace: Trace) -> Trace:
         if is_strict():
             verify_reuse(trace)
-        return join_sequences(trace, self.name)
+        return join_sequences(trace, self.name, self.machine)

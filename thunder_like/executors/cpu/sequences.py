@@ -1,4 +1,4 @@
-"""Turns a long run of small kernels into one call: see Note [Recipes].
+"""Turns a long run of small kernels into one call: see Note [Plans].
 
 Between small kernels, Python and torch's allocator take as long as the work. In a sequence, views
 are only offsets, and tensors that do not leave it are places in one block of memory.
@@ -6,7 +6,7 @@ are only offsets, and tensors that do not leave it are places in one block of me
 With symbolic sizes the lines run one by one, until the same sizes have come a few times.
 """
 
-import bisect
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,15 +15,10 @@ from typing import Any
 
 import torch
 
-from thunder_like.executors.cpu.native.recipes import (
-    Fresh,
-    Place,
-    Scratch,
-    compile_sequence,
-)
-from thunder_like.executors.cpu.toolkit.division import round_up
-from thunder_like.executors.cpu.toolkit.resources import scratch
-from thunder_like.executors.cpu.verification import Span, Step, span, verify_steps
+from thunder_like.executors.cpu.machine import Machine
+from thunder_like.executors.cpu.memory import MEMORY
+from thunder_like.executors.cpu.native.launch import settings_of
+from thunder_like.executors.cpu.native.sequencing import Place, compile_sequence
 from thunder_like.ir import (
     BoundSymbol,
     FloatProxy,
@@ -37,6 +32,9 @@ from thunder_like.ir import (
 from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.proxies import map_leaves, tensors_in
 from thunder_like.ir.verify import is_strict
+from thunder_like.launch.memory import lay_out
+from thunder_like.launch.plan import Buffer, Deferred, Either, Formula, Plan, Scratch, as_formula
+from thunder_like.launch.verification import Span, Step, span, verify_steps
 
 _FEWEST_KERNELS, _FEWEST_LINES = 6, 16
 _LARGEST_RESULT_BYTES = 1 << 20
@@ -45,7 +43,9 @@ _CALLS_BEFORE_SPECIALIZING = 8  # it takes about as long as it saves in that man
 _MOST_SPECIALIZATIONS = 256
 
 
-def join_sequences(trace: Trace, executor: str, static_only: bool = False) -> Trace:
+def join_sequences(
+    trace: Trace, executor: str, machine: Machine, static_only: bool = False
+) -> Trace:
     """For a trace whose lines have been claimed."""
     last_reader = {x: line for line in trace.lines for x in line.inputs}
     returned = set(tensors_in(trace.output))
@@ -57,7 +57,7 @@ def join_sequences(trace: Trace, executor: str, static_only: bool = False) -> Tr
         members = set(run)
         made = [x for line in run for x in line.outputs]
         wanted = [x for x in made if x in returned or last_reader.get(x, run[0]) not in members]
-        lines += _joined(run, wanted, trace.names, executor)
+        lines += _joined(run, wanted, trace.names, executor, machine)
     return trace if lines == trace.lines else trace.derive(trace.stage, lines)
 
 
@@ -80,10 +80,17 @@ def _runs(lines: Sequence[BoundSymbol], static_only: bool) -> Iterator[list[Boun
 
 def _is_kernel(line: BoundSymbol) -> bool:
     return (
-        hasattr(line.symbol.function, "recipe")
+        _is_native(getattr(line.symbol.function, "plan", None))
         and not line.has(Tag.EFFECT | Tag.WRITES)
         and all(x.bytes_hint <= _LARGEST_RESULT_BYTES for x in line.outputs)
     )
+
+
+def _is_native(plan: Plan | None) -> bool:
+    """Whether it only launches kernels of ours, none of which may decline."""
+    if not isinstance(plan, Plan) or plan.otherwise:
+        return False
+    return all(isinstance(n.kernel, Either) or settings_of(n.kernel) for n in plan.launches)
 
 
 def _is_address(line: BoundSymbol) -> bool:
@@ -95,7 +102,7 @@ def _is_address(line: BoundSymbol) -> bool:
 
 
 def _joined(
-    run: list[BoundSymbol], wanted: list[TensorProxy], names: Names, executor: str
+    run: list[BoundSymbol], wanted: list[TensorProxy], names: Names, executor: str, machine: Machine
 ) -> list[BoundSymbol]:
     """The sequence, and then the views and constants that later lines need as tensors."""
     producers = {x: line for line in run for x in line.outputs}
@@ -109,7 +116,7 @@ def _joined(
             results[x] = None
     body = Trace("sequence", free_proxies(run, ()), run, tuple(results), names, frees=True)
     is_static = all(isinstance(proxy, TensorProxy) for proxy in body.inputs)
-    function = _compile(body, {}) if is_static else _specializing(body, executor)
+    function = _compile(body, {}, machine) if is_static else _specializing(body, executor, machine)
     if function is None:
         return run
     tags = Tag.EXACT_LAYOUT
@@ -124,11 +131,12 @@ def _joined(
     return [joined, *(line for line in run if line in later)]
 
 
-def _specializing(body: Trace, executor: str) -> Callable[..., Any]:
+def _specializing(body: Trace, executor: str, machine: Machine) -> Callable[..., Any]:
     """The inputs are tensors, and then numbers."""
     count = len(tensors_in(body.inputs))
     names = [number.name for number in body.inputs[count:]]
-    general = join_sequences(replace(body, names=Names()), executor, static_only=True).function
+    renamed = replace(body, names=Names())
+    general = join_sequences(renamed, executor, machine, static_only=True).function
     special: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
     calls: Counter[tuple[Any, ...]] = Counter()
     # Equal floats can differ, as the two zeros do.
@@ -144,7 +152,7 @@ def _specializing(body: Trace, executor: str) -> Callable[..., Any]:
                 calls.clear()
             calls[numbers] += 1
             if calls[numbers] >= _CALLS_BEFORE_SPECIALIZING:
-                special[numbers] = _compile(body, dict(zip(names, numbers, strict=True)))
+                special[numbers] = _compile(body, dict(zip(names, numbers, strict=True)), machine)
         return results
 
     return sequence
@@ -152,9 +160,9 @@ def _specializing(body: Trace, executor: str) -> Callable[..., Any]:
 
 @dataclass(eq=False)
 class _Address:
-    """Stands for a tensor in a recipe."""
+    """Where a tensor lies: so many bytes into an input, a constant or a new buffer."""
 
-    base: TensorProxy | Fresh
+    base: TensorProxy | Buffer
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -164,22 +172,24 @@ class _Address:
     def dtype(self) -> torch.dtype:
         return self.base.dtype
 
-    def stride(self) -> tuple[int, ...]:
-        return self.strides
 
-
-def _compile(body: Trace, numbers: dict[str, int]) -> Callable[..., Any] | None:
-    """A function of the tensors alone, or None if some line has no recipe for these numbers."""
-    inputs, gathering = tensors_in(body.inputs), _Gathering(numbers)
+def _compile(body: Trace, numbers: dict[str, int], machine: Machine) -> Callable[..., Any] | None:
+    """A function of the tensors alone, or None if some line needs Python at these sizes."""
+    inputs, gathering = tensors_in(body.inputs), _Gathering(numbers, machine.threads)
     for x in inputs:
         gathering.place(x, x)
     if not all(map(gathering.add, body.lines)):
         return None
-    addresses = gathering.addresses
+    launches, addresses = gathering.launches, gathering.addresses
     constants = {n.output: n.symbol.function() for n in body.lines if n.has(Tag.CONSTANT)}
     made: list[Any] = [addresses[x].base for x in body.output]
     positions = {x: position for position, x in enumerate([*inputs, *made, *constants], 1)}
-    offsets, size = _lay_out(gathering.launches, positions)
+    temporaries: list[list[Any]] = [
+        [x.base for x in launch if isinstance(x, _Address) and x.base not in positions]
+        for launch in launches
+    ]
+    scratches = [x.words for launch in launches for x in launch if isinstance(x, Scratch)]
+    offsets, size = lay_out(temporaries, floor=4 * max(scratches, default=1))
     if is_strict():
         _verify(gathering, [*inputs, *constants], made, offsets, size)
 
@@ -188,42 +198,46 @@ def _compile(body: Trace, numbers: dict[str, int]) -> Callable[..., Any] | None:
             return Place(0, 0)
         if not isinstance(argument, _Address):
             return argument
-        base = argument.base
+        base: Any = argument.base
         return Place(positions.get(base, 0), offsets.get(base, 0) + argument.offset)
 
-    launch = compile_sequence([tuple(map(resolved, each)) for each in gathering.launches])
-    allocators = [fresh.allocator for fresh in made]
+    launch = compile_sequence([tuple(map(resolved, each)) for each in launches], machine.threads)
+    allocators = [
+        functools.partial(MEMORY.pool_for(x) or MEMORY.empty_strided, x.shape, x.strides, x.dtype)
+        for x in made
+    ]
+    working_memory = MEMORY.working_memory
 
     def sequence(*tensors: torch.Tensor) -> list[torch.Tensor]:
         outputs = [allocate() for allocate in allocators]
-        launch(scratch(size // 4), *tensors, *outputs, *constants.values())
+        launch(working_memory(size // 4, 0), *tensors, *outputs, *constants.values())
         return outputs
 
     return sequence
 
 
+class _Constant(int):
+    """The address of a tensor, which it keeps alive."""
+
+    tensor: torch.Tensor
+
+
 class _Gathering:
     """Collects the launches of one line after another, with values for the symbolic numbers."""
 
-    def __init__(self, numbers: dict[str, int]) -> None:
+    def __init__(self, numbers: dict[str, int], threads: int) -> None:
         self.addresses: dict[TensorProxy, _Address] = {}
         self.launches: list[tuple[Any, ...]] = []
+        self._threads = threads
         self._namespace = {"math": math, "torch": torch, **numbers}
-        self._known: dict[Any, Any] = {}
+        self._values: dict[str, Any] = {}
 
     def known(self, leaf: Any) -> Any:
-        if isinstance(leaf, NumberProxy | Fresh):
-            if id(leaf) not in self._known:
-                self._known[id(leaf)] = leaf, self._evaluate(leaf)
-            return self._known[id(leaf)][1]
+        if isinstance(leaf, NumberProxy | Formula):
+            if (text := as_formula(leaf).text) not in self._values:
+                self._values[text] = eval(text, self._namespace)
+            return self._values[text]
         return self.addresses[leaf] if type(leaf) is TensorProxy else leaf
-
-    def _evaluate(self, leaf: NumberProxy | Fresh) -> Any:
-        if isinstance(leaf, Fresh):
-            shape, strides = map_leaves(self.known, (leaf.shape, leaf.strides))
-            return _Address(Fresh(shape, strides, leaf.dtype), 0, shape, strides, is_written=True)
-        value = eval(leaf.name, self._namespace)
-        return float(value) if isinstance(leaf, FloatProxy) else value
 
     def place(self, x: TensorProxy, base: Any, offset: int = 0) -> None:
         layout = (
@@ -241,43 +255,47 @@ class _Gathering:
             operand = TensorProxy(start.shape, like.dtype, like.device, start.strides)
             shift = symbol.infer(operand, *rest, **kwargs).offset * like.dtype.itemsize
             self.place(like, start.base, start.offset + shift)
-        elif recipe := symbol.function.recipe(*args, **kwargs):
-            self.launches += [tuple(map(self.known, launch)) for launch in recipe.launches]
-            for x, fresh in zip(line.outputs, recipe.results, strict=True):
-                self.place(x, self.known(fresh).base)
-            sizes = (self.known(fresh).base.bytes for fresh in recipe.results)
-            return all(size <= _LARGEST_RESULT_BYTES for size in sizes)
-        return line.has(Tag.CONSTANT | Tag.VIEW)
+        else:
+            return self._add_kernels(line, [*args, *kwargs.values()])
+        return True
 
+    def _add_kernels(self, line: BoundSymbol, given: list[Any]) -> bool:
+        function: Any = line.symbol.function
+        replan = getattr(function, "plan_in_sequence", None)
+        plan = replan(*given) if replan else function.plan
+        if not _is_native(plan):
+            return False
+        # A region's numbers have the trace's own names. A planner's floats have the plan's.
+        pairs = [*zip(plan.parameters, given, strict=True)]
+        floats = {x.text: value for x, value in pairs if replan and isinstance(x, Formula)}
+        addresses = {x: value for x, value in pairs if isinstance(x, Buffer)}
 
-def _lay_out(launches: list[tuple[Any, ...]], outside: Any) -> tuple[dict[Any, int], int]:
-    """Give each temporary the lowest offset that is free while it lives. Scratch comes first."""
-    temporaries = [
-        [x.base for x in launch if isinstance(x, _Address) and isinstance(x.base, Fresh)]
-        for launch in launches
-    ]
-    last_use = {x: step for step, group in enumerate(temporaries) for x in group}
-    words = [x.words for launch in launches for x in launch if isinstance(x, Scratch)]
-    floor = size = round_up(4 * max(words, default=1), 64)
-    offsets: dict[Any, int] = {}
-    taken: list[tuple[int, int, int]] = []  # the start, the end and the last use
-    for step, group in enumerate(temporaries):
-        taken = [block for block in taken if block[2] >= step]
-        for x in group:
-            if x in offsets or x in outside:
-                continue
-            start, length = floor, round_up(x.bytes, 64) + 64
-            for low, high, _ in taken:
-                if start + length <= low:
-                    break
-                start = high
-            bisect.insort(taken, (start, start + length, last_use[x]))
-            offsets[x], size = start, max(size, start + length)
-    return offsets, size
+        def argument(x: Any) -> Any:
+            if isinstance(x, Buffer):
+                if x not in addresses:
+                    shape, strides = map_leaves(self.known, (x.shape, x.strides))
+                    new = Buffer(shape, strides, x.dtype)
+                    addresses[x] = _Address(new, 0, shape, strides, is_written=True)
+                return addresses[x]
+            if isinstance(x, Scratch):
+                return Scratch(x.words * self._threads) if x.is_per_thread else x
+            if isinstance(x, Deferred):
+                constant = _Constant(x.make().data_ptr())
+                constant.tensor = x.make()
+                return constant
+            return eval(x.text, {}, floats) if floats and isinstance(x, Formula) else self.known(x)
+
+        for kernel, arguments, _ in plan.launches:
+            launcher = kernel.if_true if isinstance(kernel, Either) else kernel
+            self.launches.append((launcher, *map(argument, arguments)))
+        results = [argument(x).base for x in plan.outputs]
+        for x, result in zip(line.outputs, results, strict=True):
+            self.place(x, result)
+        return all(result.bytes <= _LARGEST_RESULT_BYTES for result in results)
 
 
 def _verify(
-    gathering: _Gathering, given: list[Any], made: list[Fresh], offsets: dict[Any, int], size: int
+    gathering: _Gathering, given: list[Any], made: list[Buffer], offsets: dict[Any, int], size: int
 ) -> None:
     def place(x: _Address) -> Span:
         memory = "block" if x.base in offsets else x.base

@@ -1,6 +1,5 @@
 """The executor that writes regions of GPU tensors as Triton kernels."""
 
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -8,25 +7,24 @@ from typing import Any
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.executors.base import Context, Executor
+from thunder_like.executors import passes
+from thunder_like.executors.base import Context, Executor, Pass, Phase
 from thunder_like.executors.triton import elements, library
 from thunder_like.executors.triton.devices import Device, gpu, in_background, start_triton
 from thunder_like.executors.triton.interpreting import Interpreter
-from thunder_like.executors.triton.plans import Plan, plan_region
+from thunder_like.executors.triton.plans import SizedKernel, plan_region
 from thunder_like.fusion.evaluation import is_elementwise, operation_name
 from thunder_like.ir import BoundSymbol, Trace
-from thunder_like.ir.printing import Listing
+from thunder_like.launch.plan import Plan
+from thunder_like.launch.printing import function_of
 from thunder_like.ops import aten
 from thunder_like.ops.lowering import remembering_checker
 from thunder_like.transforms.optimize import library_attention
 from thunder_like.transforms.optimize.alignment import align_products
-from thunder_like.transforms.optimize.attention import fuse_attention
 from thunder_like.transforms.optimize.dropout import with_hashed_dropout
 from thunder_like.transforms.optimize.exposing import expose_to_fusion
-from thunder_like.transforms.optimize.freeze import fold_constants
 from thunder_like.transforms.optimize.gathering import gather_chores
-from thunder_like.transforms.optimize.layout import prefer_channels_last
-from thunder_like.transforms.optimize.normalization import recompute_norms
+from thunder_like.transforms.optimize.library_attention import use_library_attention
 
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 
@@ -39,19 +37,22 @@ class TritonExecutor(Executor):
         self._device_type = "cpu" if library.is_interpreting() else "cuda"
         self._consists_of_prims = remembering_checker(_is_translatable)
 
-    def before_grad(self, trace: Trace, context: Context) -> Trace:
+    def passes(self) -> list[Pass]:
         if self._device_type == "cuda":
             start_triton()
-        if context.exact:
-            return trace
-        trace = fuse_attention(trace, library_attention.is_wanted, library_attention.takes_masking)
-        return trace if context.draws_like_eager else with_hashed_dropout(trace, self._is_on_device)
+        is_ours, after = self._is_on_device, Phase.AFTER_GRAD
+        return [
+            passes.match_attention(library_attention.is_wanted, library_attention.takes_masking),
+            Pass("hash dropout", Phase.BEFORE_GRAD, self._hash_dropout, reorders=True),
+            Pass("library attention", after, lambda trace, _: use_library_attention(trace)),
+            Pass("expose to fusion", after, lambda trace, _: expose_to_fusion(trace, is_ours)),
+            passes.channels_last(self._prefers_channels_last, with_weights=True),
+            passes.recomputed_norms(self._device_type),
+            Pass("align products", after, lambda trace, _: align_products(trace, is_ours)),
+        ]
 
-    def after_grad(self, trace: Trace, context: Context) -> Trace:
-        trace = expose_to_fusion(library_attention.use_library_attention(trace), self._is_on_device)
-        trace = prefer_channels_last(trace, self._prefers_channels_last, with_weights=True)
-        trace = align_products(recompute_norms(trace, self._device_type), self._is_on_device)
-        return fold_constants(trace, context.frozen)
+    def _hash_dropout(self, trace: Trace, context: Context) -> Trace:
+        return trace if context.draws_like_eager else with_hashed_dropout(trace, self._is_on_device)
 
     def before_claim(self, trace: Trace) -> Trace:
         return gather_chores(trace, self.can_fuse)
@@ -93,17 +94,21 @@ def _is_translatable(prim: BoundSymbol) -> bool:
 
 def _function_of(plan: Plan, device: Device) -> tuple[Callable[..., Any], list[Future[Any]]]:
     """The function has the attributes `plan`, `loop_ir` and `code`, the last in Triton."""
-    launchers = [device.launcher(launch) for launch in plan.launches]
-    names: dict[str, Any] = {f"launch{n}": run for n, (run, _) in enumerate(launchers)}
-    names |= {"empty_strided": device.empty_strided, "current_stream": device.current_stream}
-    names["increment_versions"] = torch_internals.increment_versions
-    namespace = {name + plan.suffix: value for name, value in names.items()}
-    listing = Listing("triton_fusion", plan.source, {**namespace, "math": math, "torch": torch})
-    function: Any = device.selected_for(listing.function)
-    kernels = dict.fromkeys(launch.kernel.source for launch in plan.launches)
-    function.plan, function.loop_ir = plan, plan.source
-    function.code = "\n\n".join([library.HEADER, elements.PRELUDE, *kernels])
-    return function, [compilation for _, compilation in launchers if compilation]
+    compilations: list[Future[Any]] = []
+
+    def link(kernel: SizedKernel) -> Callable[..., None]:
+        run, compilation = device.launcher(kernel)
+        compilations.extend([compilation] if compilation else [])
+        return run
+
+    printed: Any = function_of(plan.linked(link), "triton_fusion", device.memory)
+    function: Any = device.selected_for(printed)
+    kernels = [launch.kernel.kernel for launch in plan.launches]
+    names = [f"# kernel{number} is {kernel.name}" for number, kernel in enumerate(kernels)]
+    function.plan, function.loop_ir = plan, "\n".join([*names, printed.loop_ir])
+    sources = dict.fromkeys(kernel.source for kernel in kernels)
+    function.code = "\n\n".join([library.HEADER, elements.PRELUDE, *sources])
+    return function, compilations
 
 
 def _once_compiled(function: Callable[..., Any], compilations: Sequence[Future[Any]]) -> Any:

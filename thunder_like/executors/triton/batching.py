@@ -5,8 +5,8 @@ from typing import Any
 
 from thunder_like.executors.triton.tiling import Form
 from thunder_like.executors.triton.writing import COUNTS, Body, Call
-from thunder_like.fusion.expressions import Buffer
 from thunder_like.fusion.stages import Stage
+from thunder_like.launch.plan import Buffer
 
 # Each count is a kernel of its own, so a batch is filled up to the next with empty members.
 MEMBER_COUNTS = (1, 4, 16)

@@ -15,7 +15,8 @@ from thunder_like import torch_internals
 from thunder_like.executors.triton import library
 from thunder_like.executors.triton.kernels import Kernel, Variant, schedule
 from thunder_like.executors.triton.machine import Machine
-from thunder_like.executors.triton.plans import Launch
+from thunder_like.executors.triton.plans import SizedKernel
+from thunder_like.launch.memory import Memory
 
 _MOST_SCHEDULES = 1024  # for one launch: there is one for each set of sizes
 _address = torch.Tensor.data_ptr
@@ -35,12 +36,11 @@ def start_triton() -> Future[Any]:
 
 class Device(abc.ABC):
     machine: Machine
-    empty_strided: Callable[..., torch.Tensor]
-    current_stream: Callable[[], Any]
+    memory: Memory
 
     @abc.abstractmethod
-    def launcher(self, launch: Launch) -> tuple[Callable[..., None], Future[Any] | None]:
-        """A function of the stream, the tensors, the sizes and the floats, and its compilation."""
+    def launcher(self, sized: SizedKernel) -> tuple[Callable[..., None], Future[Any] | None]:
+        """A function of the tensors, the sizes and the floats, and its compilation."""
 
     def selected_for(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
@@ -51,8 +51,7 @@ class Gpu(Device):
         self._index = index
         properties = torch.cuda.get_device_properties(index)
         self.machine = Machine(properties.multi_processor_count, properties.warp_size)
-        self.empty_strided = torch_internals.empty_strided_cuda()
-        self.current_stream = functools.partial(torch_internals.raw_stream_getter(), index)
+        self.memory = Memory(torch_internals.empty_strided_cuda())
         self._binaries: dict[Variant, Future[Any]] = {}
         self._started = start_triton()
         self._target = in_background(self._start)
@@ -74,16 +73,15 @@ class Gpu(Device):
             self._binaries[variant] = in_background(self._build, variant)
         return self._binaries[variant]
 
-    def launcher(self, launch: Launch) -> tuple[Callable[..., None], Future[Any]]:
+    def launcher(self, sized: SizedKernel) -> tuple[Callable[..., None], Future[Any]]:
         prepare = functools.lru_cache(_MOST_SCHEDULES)(
-            functools.partial(self._prepare, launch.kernel)
+            functools.partial(self._prepare, sized.kernel)
         )
         reduce, either = functools.reduce, operator.or_
+        index, current_stream = self._index, torch_internals.raw_stream_getter()
 
-        def run(
-            stream: int, tensors: Sequence[Any], sizes: tuple[int, ...], *floats: float
-        ) -> None:
-            pointers = [*map(_address, tensors)]
+        def run(tensors: Sequence[Any], sizes: tuple[int, ...], *floats: float) -> None:
+            pointers, stream = [*map(_address, tensors)], current_stream(index)
             start, programs, code, metadata, rest = prepare(
                 sizes, not reduce(either, pointers) & 15
             )
@@ -93,7 +91,7 @@ class Gpu(Device):
                 programs, 1, 1, stream, code, metadata, None, None, None, *pointers, *floats, *rest
             )
 
-        return run, self._binary(schedule(launch.kernel, launch.sizes, True, self.machine).variant)
+        return run, self._binary(schedule(sized.kernel, sized.sizes, True, self.machine).variant)
 
     def _prepare(self, kernel: Kernel, sizes: tuple[int, ...], is_aligned: bool) -> Any:
         variant, programs, integers = schedule(kernel, sizes, is_aligned, self.machine)

@@ -21,7 +21,8 @@ from thunder_like.executors.triton import elements, library
 from thunder_like.executors.triton.devices import Device
 from thunder_like.executors.triton.kernels import Kernel, schedule
 from thunder_like.executors.triton.machine import Machine
-from thunder_like.executors.triton.plans import Launch
+from thunder_like.executors.triton.plans import SizedKernel
+from thunder_like.launch.memory import Memory
 
 _lock = threading.Lock()  # the interpreter keeps its state in globals
 
@@ -30,15 +31,12 @@ class Interpreter(Device):
     def __init__(self) -> None:
         # A program takes milliseconds, and with few processors reductions are split into few.
         self.machine = Machine(processors=2)
-        self.empty_strided = torch_internals.empty_strided_cpu
-        self.current_stream = lambda: None
+        self.memory = Memory(torch_internals.empty_strided_cpu)
 
-    def launcher(self, launch: Launch) -> tuple[Callable[..., None], None]:
-        return functools.partial(self._run, launch.kernel), None
+    def launcher(self, sized: SizedKernel) -> tuple[Callable[..., None], None]:
+        return functools.partial(self._run, sized.kernel), None
 
-    def _run(
-        self, kernel: Kernel, stream: None, tensors: Sequence[Any], sizes: Any, *floats: float
-    ) -> None:
+    def _run(self, kernel: Kernel, tensors: Sequence[Any], sizes: Any, *floats: float) -> None:
         variant, programs, integers = schedule(kernel, sizes, True, self.machine)
         function = library.function_of(kernel)
         with _lock, torch_internals.compiler_context(), _mended(function.fn.__globals__):

@@ -9,9 +9,10 @@ import torch
 
 from thunder_like.executors.triton import elements
 from thunder_like.executors.triton.tiling import Tiling
-from thunder_like.fusion.expressions import ROW, Buffer, Index, Node, at_most, count
+from thunder_like.fusion.expressions import ROW, Index, Node, at_most, count
 from thunder_like.ir import FloatProxy, IntegerProxy, Size
 from thunder_like.ir.numbers import same
+from thunder_like.launch.plan import Buffer
 
 _LARGEST_LITERAL = 8  # other sizes are arguments, so that they do not make another kernel
 _INFIX = {"add", "sub", "mul", "div", "where", "quotient", "shift_right", "bitwise_and"}

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from thunder_like.executors.triton import elements
 from thunder_like.executors.triton.tiling import Form, Shape, tiling_of
 from thunder_like.executors.triton.values import Values
-from thunder_like.fusion.expressions import Buffer, Node, count
+from thunder_like.fusion.expressions import Node, count
 from thunder_like.fusion.stages import Stage, Store
 from thunder_like.ir import FloatProxy, Size
+from thunder_like.launch.plan import Buffer
 
 # Every kernel's first integer parameters. `copies` is the shares times the outer points.
 COUNTS = ("rows", "columns", "shares", "copies")

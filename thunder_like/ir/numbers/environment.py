@@ -67,6 +67,10 @@ class Environment:
     def float(self, name: str, hint: Any) -> FloatProxy:
         return FloatProxy(self, Atom(name, hint))
 
+    def assumptions(self) -> list[Any]:
+        """All that is known of the numbers follows from these: variables' bounds, and guards."""
+        return [*((x.text, x.bounds) for x in self.atoms if not x.operation), *self.guards]
+
     def polynomial(self, terms: Polynomial) -> Any:
         if not any(terms):
             return terms.get((), 0)

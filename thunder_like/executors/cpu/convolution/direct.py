@@ -26,9 +26,8 @@ from thunder_like.executors.cpu.convolution.records import (
 from thunder_like.executors.cpu.convolution.steps import Step
 from thunder_like.executors.cpu.convolution.weights import panel_format
 from thunder_like.executors.cpu.convolution.windows import Staging, Windows, window_size
-from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
+from thunder_like.executors.cpu.native import Kernel, Table, Target, Value, compile_kernel
 from thunder_like.executors.cpu.native.emitter import Variable
-from thunder_like.executors.cpu.native.recipes import Table
 from thunder_like.executors.cpu.toolkit.division import Number, balanced, even_part, parts
 from thunder_like.executors.cpu.toolkit.matrices import Matrix
 from thunder_like.executors.cpu.toolkit.tiles import Sums, Tile, choose_tile, multiplies_pairs
@@ -78,7 +77,7 @@ def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
     staged_words = staging.words(lines) if staged else 0
     partial_tiles = parts(lines * width, tile.rows) * block_panels if len(blocks) > 1 else 0
     words = 2 * windows.table_words + staged_words + partial_tiles * tile.rows * tile.columns
-    plan = _Blocks(
+    record = _Blocks(
         panel_table=Table(itertools.chain(*panels)),
         run_table=Table(itertools.chain(*itertools.chain(*blocks))),
         block_table=Table(itertools.chain(*block_rows)),
@@ -92,7 +91,7 @@ def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
         thread_words=words,
     )
     launch = _kernel(tile, source.dtype, sweep.result.dtype, curve)
-    return Step(launch, windows.total * splits, form, words, (*windows, *staging, *plan))
+    return Step(launch, windows.total * splits, form, words, (*windows, *staging, *record))
 
 
 def _can_pair(sweep: Sweep, target: Target) -> bool:
@@ -179,41 +178,41 @@ class _Builder:
         self.packed, scratch = kernel.pointer("float"), kernel.pointer("float")
         self.writer = Writer(kernel, dtype, curve)
         self.windows, self.staging = declare(kernel, Windows), declare(kernel, Staging)
-        self.plan = declare(kernel, _Blocks)
-        scratch += kernel.thread * self.plan.thread_words
+        self.record = declare(kernel, _Blocks)
+        scratch += kernel.thread * self.record.thread_words
         self.sources = scratch.pointing_to("i64")
         self.results = (scratch + self.windows.table_words).pointing_to("i64")
         self.staged = scratch + self.windows.table_words * 2
-        self.partial = self.staged + self.plan.staged_words
+        self.partial = self.staged + self.record.staged_words
         self.finished = kernel.local("float", tile.rows * tile.columns)
 
     def build(self) -> Kernel:
-        kernel, plan = self.kernel, self.plan
+        kernel, record = self.kernel, self.record
         with kernel.loop(kernel.first, kernel.last) as task:
             window = self.windows.at(kernel, task % self.windows.total)
             pixels = self.windows.tabulate(kernel, window, self.sources, self.results)
-            base = kernel.variable(self.source.pointer.pointing_to("float") + plan.source_start)
-            with kernel.when(plan.staged_words > 0):
+            base = kernel.variable(self.source.pointer.pointing_to("float") + record.source_start)
+            with kernel.when(record.staged_words > 0):
                 staged = Matrix(self.staged, torch.float32, 1)
                 base.set(self.staging.copy(kernel, self.source, window, staged))
             split = task // self.windows.total
-            first, last = (plan.panels * n // plan.splits for n in (split, split + 1))
+            first, last = (record.panels * n // record.splits for n in (split, split + 1))
             with (
-                kernel.loop(first, last, plan.block_panels) as start,
-                kernel.loop(0, plan.blocks) as block,
+                kernel.loop(first, last, record.block_panels) as start,
+                kernel.loop(0, record.blocks) as block,
             ):
-                stop = kernel.minimum(start + plan.block_panels, last)
+                stop = kernel.minimum(start + record.block_panels, last)
                 self._multiply_block(base.get(), pixels, start, stop, block)
         return kernel
 
     def _multiply_block(
         self, base: Value, pixels: Value, start: Value, stop: Value, block: Value
     ) -> None:
-        kernel, tile, plan = self.kernel, self.tile, self.plan
+        kernel, tile, record = self.kernel, self.tile, self.record
         partial = kernel.variable(self.partial)
         with kernel.loop(0, pixels, tile.rows) as row, kernel.loop(start, stop) as panel:
-            offset, channel, count = look_up(plan.panel_table, panel, 3)
-            is_last = (block + 1).equals(plan.blocks)
+            offset, channel, count = look_up(record.panel_table, panel, 3)
+            is_last = (block + 1).equals(record.blocks)
             with kernel.when(is_last):
                 self.writer.prefetch(
                     self._offsets(self.results, row + tile.rows), channel, tile.columns
@@ -240,8 +239,8 @@ class _Builder:
         """A narrower tile takes the last panel if that has whole vectors to spare."""
         kernel, tile = self.kernel, self.tile
         sums = [kernel.variable(zero) for zero in itertools.chain(*tile.zeros(kernel))]
-        first, last, depth = look_up(self.plan.block_table, block, 3)
-        weights = kernel.variable(self.packed + (panel * self.plan.depth + depth) * tile.columns)
+        first, last, depth = look_up(self.record.block_table, block, 3)
+        weights = kernel.variable(self.packed + (panel * self.record.depth + depth) * tile.columns)
         needed = parts(count, tile.lanes)
         for vectors in range(tile.vectors, 0, -1):
             narrow = replace(tile, vectors=vectors)
@@ -250,7 +249,7 @@ class _Builder:
                 rows = [base + offset for offset in self._offsets(self.sources, row)]
                 ahead = base + kernel.load(self.sources + row + tile.rows + panel % tile.rows)
                 with kernel.loop(first, last) as run:
-                    offset, words = look_up(self.plan.run_table, run, 2)
+                    offset, words = look_up(self.record.run_table, run, 2)
                     before = [[variable.get() for variable in each] for each in used]
                     left = [pointer + offset for pointer in rows]
                     fetch = functools.partial(_prefetch, ahead + offset)

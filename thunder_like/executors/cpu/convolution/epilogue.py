@@ -13,6 +13,7 @@ from thunder_like.executors.cpu.convolution.records import declare_tensor
 from thunder_like.executors.cpu.native import Kernel, Value
 from thunder_like.executors.cpu.toolkit import mathematics
 from thunder_like.executors.cpu.toolkit.tiles import Sums
+from thunder_like.launch.plan import Buffer, Formula
 
 
 def _hardswish(x: Value) -> Value:
@@ -33,11 +34,11 @@ class Epilogue(NamedTuple):
     A kernel that is built for one of `CURVES` applies that instead of the clamp.
     """
 
-    scale: torch.Tensor | None = None  # float32 and contiguous, by channel
-    shift: torch.Tensor | None = None
-    residual: torch.Tensor | None = None  # laid out like the result
-    low: float = -math.inf
-    high: float = math.inf
+    scale: Buffer | None = None  # float32 and contiguous, by channel
+    shift: Buffer | None = None
+    residual: Buffer | None = None  # laid out like the result
+    low: Formula | float = -math.inf
+    high: Formula | float = math.inf
 
 
 class Writer:

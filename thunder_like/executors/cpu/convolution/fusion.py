@@ -1,6 +1,6 @@
 """Moves the work that follows a convolution into its epilogue, and packs frozen weights once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ _LINEAR = _AFFINE | {"residual"}
 
 def fuse_epilogues(trace: Trace, context: Context) -> Trace:
     """Eager rounds after each operator. An epilogue merges factors, and rounds only at its end."""
+    if not any(line.symbol in WITH_EPILOGUE for line in trace.lines):
+        return trace
     private = {x for x, lines in trace.consumers.items() if len(lines) == 1}
     private.difference_update(tensors_in(trace.output))
 
@@ -113,7 +115,10 @@ _EXTENSIONS: dict[Symbol, Extension] = {
 }
 
 
-def with_frozen_weights(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
+def with_frozen_weights(trace: Trace, context: Context) -> Trace:
+    frozen = context.frozen
+    if not frozen or not any(line.symbol in WITH_EPILOGUE for line in trace.lines):
+        return trace
     weights: dict[TensorProxy, FrozenWeight] = {}
 
     def freeze(line: BoundSymbol, producers: Producers) -> Any:
@@ -125,4 +130,4 @@ def with_frozen_weights(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trac
             return None
         return line.symbol(x, weights.setdefault(weight, FrozenWeight(value)), *rest, **line.kwargs)
 
-    return rewrite(trace, "Weights packed", freeze) if frozen else trace
+    return rewrite(trace, "Weights packed", freeze)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from thunder_like.launch.plan import Buffer
+
 Pair: TypeAlias = tuple[int, int]
 
 
@@ -21,6 +23,9 @@ class Layout(NamedTuple):
     def channels_last(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
         _, channels, height, width = shape
         return Layout(shape, (height * width * channels, 1, width * channels, channels), dtype)
+
+    def buffer(self) -> Buffer:
+        return Buffer(self.shape, self.strides, self.dtype)
 
     @property
     def has_adjacent_channels(self) -> bool:

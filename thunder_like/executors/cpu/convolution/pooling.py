@@ -11,6 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -21,18 +22,17 @@ from thunder_like.executors.cpu.convolution.records import (
     declare_tensor,
     in_vectors,
     look_up,
-    planner,
 )
+from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.native import (
     Kernel,
+    Table,
     Target,
     Value,
     compile_kernel,
-    current_target,
-    empty_strided,
 )
-from thunder_like.executors.cpu.native.recipes import Table
 from thunder_like.executors.cpu.toolkit.division import Number, parts
+from thunder_like.launch.plan import Buffer, Launch, Plan
 
 Windows: TypeAlias = tuple[Pair, Pair, Pair] | None  # size, stride and padding; None if adaptive
 # An average's: a number, or whether to count "padded" windows or just what is "inside" the image.
@@ -42,30 +42,40 @@ _LANES = 32  # several vectors share the cost of the loops over a rectangle
 _TASK_ELEMENTS = 1 << 13
 
 
-def max_pool(
-    x: torch.Tensor, windows: Windows, sizes: Pair, with_positions: bool
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+def plan_max_pool(
+    machine: Machine, x: Buffer, windows: Windows, sizes: Pair, with_positions: bool
+) -> Plan:
     """Positions count pixels, like eager's indices, and are int32."""
-    layout, run = _plan(x.shape, x.dtype, windows, sizes, None, False, current_target())
-    positions = empty_strided(*layout[:2], torch.int32) if with_positions else None
-    return run(x, positions), positions
+    result = _result(x, sizes)
+    positions = replace(result, dtype=torch.int32) if with_positions else None
+    launch = _launch(x, result, positions, windows, None, False, machine.target)
+    return Plan([launch], (result, positions))
 
 
-def max_pool_backward(
-    gradient: torch.Tensor, positions: torch.Tensor, windows: Windows, sizes: Pair
-) -> torch.Tensor:
-    _, run = _plan(gradient.shape, gradient.dtype, windows, sizes, None, True, current_target())
-    return run(gradient, positions)
+def plan_max_pool_backward(
+    machine: Machine, gradient: Buffer, positions: Buffer, windows: Windows, sizes: Pair
+) -> Plan:
+    result = _result(gradient, sizes)
+    return Plan([_launch(gradient, result, positions, windows, None, True, machine.target)], result)
 
 
-def average_pool(
-    x: torch.Tensor, windows: Windows, sizes: Pair, divisor: Divisor, backward: bool = False
-) -> torch.Tensor:
-    _, run = _plan(x.shape, x.dtype, windows, sizes, divisor, backward, current_target())
-    return run(x, None)
+def plan_average_pool(
+    machine: Machine,
+    x: Buffer,
+    windows: Windows,
+    sizes: Pair,
+    divisor: Divisor,
+    backward: bool = False,
+) -> Plan:
+    result = _result(x, sizes)
+    return Plan([_launch(x, result, None, windows, divisor, backward, machine.target)], result)
 
 
-class _Plan(NamedTuple):
+def _result(source: Buffer, sizes: Pair) -> Buffer:
+    return Layout.channels_last((*source.shape[:2], *sizes), source.dtype).buffer()
+
+
+class _Record(NamedTuple):
     channels: Number
     source_height: Number
     source_width: Number
@@ -79,16 +89,16 @@ class _Plan(NamedTuple):
     across_counts: Number
 
 
-@planner
-def _plan(
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
+def _launch(
+    source: Buffer,
+    result: Buffer,
+    positions: Buffer | None,
     windows: Windows,
-    sizes: Pair,
     divisor: Divisor | None,
     backward: bool,
     target: Target,
-) -> tuple[Layout, Callable[..., torch.Tensor]]:
+) -> Launch:
+    shape, sizes = source.shape, result.shape[2:]
     spans, counts = [], []
     for axis, lengths in enumerate(zip(shape[2:], sizes, strict=True)):
         size, count = lengths[::-1] if backward else lengths
@@ -99,17 +109,10 @@ def _plan(
             counts.append(Table([1 if axis else divisor] * count))
         else:
             counts.append(Table(b - a for a, b in (padded if divisor == "padded" else inside)))
-    layout = Layout.channels_last((*shape[:2], *sizes), dtype)
     lines, task_lines = shape[0] * sizes[0], math.ceil(_TASK_ELEMENTS / (shape[1] * sizes[1]))
-    plan = _Plan._make((*shape[1:], *sizes, task_lines, lines, *spans, *counts))
-    launch, tasks = _kernel(dtype, divisor is None, backward, target), math.ceil(lines / task_lines)
-
-    def run(source: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
-        result = empty_strided(*layout)
-        launch(tasks, source, result, positions, *plan)
-        return result
-
-    return layout, run
+    record = _Record._make((*shape[1:], *sizes, task_lines, lines, *spans, *counts))
+    kernel = _kernel(source.dtype, divisor is None, backward, target)
+    return Launch(kernel, (math.ceil(lines / task_lines), source, result, positions, *record))
 
 
 def _padded_spans(size: int, count: int, window: list[int] | None) -> list[Pair]:
@@ -150,30 +153,33 @@ class _Builder:
     def __init__(self, dtype: torch.dtype, target: Target) -> None:
         self.kernel = kernel = Kernel(target)
         self.source, self.result = declare_tensor(kernel, dtype), declare_tensor(kernel, dtype)
-        self.positions, self.plan = kernel.pointer("i32"), declare(kernel, _Plan)
+        self.positions, self.record = kernel.pointer("i32"), declare(kernel, _Record)
 
     def compile(self, combine: Callable[[_Pixel], Value]) -> Callable[..., None]:
-        kernel, plan = self.kernel, self.plan
-        last = kernel.minimum(kernel.last * plan.task_lines, plan.lines)
-        with kernel.loop(kernel.first * plan.task_lines, last) as number:
-            image, line = number // plan.height, number % plan.height
-            with kernel.loop(0, plan.width) as column:
-                offset = (number * plan.width + column) * plan.channels
+        kernel, record = self.kernel, self.record
+        last = kernel.minimum(kernel.last * record.task_lines, record.lines)
+        with kernel.loop(kernel.first * record.task_lines, last) as number:
+            image, line = number // record.height, number % record.height
+            with kernel.loop(0, record.width) as column:
+                offset = (number * record.width + column) * record.channels
 
                 def write(channel: Value, lanes: int) -> None:
                     pixel = _Pixel(image, line, column, offset + channel, channel, lanes)
                     self.result.store(pixel.offset, 0, combine(pixel))
 
-                in_vectors(kernel, plan.channels, write, _LANES)
+                in_vectors(kernel, record.channels, write, _LANES)
         return compile_kernel(kernel)
 
     def _visit(self, pixel: _Pixel, body: Callable[[Value, Value, Value, Value], None]) -> None:
         """Emit `body(values, offset, line, column)` over the pixel's rectangle in the source."""
-        kernel, plan = self.kernel, self.plan
-        lines, columns = look_up(plan.down, pixel.line, 2), look_up(plan.across, pixel.column, 2)
+        kernel, record = self.kernel, self.record
+        lines, columns = (
+            look_up(record.down, pixel.line, 2),
+            look_up(record.across, pixel.column, 2),
+        )
         with kernel.loop(*lines) as line, kernel.loop(*columns) as column:
-            number = (pixel.image * plan.source_height + line) * plan.source_width + column
-            offset = number * plan.channels + pixel.channel
+            number = (pixel.image * record.source_height + line) * record.source_width + column
+            offset = number * record.channels + pixel.channel
             body(self.source.load(offset, 0, pixel.lanes), offset, line, column)
 
     def _position(self, line: Value, column: Value, width: Value) -> Value:
@@ -181,8 +187,8 @@ class _Builder:
 
     def _divisor(self, line: Value, column: Value) -> Value:
         (down,), (across,) = (
-            look_up(self.plan.down_counts, line),
-            look_up(self.plan.across_counts, column),
+            look_up(self.record.down_counts, line),
+            look_up(self.record.across_counts, column),
         )
         return self.kernel.cast("sitofp", down * across, "float")
 
@@ -200,18 +206,18 @@ class _Builder:
 
     def find_maxima(self, pixel: _Pixel) -> Value:
         """As in eager, the first of equal maxima wins, and the last NaN."""
-        kernel, plan = self.kernel, self.plan
-        corner = look_up(plan.down, pixel.line, 2)[0], look_up(plan.across, pixel.column, 2)[0]
+        kernel, record = self.kernel, self.record
+        corner = look_up(record.down, pixel.line, 2)[0], look_up(record.across, pixel.column, 2)[0]
         best = kernel.variable(kernel.constant(-math.inf, "float", pixel.lanes))
         where = kernel.variable(
-            kernel.splat(self._position(*corner, plan.source_width), pixel.lanes)
+            kernel.splat(self._position(*corner, record.source_width), pixel.lanes)
         )
 
         def compare(values: Value, offset: Value, line: Value, column: Value) -> None:
             wins = (values > best.get()) | values.differs(values)
             best.set(kernel.select(wins, values, best.get()))
             where.set(
-                kernel.select(wins, self._position(line, column, plan.source_width), where.get())
+                kernel.select(wins, self._position(line, column, record.source_width), where.get())
             )
 
         self._visit(pixel, compare)
@@ -220,7 +226,7 @@ class _Builder:
         return best.get()
 
     def gather_maxima(self, pixel: _Pixel) -> Value:
-        kernel, own = self.kernel, self._position(pixel.line, pixel.column, self.plan.width)
+        kernel, own = self.kernel, self._position(pixel.line, pixel.column, self.record.width)
 
         def term(values: Value, offset: Value, *place: Value) -> Value:
             return kernel.select(

@@ -7,7 +7,7 @@ import torch
 from thunder_like.executors.cpu.convolution import symbols
 from thunder_like.executors.cpu.convolution.noise import showing_noise
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
-from thunder_like.executors.cpu.native import current_target
+from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace
 from thunder_like.ir.numbers import hint
@@ -51,21 +51,23 @@ def _is_candidate(line: BoundSymbol) -> bool:
     )
 
 
-def _suits_our_kernels(line: BoundSymbol) -> bool:
+def _suits_our_kernels(line: BoundSymbol, target: Target) -> bool:
     """A matrix unit beats any vector code, but does little for narrow groups."""
     x, weight, *_, groups = _operands(line)
     if has_narrow_groups(weight, groups):
         return all(taps <= MOST_TAPS for taps in weight.shape[2:])
-    target = current_target()
     return not (has_matrix_unit(target, x.dtype) or may_narrow(target, x.dtype, "conv"))
 
 
-def prefers_channels_last(line: BoundSymbol) -> bool:
+def prefers_channels_last(target: Target, line: BoundSymbol) -> bool:
     """In one dimension, torch's own kernels make their input contiguous."""
-    return _is_candidate(line) and (line.args[0].ndim == 4 or _suits_our_kernels(line))
+    return _is_candidate(line) and (line.args[0].ndim == 4 or _suits_our_kernels(line, target))
 
 
-def use_our_kernels(trace: Trace, exact: bool) -> Trace:
+def use_our_kernels(trace: Trace, exact: bool, target: Target) -> Trace:
+    """For a trace that is laid out."""
+    if not any(_is_candidate(line) or _is_worth_moving(line, target) for line in trace.lines):
+        return trace
     used = {*trace.consumers, *tensors_in(trace.output)}
     showing = showing_noise(trace)
 
@@ -77,8 +79,8 @@ def use_our_kernels(trace: Trace, exact: bool) -> Trace:
 
     def route(line: BoundSymbol, producers: Producers) -> Any:
         if line.symbol in _POOLINGS:
-            return _pool(line, producers, used)
-        if _is_candidate(line) and _suits_our_kernels(line):
+            return _pool(line, producers, used, target)
+        if _is_candidate(line) and _suits_our_kernels(line, target):
             return (_forward if line.symbol is _FORWARD else _backward)(line, shortcuts(line))
         return None
 
@@ -155,7 +157,7 @@ def _is_image(x: TensorProxy) -> bool:
     return bool(x.numel > 0 and x.shape[2] * x.shape[3] < 2**31)
 
 
-def is_worth_moving(line: BoundSymbol) -> bool:
+def _is_worth_moving(line: BoundSymbol, target: Target) -> bool:
     """Torch averages planes one number at a time, which costs more than two changes of layout."""
     if line.symbol not in (aten.avg_pool2d.default, aten.avg_pool2d_backward.default):
         return False
@@ -163,12 +165,12 @@ def is_worth_moving(line: BoundSymbol) -> bool:
     if x.ndim != 4 or x.device.type != "cpu" or x.dtype not in SUMMED_AS_FLOAT32:
         return False
     has_work = x.numel > 0 and x.shape[2] * x.shape[3] < 2**31
-    return bool(has_work and hint(x.shape[1]) >= current_target().lanes(4))
+    return bool(has_work and hint(x.shape[1]) >= target.lanes(4))
 
 
-def _pool(line: BoundSymbol, producers: Producers, used: set[TensorProxy]) -> Any:
+def _pool(line: BoundSymbol, producers: Producers, used: set[TensorProxy], target: Target) -> Any:
     given, source, result = named_arguments(line), line.args[0], line.outputs[0]
-    if is_worth_moving(line):
+    if _is_worth_moving(line, target):
         source = structure.with_layout(source, channels_last_strides(source.shape))
     elif source.dtype not in SUMMED_AS_FLOAT32 or not all(map(_is_image, (source, *line.outputs))):
         return None

@@ -16,14 +16,14 @@ from thunder_like.executors.cpu.convolution.records import (
     declare_tensor,
     fail_unless_finite,
     look_up,
-    working_memory,
 )
-from thunder_like.executors.cpu.convolution.steps import Step
+from thunder_like.executors.cpu.convolution.steps import Method, Step
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, Pattern, Places, Strips, Walk
 from thunder_like.executors.cpu.convolution.weights import Format
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.toolkit.division import Number, parts
 from thunder_like.executors.cpu.toolkit.matrices import Matrix
+from thunder_like.launch.plan import Buffer, Launch, WorkingBuffer
 
 _AHEAD = 256  # elements past the next strip
 _MOVED_WORDS = 1 << 12  # by one task of the kernels that rearrange weights
@@ -49,18 +49,20 @@ def plan_sliding(strips: Strips, curve: str, target: Target) -> Step:
     return Step(_kernel(pattern, dtype, curve, target), strips.tasks, form, 0, walk)
 
 
-def plan_sliding_gradient(strips: Strips, target: Target) -> Callable[..., None]:
-    """The function raises IndexError if a sum is not finite, which padding may have caused."""
+def plan_sliding_gradient(strips: Strips, target: Target) -> Method:
+    """It declines if a sum is not finite, which padding may have caused."""
     (pattern, walk, places), tasks, dtype = strips, strips.tasks, strips.places.filter.dtype
     launch = _gradient_kernel(pattern, dtype, target)
     moving, add_parts = _moving_plan(places), _moving_kernel(pattern.lanes, dtype, False, target)
 
-    def run(factors: torch.Tensor, source: torch.Tensor, result: torch.Tensor) -> None:
-        sums, _ = working_memory(walk.splits * walk.vectors * walk.vector_words, 0)
-        launch(tasks, source, sums, factors, *walk)
-        add_parts(moving.tasks, result, sums, *moving, walk.splits)
+    def launches(factors: Buffer, source: Buffer, result: Buffer) -> list[Launch]:
+        sums = WorkingBuffer(walk.splits * walk.vectors * walk.vector_words)
+        return [
+            Launch(launch, (tasks, source, sums, factors, *walk)),
+            Launch(add_parts, (moving.tasks, result, sums, *moving, walk.splits)),
+        ]
 
-    return run
+    return launches
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -20,10 +20,9 @@ from thunder_like.executors.cpu.convolution.sparsity import (
     Pixels,
     pixel_at,
 )
-from thunder_like.executors.cpu.convolution.steps import Step
+from thunder_like.executors.cpu.convolution.steps import Method, Step
 from thunder_like.executors.cpu.convolution.weights import panel_format
-from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
-from thunder_like.executors.cpu.native.recipes import Table
+from thunder_like.executors.cpu.native import Kernel, Table, Value, compile_kernel
 from thunder_like.executors.cpu.toolkit.division import Number, balanced, even_part, parts
 from thunder_like.executors.cpu.toolkit.tiles import Tile
 
@@ -33,7 +32,7 @@ _ROWS_AHEAD = 4
 _TASKS_PER_THREAD = 8
 
 
-class _Plan(NamedTuple):
+class _Record(NamedTuple):
     block_table: Number  # see `blocks_of`
     blocks: Number
     depth: Number
@@ -44,7 +43,7 @@ class _Plan(NamedTuple):
     thread_words: Number
 
 
-def plan_sparse(sweep: Sweep, curve: str, tile: Tile, threads: int) -> Callable[..., None]:
+def plan_sparse(sweep: Sweep, curve: str, tile: Tile, threads: int) -> Method:
     pixels, panels = Pixels.of(sweep), sweep.filter.results // tile.columns
     blocks, window = sparsity.blocks_of(sweep, DEPTH), even_part(pixels.total, _WINDOW_PIXELS)
     windows = parts(pixels.total, window)
@@ -52,16 +51,10 @@ def plan_sparse(sweep: Sweep, curve: str, tile: Tile, threads: int) -> Callable[
     tasks = min(windows * splits, threads * _TASKS_PER_THREAD)
     words = window * (DEPTH + parts(panels, splits) * tile.columns)
     table, depth = Table(itertools.chain(*blocks)), len(sweep.taps) * sweep.filter.summed
-    plan = _Plan(table, len(blocks), depth, panels, splits, window, tasks, words)
+    record = _Record(table, len(blocks), depth, panels, splits, window, tasks, words)
     form = panel_format(sweep, tile, must_be_finite=True)
-    step = Step(_kernel(tile, sweep.source.dtype, curve), tasks, form, words, (*pixels, *plan))
-    sample = sparsity.plan_sampling(sweep.source, tile.target)
-
-    def run(source: torch.Tensor, *operands: Any) -> None:
-        sample(source)
-        step(source, *operands)
-
-    return run
+    step = Step(_kernel(tile, sweep.source.dtype, curve), tasks, form, words, (*pixels, *record))
+    return lambda x, *rest: [sparsity.sampling(x, tile.target), *step(x, *rest)]
 
 
 @functools.cache
@@ -75,24 +68,24 @@ class _Builder:
         self.tile, self.source = tile, declare_tensor(kernel, dtype)
         self.packed, scratch = kernel.pointer("float"), kernel.pointer("float")
         self.writer = Writer(kernel, dtype, curve)
-        self.pixels, self.plan = declare(kernel, Pixels), declare(kernel, _Plan)
-        self.factors = scratch + kernel.thread * self.plan.thread_words
-        self.partial = self.factors + self.plan.window * DEPTH
+        self.pixels, self.record = declare(kernel, Pixels), declare(kernel, _Record)
+        self.factors = scratch + kernel.thread * self.record.thread_words
+        self.partial = self.factors + self.record.window * DEPTH
         self.masks = kernel.local("i64", _WINDOW_PIXELS)
         self.table = kernel.local("i64", 2 * _WINDOW_PIXELS * len(Pixel._fields))
 
     def build(self) -> Kernel:
-        kernel, plan, total = self.kernel, self.plan, self.pixels.total
-        pieces = parts(total, plan.window) * plan.splits
+        kernel, record, total = self.kernel, self.record, self.pixels.total
+        pieces = parts(total, record.window) * record.splits
         with kernel.loop(
-            pieces * kernel.first // plan.tasks, pieces * kernel.last // plan.tasks
+            pieces * kernel.first // record.tasks, pieces * kernel.last // record.tasks
         ) as piece:
-            start, split = piece // plan.splits * plan.window, piece % plan.splits
-            count = kernel.minimum(plan.window, total - start)
-            first, last = (plan.panels * n // plan.splits for n in (split, split + 1))
-            ends_window = (split + 1).equals(plan.splits)
-            self.pixels.tabulate(kernel, start, 2 * plan.window, self.table)
-            with kernel.loop(0, plan.blocks) as block:
+            start, split = piece // record.splits * record.window, piece % record.splits
+            count = kernel.minimum(record.window, total - start)
+            first, last = (record.panels * n // record.splits for n in (split, split + 1))
+            ends_window = (split + 1).equals(record.splits)
+            self.pixels.tabulate(kernel, start, 2 * record.window, self.table)
+            with kernel.loop(0, record.blocks) as block:
                 self._gather(block, count)
                 with kernel.loop(first, last) as panel:
                     self._multiply(block, count, (first, panel, last), ends_window)
@@ -101,7 +94,7 @@ class _Builder:
     def _gather(self, block: Value, count: Value) -> None:
         """Copy a block of each pixel's channels, and note which are not zero."""
         kernel, lanes = self.kernel, self.tile.lanes
-        down, across, offset, channels, _ = look_up(self.plan.block_table, block, 5)
+        down, across, offset, channels, _ = look_up(self.record.block_table, block, 5)
         with kernel.loop(0, count) as row:
             pixel, mask = pixel_at(self.table, row), kernel.variable(0)
             stop = kernel.select(self.pixels.is_inside(pixel, down, across), channels, 0)
@@ -119,17 +112,17 @@ class _Builder:
         self, block: Value, count: Value, panels: tuple[Value, ...], ends_window: Value
     ) -> None:
         """Meanwhile the next panel arrives, and after the last one the next block of the source."""
-        kernel, tile, plan, columns = self.kernel, self.tile, self.plan, self.tile.columns
+        kernel, tile, record, columns = self.kernel, self.tile, self.record, self.tile.columns
         first, panel, last = panels
-        is_last, ends_block = (block + 1).equals(plan.blocks), (panel + 1).equals(last)
-        *_, depth = look_up(plan.block_table, block, 5)
+        is_last, ends_block = (block + 1).equals(record.blocks), (panel + 1).equals(last)
+        *_, depth = look_up(record.block_table, block, 5)
         *_, offset, _, next_depth = look_up(
-            plan.block_table, kernel.select(is_last, 0, block + 1), 5
+            record.block_table, kernel.select(is_last, 0, block + 1), 5
         )
-        weights = self.packed + (panel * plan.depth + depth) * columns
-        restart = self.packed + (first * plan.depth + next_depth) * columns
-        next_weights = kernel.select(ends_block, restart, weights + plan.depth * columns)
-        next_rows = kernel.select(is_last & ends_window, plan.window, 0)
+        weights = self.packed + (panel * record.depth + depth) * columns
+        restart = self.packed + (first * record.depth + next_depth) * columns
+        next_weights = kernel.select(ends_block, restart, weights + record.depth * columns)
+        next_rows = kernel.select(is_last & ends_window, record.window, 0)
         with kernel.loop(0, count) as row:
             with kernel.when(row < DEPTH):
                 sparsity.prefetch(next_weights + row * columns, columns)

@@ -21,7 +21,6 @@ from thunder_like.executors.cpu.convolution.records import (
     declare,
     declare_tensor,
     look_up,
-    working_memory,
 )
 from thunder_like.executors.cpu.convolution.sparsity import (
     CHANNEL_UNIT,
@@ -30,17 +29,19 @@ from thunder_like.executors.cpu.convolution.sparsity import (
     Pixels,
     pixel_at,
 )
-from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
-from thunder_like.executors.cpu.native.recipes import Table
+from thunder_like.executors.cpu.convolution.steps import Method
+from thunder_like.executors.cpu.native import Kernel, Table, Value, compile_kernel
 from thunder_like.executors.cpu.toolkit.division import Number, even_part, parts
 from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, Tile
+from thunder_like.launch.plan import Buffer, Launch, WorkingBuffer
+from thunder_like.launch.status import Status
 
 _BLOCK_ROWS, _BLOCK_PANELS = 256, 4
 _TASKS_PER_THREAD = 4
 _SQUARE = 8  # the side of what is transposed at once
 
 
-class _Plan(NamedTuple):
+class _Record(NamedTuple):
     block_table: Number  # see `blocks_of`
     blocks: Number
     rows: Number
@@ -50,7 +51,7 @@ class _Plan(NamedTuple):
     row_table: Number  # the row for each offset in one filter of the weight
 
 
-def plan_sparse_gradient(sweep: Sweep, tile: Tile, threads: int) -> Callable[..., None]:
+def plan_sparse_gradient(sweep: Sweep, tile: Tile, threads: int) -> Method:
     """`sweep` is the forward one, with the two gradients in place of its result and weight."""
     pixels, matrix, dtype = Pixels.of(sweep), sweep.filter, sweep.source.dtype
     blocks = sparsity.blocks_of(sweep, even_part(matrix.summed, _BLOCK_ROWS, CHANNEL_UNIT))
@@ -61,17 +62,18 @@ def plan_sparse_gradient(sweep: Sweep, tile: Tile, threads: int) -> Callable[...
     places = [at + n * matrix.summed_stride for *_, at in sweep.taps for n in range(matrix.summed)]
     rows = Table(sorted(range(len(places)), key=places.__getitem__))
     table = Table(itertools.chain(*blocks))
-    plan = _Plan(table, len(blocks), len(places), panels, panel_splits, pixel_splits, rows)
-    sample = sparsity.plan_sampling(sweep.source, tile.target)
+    record = _Record(table, len(blocks), len(places), panels, panel_splits, pixel_splits, rows)
     multiply, finish = _kernel(tile, dtype), _finishing_kernel(tile, dtype)
 
-    def run(gradient: torch.Tensor, x: torch.Tensor, result: torch.Tensor) -> None:
-        sample(x)
-        sums, _ = working_memory(pixel_splits * plan.rows * matrix.results, 0)
-        multiply(pieces * pixel_splits, gradient, x, sums, *pixels, *plan)
-        finish(panels * plan.rows // CHANNEL_UNIT, sums, result, *plan)
+    def launches(gradient: Buffer, x: Buffer, result: Buffer) -> list[Launch]:
+        sums = WorkingBuffer(pixel_splits * len(places) * matrix.results)
+        return [
+            sparsity.sampling(x, tile.target),
+            Launch(multiply, (pieces * pixel_splits, gradient, x, sums, *pixels, *record)),
+            Launch(finish, (panels * record.rows // CHANNEL_UNIT, sums, result, *record)),
+        ]
 
-    return run
+    return launches
 
 
 @functools.cache
@@ -88,7 +90,7 @@ class _Builder:
             declare_tensor(kernel, dtype),
         )
         self.sums = kernel.pointer("float")
-        self.pixels, self.plan = declare(kernel, Pixels), declare(kernel, _Plan)
+        self.pixels, self.record = declare(kernel, Pixels), declare(kernel, _Record)
         self.table = kernel.local("i64", 2 * DEPTH * len(Pixel._fields))
         self.factors = kernel.local(
             "float", _BLOCK_ROWS * DEPTH
@@ -98,12 +100,15 @@ class _Builder:
         self.probe = kernel.variable(kernel.constant(0, "i32", tile.lanes))
 
     def build(self) -> Kernel:
-        kernel, plan, total = self.kernel, self.plan, self.pixels.total
+        kernel, record, total = self.kernel, self.record, self.pixels.total
         with kernel.loop(kernel.first, kernel.last) as task:
-            block, rest = look_up(plan.block_table, task % plan.blocks, 5), task // plan.blocks
-            part, split = rest % plan.panel_splits, rest // plan.panel_splits
-            first, last = (plan.panels * n // plan.panel_splits for n in (part, part + 1))
-            begin, end = (total * n // plan.pixel_splits for n in (split, split + 1))
+            block, rest = (
+                look_up(record.block_table, task % record.blocks, 5),
+                task // record.blocks,
+            )
+            part, split = rest % record.panel_splits, rest // record.panel_splits
+            first, last = (record.panels * n // record.panel_splits for n in (part, part + 1))
+            begin, end = (total * n // record.pixel_splits for n in (split, split + 1))
             step = parts(end - begin, parts(end - begin, DEPTH))
             with kernel.loop(begin, end, step) as start:
                 count = kernel.minimum(end - start, step)
@@ -111,9 +116,9 @@ class _Builder:
                 self._gather(block, count)
                 with kernel.loop(first, last) as panel:
                     self._pack(panel, count)
-                    row = (split * plan.panels + panel) * plan.rows + block[-1]
+                    row = (split * record.panels + panel) * record.rows + block[-1]
                     self._multiply(block, count, (first, panel, last), row, start > begin)
-        kernel.fail_if(kernel.any(self.probe.get().differs(0)))
+        kernel.fail_if(kernel.any(self.probe.get().differs(0)), Status.NOT_FINITE)
         return kernel
 
     def _gather(self, block: list[Value], count: Value) -> None:
@@ -174,24 +179,24 @@ class _Builder:
 @functools.cache
 def _finishing_kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
     kernel = Kernel(tile.target)
-    sums, result, plan = (
+    sums, result, record = (
         kernel.pointer("float"),
         declare_tensor(kernel, dtype),
-        declare(kernel, _Plan),
+        declare(kernel, _Record),
     )
-    units, split_words = plan.rows // CHANNEL_UNIT, plan.panels * plan.rows * tile.columns
+    units, split_words = record.rows // CHANNEL_UNIT, record.panels * record.rows * tile.columns
     with (
         kernel.loop(kernel.first, kernel.last) as task,
         kernel.loop(0, tile.columns, _SQUARE) as column,
     ):
         panel, first = task // units, task % units * CHANNEL_UNIT
         with kernel.loop(first, first + CHANNEL_UNIT, _SQUARE) as offset:
-            rows = look_up(plan.row_table, offset // _SQUARE, _SQUARE)
-            places = [sums + (panel * plan.rows + row) * tile.columns + column for row in rows]
+            rows = look_up(record.row_table, offset // _SQUARE, _SQUARE)
+            places = [sums + (panel * record.rows + row) * tile.columns + column for row in rows]
             totals = [kernel.variable(kernel.load(place, _SQUARE)) for place in places]
-            with kernel.loop(split_words, plan.pixel_splits * split_words, split_words) as split:
+            with kernel.loop(split_words, record.pixel_splits * split_words, split_words) as split:
                 for total, place in zip(totals, places, strict=True):
                     total.set(total.get() + kernel.load(place + split, _SQUARE))
             for n, values in enumerate(kernel.transpose([total.get() for total in totals])):
-                result.store((panel * tile.columns + column + n) * plan.rows, offset, values)
+                result.store((panel * tile.columns + column + n) * record.rows, offset, values)
     return compile_kernel(kernel, grain=4)

@@ -4,8 +4,8 @@ Note [Skipping zeros]
 About half of what a ReLU gives is zero. These kernels keep one row of sums in registers, and add
 only those rows of a panel whose factor is not zero. That takes a load for every multiplication, so
 the panel must stay in the first-level cache. A sample of the input decides on every call whether
-it pays. Zero times infinity is not zero, so the panels' values are checked too. Either test raises
-IndexError, and the ordinary kernel then runs.
+it pays. Zero times infinity is not zero, so the panels' values are checked too. If either test
+fails, the launch declines and the ordinary kernel runs.
 """
 
 from __future__ import annotations
@@ -17,13 +17,14 @@ from typing import NamedTuple
 
 import torch
 
-from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep
+from thunder_like.executors.cpu.convolution.geometry import Sweep
 from thunder_like.executors.cpu.convolution.records import declare_tensor, look_up
-from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
-from thunder_like.executors.cpu.native.recipes import Table
+from thunder_like.executors.cpu.machine import Machine
+from thunder_like.executors.cpu.native import Kernel, Table, Target, Value, compile_kernel
 from thunder_like.executors.cpu.toolkit.division import Number
-from thunder_like.executors.cpu.toolkit.resources import first_cache_bytes
 from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, Tile, multiplies_pairs
+from thunder_like.launch.plan import Buffer, Launch
+from thunder_like.launch.status import Status
 
 DEPTH = 64  # of a panel: one bit of a mask for each row
 CHANNEL_UNIT = 32
@@ -33,14 +34,14 @@ _FEWEST_PIXELS = 48
 _LEAST_WORK = 1 << 24  # in multiplications
 
 
-def sparse_tile(sweep: Sweep, target: Target) -> Tile | None:
+def sparse_tile(sweep: Sweep, machine: Machine) -> Tile | None:
     """The tile for a sweep that may gain from skipping zeros."""
-    # Eight vectors keep two multipliers busy. Zen 4 has only one for its widest vectors.
-    tile = Tile(target, 1, 4 if target.cpu == "znver4" and target.vector_bytes == 64 else 8)
+    target = machine.target
+    tile = Tile(target, 1, 4 * machine.multipliers)  # four vectors keep a multiplier busy
     matrix, source = sweep.filter, sweep.source
     pixels = source.shape[0] * sweep.down.length * sweep.across.length
     suits = (
-        _has_quick_loads(tile)
+        _has_quick_loads(tile, machine)
         and not (source.dtype == torch.bfloat16 and multiplies_pairs(target))
         and source.has_adjacent_channels
         and matrix.groups == 1
@@ -52,9 +53,9 @@ def sparse_tile(sweep: Sweep, target: Target) -> Tile | None:
     return tile if suits else None
 
 
-def _has_quick_loads(tile: Tile) -> bool:
+def _has_quick_loads(tile: Tile, machine: Machine) -> bool:
     """Whether there is a load for each multiplication, and a panel fits in the first cache."""
-    fits = 4 * DEPTH * tile.columns <= first_cache_bytes() * 2 // 3
+    fits = 4 * DEPTH * tile.columns <= machine.first_cache_bytes * 2 // 3
     return tile.target.is_x86 and tile.target.has_fma and fits
 
 
@@ -68,15 +69,15 @@ def blocks_of(sweep: Sweep, most: int) -> list[tuple[int, ...]]:
     ]
 
 
-def plan_sampling(layout: Layout, target: Target) -> Callable[[torch.Tensor], None]:
-    """The function raises IndexError unless enough of a tensor seems to be zero."""
-    images, channels, *sizes = layout.shape
+def sampling(x: Buffer, target: Target) -> Launch:
+    """It declines unless enough of the tensor seems to be zero."""
+    images, channels, *sizes = x.shape
     draw, bounds = random.Random(0).randrange, (images, channels - _SAMPLE_LANES + 1, *sizes)
     offsets = Table(
-        sum(draw(size) * stride for size, stride in zip(bounds, layout.strides, strict=True))
+        sum(draw(size) * stride for size, stride in zip(bounds, x.strides, strict=True))
         for _ in range(_SAMPLES)
     )
-    return functools.partial(_sampling_kernel(layout.dtype, target), 1, offsets)
+    return Launch(_sampling_kernel(x.dtype, target), (1, offsets, x))
 
 
 @functools.cache
@@ -87,9 +88,8 @@ def _sampling_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
     with kernel.loop(0, _SAMPLES) as sample:
         values = source.load(look_up(offsets, sample)[0], 0, _SAMPLE_LANES)
         counts.set(counts.get() + kernel.cast("zext", values.differs(0.0), "i32"))
-    kernel.fail_if(
-        kernel.reduce(counts.get(), Value.__add__) > int(_DENSEST * _SAMPLES * _SAMPLE_LANES)
-    )
+    nonzero = kernel.reduce(counts.get(), Value.__add__)
+    kernel.fail_if(nonzero > int(_DENSEST * _SAMPLES * _SAMPLE_LANES), Status.TOO_DENSE)
     return compile_kernel(kernel)
 
 

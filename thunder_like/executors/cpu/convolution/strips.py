@@ -16,8 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from thunder_like.executors.cpu.convolution.geometry import Filter, Layout, Settings, filter_of
-from thunder_like.executors.cpu.native import Target
-from thunder_like.executors.cpu.native.recipes import Table
+from thunder_like.executors.cpu.native import Table, Target
 from thunder_like.executors.cpu.toolkit.division import Number, even_part, parts
 
 MOST_TAPS = 32  # along one axis

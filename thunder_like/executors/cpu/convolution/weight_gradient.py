@@ -20,21 +20,19 @@ from thunder_like.executors.cpu.convolution.records import (
     declare_tensor,
     in_vectors,
     look_up,
-    working_memory,
 )
 from thunder_like.executors.cpu.convolution.windows import Staging, Window, Windows, window_size
 from thunder_like.executors.cpu.native import (
     Kernel,
+    Table,
     Target,
     Value,
     compile_kernel,
-    current_target,
-    empty,
 )
-from thunder_like.executors.cpu.native.recipes import Table
 from thunder_like.executors.cpu.toolkit.division import Number, even_part, parts, round_up
 from thunder_like.executors.cpu.toolkit.matrices import Matrix
 from thunder_like.executors.cpu.toolkit.tiles import Tile, choose_tile, multiplies_pairs, paired
+from thunder_like.launch.plan import Buffer, Launch, Scratch, WorkingBuffer
 
 _ROW_PANEL = 48  # a multiple of every tile's rows and every vector's lanes
 _BLOCK_ROWS, _BLOCK_COLUMNS, _WINDOW_PIXELS = 192, 192, 128
@@ -69,6 +67,7 @@ class WeightGradient:
     """Takes a gradient and an input with adjacent channels, and fills in a weight's gradient."""
 
     padding: tuple[Layout, int, Staging] | None  # a padded copy of the input is made first
+    target: Target
     launch: Callable[..., None]
     tasks: int
     thread_words: int
@@ -76,17 +75,20 @@ class WeightGradient:
     numbers: tuple[int, ...]
     add_parts: Callable[..., None] | None
 
-    def __call__(self, gradient: torch.Tensor, x: torch.Tensor, result: torch.Tensor) -> None:
+    def __call__(self, gradient: Buffer, x: Buffer, result: Buffer) -> list[Launch]:
+        places, launches = self.places, []
         if self.padding:
             layout, lines, staging = self.padding
-            x, original = empty((lines, staging.staged_line), layout.dtype), x
-            _padding_kernel(layout.dtype, current_target())(lines, original, x, *staging)
-        places = self.places
-        words = places.splits * places.rows * places.columns if self.add_parts else 0
-        sums, scratch = working_memory(words, self.thread_words)
-        self.launch(self.tasks, gradient, x, result, sums, scratch, *places, *self.numbers)
+            x, original = Buffer.contiguous((lines, staging.staged_line), layout.dtype), x
+            pad = _padding_kernel(layout.dtype, self.target)
+            launches.append(Launch(pad, (lines, original, x, *staging)))
+        words = places.splits * places.rows * places.columns
+        sums = WorkingBuffer(words) if self.add_parts else None
+        operands = gradient, x, result, sums, Scratch(self.thread_words, is_per_thread=True)
+        launches.append(Launch(self.launch, (self.tasks, *operands, *places, *self.numbers)))
         if self.add_parts:
-            self.add_parts(places.rows, sums, result, *places)
+            launches.append(Launch(self.add_parts, (places.rows, sums, result, *places)))
+        return launches
 
 
 def plan_weight_gradient(
@@ -116,11 +118,13 @@ def plan_weight_gradient(
     words = 2 * windows.table_words + depth * (block_rows + block_columns)
     words += block_rows * (block_columns + 16)
     sizes = len(group_rows), matrix.summed, block_rows, block_columns, words
-    plan = _Blocks(Table(row_pieces), Table(column_pieces), *sizes)
+    record = _Blocks(Table(row_pieces), Table(column_pieces), *sizes)
     launch = _kernel(tile, piece, dtype, matrix.dtype)
     add_parts = _adding_kernel(matrix.dtype, target) if splits > 1 else None
-    places, numbers = _places(rows, columns, splits), (*windows, *plan, matrix.results)
-    return WeightGradient(padding, launch, blocks * splits, words, places, numbers, add_parts)
+    places, numbers = _places(rows, columns, splits), (*windows, *record, matrix.results)
+    return WeightGradient(
+        padding, target, launch, blocks * splits, words, places, numbers, add_parts
+    )
 
 
 def _places(rows: list[int], columns: list[int], splits: int) -> _Places:
@@ -253,44 +257,44 @@ class _Builder:
         self.gradient, self.x = declare_tensor(kernel, dtype), declare_tensor(kernel, dtype)
         self.result, self.parts = declare_tensor(kernel, result), kernel.pointer("float")
         scratch, self.places = kernel.pointer("float"), declare(kernel, _Places)
-        self.windows, self.plan = declare(kernel, Windows), declare(kernel, _Blocks)
+        self.windows, self.record = declare(kernel, Windows), declare(kernel, _Blocks)
         self.group_channels = kernel.integer()
-        scratch += kernel.thread * self.plan.thread_words
+        scratch += kernel.thread * self.record.thread_words
         self.sources = scratch.pointing_to("i64")
         self.results = (scratch + self.windows.table_words).pointing_to("i64")
         self.most_steps = _most_steps(self.windows, tile.pairs)
         self.row_panels = scratch + self.windows.table_words * 2
-        self.column_panels = self.row_panels + self.most_steps * self.plan.block_rows
-        self.sums = self.column_panels + self.most_steps * self.plan.block_columns
-        self.sums_stride = self.plan.block_columns + 16
+        self.column_panels = self.row_panels + self.most_steps * self.record.block_rows
+        self.sums = self.column_panels + self.most_steps * self.record.block_columns
+        self.sums_stride = self.record.block_columns + 16
 
     def build(self) -> Kernel:
-        kernel, plan, places, total = self.kernel, self.plan, self.places, self.windows.total
+        kernel, record, places, total = self.kernel, self.record, self.places, self.windows.total
         down, across = (
-            parts(plan.group_rows, plan.block_rows),
-            parts(places.columns, plan.block_columns),
+            parts(record.group_rows, record.block_rows),
+            parts(places.columns, record.block_columns),
         )
-        blocks = places.rows // plan.group_rows * down * across
+        blocks = places.rows // record.group_rows * down * across
         with kernel.loop(kernel.first, kernel.last) as task:
             split, block = task // blocks, task % blocks
             group = block // (down * across)
             row, column = (
-                block // across % down * plan.block_rows,
-                block % across * plan.block_columns,
+                block // across % down * record.block_rows,
+                block % across * record.block_columns,
             )
             rows = _Operand(
                 self.gradient.starting_at(0, group * self.group_channels),
-                *(self.results, plan.row_pieces, row),
+                *(self.results, record.row_pieces, row),
                 *(
-                    kernel.minimum(plan.block_rows, plan.group_rows - row),
+                    kernel.minimum(record.block_rows, record.group_rows - row),
                     self.row_panels,
                     _ROW_PANEL,
                 ),
             )
             columns = _Operand(
-                self.x.starting_at(0, group * plan.group_stride),
-                *(self.sources, plan.column_pieces, column),
-                kernel.minimum(plan.block_columns, places.columns - column),
+                self.x.starting_at(0, group * record.group_stride),
+                *(self.sources, record.column_pieces, column),
+                kernel.minimum(record.block_columns, places.columns - column),
                 *(self.column_panels, self.tile.columns),
             )
             first, last = (total * n // places.splits for n in (split, split + 1))
@@ -300,7 +304,7 @@ class _Builder:
                 self._pack(columns, pixels)
                 following = self._tabulate(kernel.minimum(number + 1, last - 1))
                 self._multiply(rows, columns, pixels, following, number > first)
-            self._write(split, group * plan.group_rows + row, rows.length, column, columns.length)
+            self._write(split, group * record.group_rows + row, rows.length, column, columns.length)
         return kernel
 
     def _tabulate(self, number: Value) -> Value:

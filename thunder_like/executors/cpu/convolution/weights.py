@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -14,14 +14,15 @@ from thunder_like.executors.cpu.convolution.records import (
     declare,
     declare_tensor,
     look_up,
-    working_memory,
 )
-from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel, empty
-from thunder_like.executors.cpu.native.recipes import Table
+from thunder_like.executors.cpu.native import Kernel, Table, Value, compile_kernel, pool
+from thunder_like.executors.cpu.planning import Held
 from thunder_like.executors.cpu.toolkit.division import Number, parts
 from thunder_like.executors.cpu.toolkit.elements import widen
 from thunder_like.executors.cpu.toolkit.matrices import Matrix
 from thunder_like.executors.cpu.toolkit.tiles import Tile, paired
+from thunder_like.launch.plan import Buffer, Deferred, Launch, WorkingBuffer
+from thunder_like.launch.status import Status
 
 _STREAMS = 8  # more rows than this, a power of two apart, would evict one another
 _TASK_WORDS = 1 << 13
@@ -38,7 +39,7 @@ class Format:
     numbers: tuple[int, ...] = field(compare=False)
 
 
-class FrozenWeight:
+class FrozenWeight(Held):
     """A weight that never changes, and so is packed once for each format."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -47,33 +48,31 @@ class FrozenWeight:
 
     def packed(self, form: Format) -> torch.Tensor:
         if (copy := self._copies.get(form)) is None:
-            copy = empty((form.words,), torch.float32)
+            copy = pool.empty((form.words,), torch.float32)
             form.launch(form.tasks, self.tensor, copy, *form.numbers)
             self._copies[form] = copy
         return copy
 
 
-Weight: TypeAlias = torch.Tensor | FrozenWeight
+Weight: TypeAlias = Buffer | FrozenWeight
 
 
-def as_tensor(weight: Weight) -> torch.Tensor:
-    return weight.tensor if isinstance(weight, FrozenWeight) else weight
+def unpacked(weight: Weight) -> Buffer | Deferred:
+    return Deferred(lambda: weight.tensor) if isinstance(weight, FrozenWeight) else weight
 
 
-def packed(weight: Weight, form: Format, thread_words: int) -> tuple[torch.Tensor, int, Any]:
-    """The weight in a format, the address of the threads' scratch, and the owner of that.
+def packed(weight: Weight, form: Format) -> tuple[Buffer | Deferred, list[Launch]]:
+    """The weight in a format, and the launches that put it there.
 
     A plain tensor is packed on every call: a write through `.data` would go unnoticed.
     """
     if isinstance(weight, FrozenWeight):
-        memory, scratch = working_memory(0, thread_words)
-        return weight.packed(form), scratch, memory
-    memory, scratch = working_memory(form.words, thread_words)
-    form.launch(form.tasks, weight, memory, *form.numbers)
-    return memory, scratch, memory
+        return Deferred(functools.partial(weight.packed, form)), []
+    panels = WorkingBuffer(form.words)
+    return panels, [Launch(form.launch, (form.tasks, weight, panels, *form.numbers))]
 
 
-class _Plan(NamedTuple):
+class _Record(NamedTuple):
     tap_table: Number
     taps: Number
     summed: Number  # in words
@@ -87,7 +86,7 @@ class _Plan(NamedTuple):
 
 
 def panel_format(sweep: Sweep, tile: Tile, must_be_finite: bool = False) -> Format:
-    """The layout [group][panel][tap][summed word][column]. Packing raises IndexError if it must."""
+    """The layout [group][panel][tap][summed word][column]. Packing can decline infinities."""
     matrix, offsets = sweep.filter, tuple(offset for *_, offset in sweep.taps)
     summed = matrix.summed // (1 + tile.pairs)
     columns = parts(matrix.results, tile.columns) * tile.columns
@@ -98,11 +97,11 @@ def panel_format(sweep: Sweep, tile: Tile, must_be_finite: bool = False) -> Form
         panels = max(_TASK_WORDS // (max(summed * len(offsets), 1) * tile.columns), 1)
         task = summed, min(panels * tile.columns, columns)
     sizes = summed, matrix.summed_stride, matrix.results, matrix.result_stride
-    plan = _Plan(Table(offsets), len(offsets), *sizes, matrix.group_stride, columns, *task)
+    record = _Record(Table(offsets), len(offsets), *sizes, matrix.group_stride, columns, *task)
     tasks = matrix.groups * parts(summed, task[0]) * parts(columns, task[1])
     words = matrix.groups * columns * len(offsets) * summed
     launch = _kernel(tile, matrix.dtype, must_be_finite)
-    return Format((matrix, offsets, tile), words, launch, tasks, plan)
+    return Format((matrix, offsets, tile), words, launch, tasks, record)
 
 
 def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:
@@ -117,34 +116,37 @@ def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:
 @functools.cache
 def _kernel(tile: Tile, dtype: torch.dtype, must_be_finite: bool) -> Callable[..., None]:
     kernel = Kernel(tile.target)
-    weight, panels, plan = (
+    weight, panels, record = (
         declare_tensor(kernel, dtype),
         kernel.pointer("float"),
-        declare(kernel, _Plan),
+        declare(kernel, _Record),
     )
     lanes = min(tile.lanes, _STREAMS)
-    depth, probe = plan.taps * plan.summed, kernel.variable(kernel.constant(0, "i32", lanes))
-    down, across = parts(plan.summed, plan.task_steps), parts(plan.group_columns, plan.task_columns)
+    depth, probe = record.taps * record.summed, kernel.variable(kernel.constant(0, "i32", lanes))
+    down, across = (
+        parts(record.summed, record.task_steps),
+        parts(record.group_columns, record.task_columns),
+    )
     with kernel.loop(kernel.first, kernel.last) as task:
-        group, first = task // (down * across), task // across % down * plan.task_steps
-        last = kernel.minimum(first + plan.task_steps, plan.summed)
-        start = task % across * plan.task_columns
+        group, first = task // (down * across), task // across % down * record.task_steps
+        last = kernel.minimum(first + record.task_steps, record.summed)
+        start = task % across * record.task_columns
         stop = kernel.minimum(
-            start + plan.task_columns, parts(plan.results, tile.lanes) * tile.lanes
+            start + record.task_columns, parts(record.results, tile.lanes) * tile.lanes
         )
-        source = weight.starting_at(group * plan.group_stride, 0)
+        source = weight.starting_at(group * record.group_stride, 0)
         with kernel.loop(start, stop, lanes) as column:
             inside = column % tile.columns
-            panel = panels + (group * plan.group_columns + column - inside) * depth + inside
+            panel = panels + (group * record.group_columns + column - inside) * depth + inside
 
             def copy(read: Callable[[Value], Value]) -> None:
-                with kernel.loop(0, plan.taps) as tap:
-                    (origin,) = look_up(plan.tap_table, tap)
-                    target = panel + tap * plan.summed * tile.columns
+                with kernel.loop(0, record.taps) as tap:
+                    (origin,) = look_up(record.tap_table, tap)
+                    target = panel + tap * record.summed * tile.columns
                     with kernel.loop(first, last) as step:
-                        at = origin + step * (1 + tile.pairs) * plan.summed_stride
+                        at = origin + step * (1 + tile.pairs) * record.summed_stride
                         if tile.pairs:
-                            words = paired(read(at), read(at + plan.summed_stride))
+                            words = paired(read(at), read(at + record.summed_stride))
                         else:
                             words = widen(read(at), dtype)
                         kernel.store(target + step * tile.columns, words)
@@ -152,12 +154,14 @@ def _kernel(tile: Tile, dtype: torch.dtype, must_be_finite: bool) -> Callable[..
                             probe.set(probe.get() | kernel.bitcast(words - words, "i32"))
 
             with kernel.when(
-                plan.result_stride.equals(1) & (column + lanes <= plan.results)
+                record.result_stride.equals(1) & (column + lanes <= record.results)
             ) as other:
                 copy(lambda offset: kernel.load(source.at(offset, column), lanes))
                 other()
-                picked = [kernel.minimum(column + lane, plan.results - 1) for lane in range(lanes)]
-                columns = [each * plan.result_stride for each in picked]
+                picked = [
+                    kernel.minimum(column + lane, record.results - 1) for lane in range(lanes)
+                ]
+                columns = [each * record.result_stride for each in picked]
                 copy(lambda offset: gather(source, offset, columns))
-    kernel.fail_if(kernel.any(probe.get().differs(0)))
+    kernel.fail_if(kernel.any(probe.get().differs(0)), Status.NOT_FINITE)
     return compile_kernel(kernel)

@@ -19,9 +19,8 @@ from thunder_like.executors.cpu.convolution.records import (
     declare,
     declare_tensor,
     fail_unless_finite,
-    working_memory,
 )
-from thunder_like.executors.cpu.convolution.weights import Format, Weight, as_tensor, gather, packed
+from thunder_like.executors.cpu.convolution.weights import Format, Weight, gather, packed, unpacked
 from thunder_like.executors.cpu.convolution.winograd_transforms import (
     PATCH,
     PLANES,
@@ -43,6 +42,7 @@ from thunder_like.executors.cpu.toolkit.tiles import (
     choose_tile,
     multiplies_pairs,
 )
+from thunder_like.launch.plan import Buffer, Launch, Scratch, WorkingBuffer
 
 _FEWEST_CHANNELS = 32
 # Rounding errors grow with the length of a sum, and the transform to results magnifies them.
@@ -146,7 +146,7 @@ class Taps(NamedTuple):
                 on_both_axes(kernel, from_taps, 3, read, write)
 
 
-class _Plan(NamedTuple):
+class _Record(NamedTuple):
     height: Number
     width: Number
     image_stride: Number
@@ -159,7 +159,7 @@ class _Plan(NamedTuple):
 
 @dataclass(frozen=True)
 class Winograd:
-    """Raises IndexError if a result is not finite, and a direct sweep must then redo them all."""
+    """Declines if a result is not finite, and a direct sweep must then redo them all."""
 
     launch: Callable[..., None]
     form: Format | None  # of the shared weight
@@ -167,22 +167,23 @@ class Winograd:
     patches: Patches
     planes: Planes
     taps: Taps
-    plan: _Plan
+    record: _Record
 
     def __call__(
-        self, source: torch.Tensor, weight: Weight, result: torch.Tensor, epilogue: Epilogue
-    ) -> None:
-        patches, planes, plan = self.patches, self.planes, self.plan
+        self, source: Buffer, weight: Weight, result: Buffer, epilogue: Epilogue
+    ) -> list[Launch]:
+        patches, planes, record = self.patches, self.planes, self.record
         blocks = parts(patches.total, planes.block_patches)
         if self.share_inputs:
-            inputs, scratch = working_memory(blocks * planes.block_words, plan.thread_words)
-            self.share_inputs(blocks * planes.block_patches, source, inputs, 0, *patches, *planes)
-            taps = as_tensor(weight)
+            inputs: Buffer = WorkingBuffer(blocks * planes.block_words)
+            sharing = blocks * planes.block_patches, source, inputs, 0, *patches, *planes
+            taps, ahead = unpacked(weight), [Launch(self.share_inputs, sharing)]
         else:
             assert self.form
-            inputs, (taps, scratch, _memory) = source, packed(weight, self.form, plan.thread_words)
-        numbers = *patches, *planes, *self.taps
-        self.launch(blocks * plan.splits, inputs, taps, scratch, result, *epilogue, *numbers, *plan)
+            inputs, (taps, ahead) = source, packed(weight, self.form)
+        operands = inputs, taps, Scratch(record.thread_words, is_per_thread=True), result, *epilogue
+        numbers = *patches, *planes, *self.taps, *record
+        return [*ahead, Launch(self.launch, (blocks * record.splits, *operands, *numbers))]
 
 
 def plan_winograd(sweep: Sweep, curve: str, target: Target, threads: int) -> Winograd:
@@ -198,14 +199,14 @@ def plan_winograd(sweep: Sweep, curve: str, target: Target, threads: int) -> Win
     private = taps.chunk_words if shares_inputs else planes.block_words
     (height, width), (image, _, line, pixel) = sweep.result.shape[2:], sweep.result.strides
     words = private + PLANES * (block * tile.columns + 16)
-    plan = _Plan(height, width, image, line, pixel, splits, private, words)
+    record = _Record(height, width, image, line, pixel, splits, private, words)
     launch = _kernel(tile, matrix.dtype, shares_inputs, curve)
     if shares_inputs:
         share = planes_kernel(matrix.dtype, 6, target)
-        return Winograd(launch, None, share, patches, planes, taps, plan)
+        return Winograd(launch, None, share, patches, planes, taps, record)
     count, transform = taps.panels * taps.chunks, _taps_kernel(matrix.dtype, target)
     form = Format(taps, count * taps.chunk_words, transform, count, taps)
-    return Winograd(launch, form, None, patches, planes, taps, plan)
+    return Winograd(launch, form, None, patches, planes, taps, record)
 
 
 @functools.cache
@@ -237,21 +238,21 @@ class _Builder:
             declare(kernel, Patches),
             declare(kernel, Planes)._replace(chunk=_CHUNK),
         )
-        self.taps, self.plan = declare(kernel, Taps), declare(kernel, _Plan)
-        self.private = scratch + kernel.thread * self.plan.thread_words
-        self.sums = self.private + self.plan.private_words
+        self.taps, self.record = declare(kernel, Taps), declare(kernel, _Record)
+        self.private = scratch + kernel.thread * self.record.thread_words
+        self.sums = self.private + self.record.private_words
         self.sums_plane = self.planes.block_patches * tile.columns + 16
 
     def build(self) -> Kernel:
-        kernel, plan, planes, taps, total = (
+        kernel, record, planes, taps, total = (
             self.kernel,
-            self.plan,
+            self.record,
             self.planes,
             self.taps,
             self.patches.total,
         )
         with kernel.loop(kernel.first, kernel.last) as task:
-            block, split = task // plan.splits, task % plan.splits
+            block, split = task // record.splits, task % record.splits
             first = block * planes.block_patches
             count = kernel.minimum(planes.block_patches, total - first)
             if self.shares_inputs:
@@ -262,7 +263,7 @@ class _Builder:
                     corner = self.patches.corner(first + row)
                     planes.fill(kernel, self.source, corner, inputs + row * _CHUNK)
             with kernel.loop(
-                *(taps.panels * n // plan.splits for n in (split, split + 1))
+                *(taps.panels * n // record.splits for n in (split, split + 1))
             ) as panel:
                 with kernel.loop(0, taps.chunks) as chunk:
                     self._multiply(inputs + chunk * planes.chunk_words, first, count, panel, chunk)
@@ -317,20 +318,20 @@ class _Builder:
 
     def _prefetch_patch(self, patch: Value, panel: Value) -> None:
         """The results' places arrive while tiles multiply."""
-        kernel, plan = self.kernel, self.plan
+        kernel, record = self.kernel, self.record
         image, top, left = self.patches.corner(patch)
-        corner = image * plan.image_stride + left * plan.pixel_stride
-        with kernel.loop(top, kernel.minimum(top + PATCH, plan.height)) as line:
-            start = corner + line * plan.line_stride
-            pixels = [start + plan.pixel_stride * n for n in range(PATCH)]
+        corner = image * record.image_stride + left * record.pixel_stride
+        with kernel.loop(top, kernel.minimum(top + PATCH, record.height)) as line:
+            start = corner + line * record.line_stride
+            pixels = [start + record.pixel_stride * n for n in range(PATCH)]
             self.writer.prefetch(pixels, panel * self.tile.columns, self.tile.columns)
 
     def _write_patch(self, patch: Value, sums: Value, panel: Value) -> None:
         """Results past an edge go to the last place inside it, where the right ones follow."""
-        kernel, plan, taps, lanes = self.kernel, self.plan, self.taps, self.tile.lanes
+        kernel, record, taps, lanes = self.kernel, self.record, self.taps, self.tile.lanes
         image, top, left = self.patches.corner(patch)
         columns = [
-            kernel.minimum(left + n, plan.width - 1) * plan.pixel_stride for n in range(PATCH)
+            kernel.minimum(left + n, record.width - 1) * record.pixel_stride for n in range(PATCH)
         ]
         probe = kernel.variable(kernel.constant(0, "float", lanes))
         with kernel.loop(
@@ -342,8 +343,8 @@ class _Builder:
                 return kernel.load(sums + at + (column + row * 6) * self.sums_plane, lanes)
 
             def write(row: Value, values: list[Value]) -> None:
-                down = kernel.minimum(top + row, plan.height - 1)
-                line = image * plan.image_stride + down * plan.line_stride
+                down = kernel.minimum(top + row, record.height - 1)
+                line = image * record.image_stride + down * record.line_stride
                 total = (values[0] + values[1]) + (values[2] + values[3])
                 probe.set(kernel.fma(total, 0.0, probe.get()))
                 pixels = [line + column for column in reversed(columns)]

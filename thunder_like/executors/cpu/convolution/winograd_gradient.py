@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -17,7 +17,6 @@ from thunder_like.executors.cpu.convolution.geometry import Sweep
 from thunder_like.executors.cpu.convolution.records import (
     declare,
     fail_unless_finite,
-    working_memory,
 )
 from thunder_like.executors.cpu.convolution.winograd import Taps, plane_tile
 from thunder_like.executors.cpu.convolution.winograd_transforms import (
@@ -29,9 +28,10 @@ from thunder_like.executors.cpu.convolution.winograd_transforms import (
     planes_kernel,
     to_taps,
 )
-from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel, empty
+from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.toolkit.division import even_part, parts
 from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, UNROLL, Tile
+from thunder_like.launch.plan import Buffer, Launch, Scratch
 
 _TASK_ROWS = 48  # a multiple of every tile's rows and every vector's lanes
 _BLOCK_PATCHES = 128
@@ -40,9 +40,9 @@ _ROUND_WORDS = 2 << 20
 
 @dataclass(frozen=True)
 class WinogradGradient:
-    """Raises IndexError if a result is not finite, and a direct sum must then redo them all."""
+    """Declines if a result is not finite, and a direct sum must then redo them all."""
 
-    launches: tuple[Callable[..., None], ...]
+    kernels: tuple[Callable[..., None], ...]
     tasks: int
     round_patches: int
     patches: Patches
@@ -50,27 +50,26 @@ class WinogradGradient:
     taps: Taps
     thread_words: int
 
-    def __call__(self, gradient: torch.Tensor, x: torch.Tensor, result: torch.Tensor) -> None:
-        *transforms, multiply = self.launches
+    def __call__(self, gradient: Buffer, x: Buffer, result: Buffer) -> list[Launch]:
+        *transforms, multiply = self.kernels
         total, (rows, columns) = self.patches.total, self.operands
         blocks = parts(self.round_patches, rows.block_patches)
-        planes = [empty((blocks * each.block_words,), torch.float32) for each in self.operands]
-        sums = (
-            result
-            if result.dtype == torch.float32
-            else torch.empty_like(result, dtype=torch.float32)
-        )
-        _memory, scratch = working_memory(0, self.thread_words)
+        planes = [Buffer((blocks * n.block_words,), (1,), torch.float32) for n in self.operands]
+        sums = result if result.dtype == torch.float32 else replace(result, dtype=torch.float32)
+        operands, launches = (*planes, sums, Scratch(self.thread_words, is_per_thread=True)), []
         for first in range(0, total, self.round_patches):
             count = min(self.round_patches, total - first)
-            for transform, source, target, layout in zip(
-                transforms, (gradient, x), planes, self.operands, strict=True
-            ):
-                transform(count, source, target, first, *self.patches, *layout)
-            sizes = first, count, self.thread_words
-            multiply(self.tasks, *planes, sums, scratch, *sizes, *rows, *columns, *self.taps)
+            launches += [
+                Launch(transform, (count, source, target, first, *self.patches, *layout))
+                for transform, source, target, layout in zip(
+                    transforms, (gradient, x), planes, self.operands, strict=True
+                )
+            ]
+            numbers = first, count, self.thread_words, *rows, *columns, *self.taps
+            launches.append(Launch(multiply, (self.tasks, *operands, *numbers)))
         if sums is not result:
-            result.copy_(sums)
+            launches.append(Launch(torch.Tensor.copy_, (result, sums)))
+        return launches
 
 
 def plan_winograd_gradient(sweep: Sweep, dtype: torch.dtype, target: Target) -> WinogradGradient:
@@ -81,10 +80,10 @@ def plan_winograd_gradient(sweep: Sweep, dtype: torch.dtype, target: Target) -> 
     block = even_part(round_patches, _BLOCK_PATCHES)
     rows = Planes.of(sweep.result, 0, 0, block, _TASK_ROWS)
     columns = Planes.of(sweep.source, sweep.down.origin, sweep.across.origin, block, tile.columns)
-    launches = planes_kernel(dtype, PATCH, target), planes_kernel(dtype, 6, target), _kernel(tile)
+    kernels = planes_kernel(dtype, PATCH, target), planes_kernel(dtype, 6, target), _kernel(tile)
     tasks = parts(matrix.results, _TASK_ROWS) * parts(matrix.summed, tile.columns)
     taps, words = Taps.of(sweep, 0, 0), PLANES * _sums_plane(tile)
-    return WinogradGradient(launches, tasks, round_patches, patches, (rows, columns), taps, words)
+    return WinogradGradient(kernels, tasks, round_patches, patches, (rows, columns), taps, words)
 
 
 def _sums_plane(tile: Tile) -> int:

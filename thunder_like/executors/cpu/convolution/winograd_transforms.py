@@ -17,8 +17,7 @@ import torch
 
 from thunder_like.executors.cpu.convolution.geometry import Layout
 from thunder_like.executors.cpu.convolution.records import at_address, declare, declare_tensor
-from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
-from thunder_like.executors.cpu.native.recipes import Table
+from thunder_like.executors.cpu.native import Kernel, Table, Target, Value, compile_kernel
 from thunder_like.executors.cpu.toolkit.division import Number, parts
 from thunder_like.executors.cpu.toolkit.matrices import Matrix
 

@@ -16,11 +16,10 @@ from thunder_like.executors.cpu.fuser.loops import (
     Stream,
     identity,
 )
-from thunder_like.executors.cpu.native import Target
+from thunder_like.executors.cpu.machine import Machine
 from thunder_like.fusion import expressions
 from thunder_like.fusion.expressions import (
     ROW,
-    Buffer,
     Index,
     Node,
     along,
@@ -35,7 +34,7 @@ from thunder_like.fusion.materialization import total_cost
 from thunder_like.fusion.stages import Stage, Store
 from thunder_like.ir import Size
 from thunder_like.ir.numbers import hint, same
-from thunder_like.ir.strides import contiguous_strides
+from thunder_like.launch.plan import Buffer
 
 _LEAST_WORK_FOR_THREADS = 400_000  # cost times elements
 _BLOCK_ELEMENTS = 2048
@@ -53,8 +52,8 @@ _STREAMED_BYTES = 40 << 20  # one that touches more pushes its own results out o
 _LONGEST_PREFETCHED_ROW = 1 << 15
 
 
-def arrange(stage: Stage, target: Target) -> Nest:
-    return _Arrangement(stage, target).nest()
+def arrange(stage: Stage, machine: Machine) -> Nest:
+    return _Arrangement(stage, machine).nest()
 
 
 def _blocks(name: str, extent: Size, block: int) -> Node | None:
@@ -97,8 +96,8 @@ def _footprint(stage: Stage) -> int:
 
 
 class _Arrangement:
-    def __init__(self, stage: Stage, target: Target) -> None:
-        self.stage, self.target = stage, target
+    def __init__(self, stage: Stage, machine: Machine) -> None:
+        self.stage, self.machine = stage, machine
         self.lane = _lane_axis(stage)
         self.axes = sorted(stage.axes, key=lambda member: member is self.lane)
         self.reduced = [member for member in self.axes if member in stage.reduced]
@@ -112,7 +111,7 @@ class _Arrangement:
         self.scratch_count = 0
 
     def _choose_lanes(self, extent: Size) -> int:
-        native = self.target.lanes()
+        native = self.machine.target.lanes()
         widest = 2 * native  # two vectors at a time, so that their latencies overlap
         if not isinstance(extent, int):
             return widest if hint(extent) >= 4 * widest else native
@@ -265,7 +264,7 @@ class _Arrangement:
         if value not in self.kept and self._is_worth_keeping(value):
             self.scratch_count += 1
             shape = tuple([member.extent for member in self.reduced])
-            scratch = Buffer("", value.dtype, shape, contiguous_strides(shape), is_scratch=True)
+            scratch = Buffer.contiguous(shape, value.dtype, is_scratch=True)
             index = offset([*map(along, self.reduced)], scratch.strides)
             self.kept[value] = Store(scratch, index, value)
             self.earlier[value].append(self.kept[value])
@@ -302,7 +301,11 @@ class _Arrangement:
 
     def _store(self, store: Store) -> Store | Stream:
         buffer, index, combining = store.buffer, store.index, store.combine
-        if self.footprint < _STREAMED_BYTES or not self.target.streams_quickly or self.lane is None:
+        if (
+            self.footprint < _STREAMED_BYTES
+            or not self.machine.streams_quickly
+            or self.lane is None
+        ):
             return store
         if (
             combining

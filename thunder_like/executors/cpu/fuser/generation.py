@@ -21,20 +21,22 @@ from thunder_like.executors.cpu.fuser.loops import (
     Stream,
     identity,
 )
-from thunder_like.executors.cpu.native import Kernel, Value
+from thunder_like.executors.cpu.native import Kernel, Target, Value
 from thunder_like.executors.cpu.native.emitter import Variable
 from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.executors.cpu.toolkit.elements import IN_MEMORY, IN_REGISTERS
-from thunder_like.fusion.expressions import COMPARISONS, Buffer, Index, Node
+from thunder_like.fusion.expressions import COMPARISONS, Index, Node
 from thunder_like.fusion.stages import Store
 from thunder_like.ir import FloatProxy, Size
+from thunder_like.launch.plan import Buffer
+from thunder_like.launch.status import Status
 from thunder_like.ops.dtypes import HALVES
 
 _LINE_BYTES = 64
 
 
-def generate(body: Sequence[Statement], arguments: Arguments) -> Kernel:
-    generator = _Generator(arguments)
+def generate(body: Sequence[Statement], arguments: Arguments, target: Target) -> Kernel:
+    generator = _Generator(arguments, target)
     generator.block(body)
     if generator.has_streamed:
         generator.function.call("llvm.x86.sse.sfence", "void")
@@ -50,8 +52,8 @@ def _unravel(flat: Value, extents: Sequence[Value]) -> list[Value]:
 
 
 class _Generator:
-    def __init__(self, arguments: Arguments) -> None:
-        self.function = Kernel()
+    def __init__(self, arguments: Arguments, target: Target) -> None:
+        self.function = Kernel(target)
         self.arguments = arguments
         self.given = {argument: self._declare(argument.value) for argument in arguments}
         self.scratch: dict[Buffer, Value] = {}
@@ -229,9 +231,8 @@ class _Generator:
                 return function.select(dividend < 0, dividend - divisor + 1, dividend) // divisor
             case "checked":
                 index = self.values[member.operands[0]]
-                function.fail_if(
-                    function.any(function.compare("uge", index, self.size(member.data)))
-                )
+                is_outside = function.compare("uge", index, self.size(member.data))
+                function.fail_if(function.any(is_outside), Status.BAD_INDEX)
                 return index
         operands = [self.values[operand] for operand in member.operands]
         is_against_scalar = member.operation in COMPARISONS and operands[1].lanes == 1

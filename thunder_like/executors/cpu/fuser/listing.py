@@ -20,9 +20,10 @@ from thunder_like.executors.cpu.fuser.loops import (
     Step,
     Stream,
 )
-from thunder_like.fusion.expressions import Buffer, Index, Node, number_key
+from thunder_like.fusion.expressions import Index, Node, number_key
 from thunder_like.fusion.stages import Store
 from thunder_like.ir import FloatProxy, NumberProxy
+from thunder_like.launch.plan import Buffer
 
 _LARGEST_LITERAL = 2
 

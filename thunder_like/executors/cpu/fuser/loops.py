@@ -14,9 +14,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from thunder_like.fusion.expressions import Buffer, Index, Node
+from thunder_like.fusion.expressions import Index, Node
 from thunder_like.fusion.stages import Store
 from thunder_like.ir import Size
+from thunder_like.launch.plan import Buffer
 
 SCRATCH_ELEMENTS = 8192
 

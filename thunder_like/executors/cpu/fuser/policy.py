@@ -3,8 +3,6 @@
 import itertools
 from dataclasses import replace
 
-import torch
-
 from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.fusion.evaluation import is_elementwise, operation_name
 from thunder_like.fusion.expressions import Node, count
@@ -32,9 +30,12 @@ class CpuPolicy(Policy):
     has_masks = False
     has_cheap_launches = True
 
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
     def shares(self, domain: Stage) -> tuple[frozenset[Node], Size] | None:
         dealt = _dealt_out(domain)
-        shares = _share_count(dealt)
+        shares = _share_count(dealt, self._threads)
         return None if shares is None else (dealt.reduced, shares)
 
     def allows(self, merged: Stage) -> bool:
@@ -49,13 +50,13 @@ def _dealt_out(domain: Stage) -> Stage:
     return replace(domain, reduced=columns) if is_short else domain
 
 
-def _share_count(domain: Stage) -> Size | None:
+def _share_count(domain: Stage, threads: int) -> Size | None:
     """None stands for the first kind of reduction."""
     length, total = count(domain.reduced), hint(count(domain.axes))
     may_grow = not isinstance(length, int)
     if (total <= _SMALL_REDUCTION and not may_grow) or hint(length) <= _SHORT:
         return None
-    tasks = max(8, 2 * torch.get_num_threads())
+    tasks = max(8, 2 * threads)
     if domain.axes[-1] in domain.reduced:
         rows = total // hint(length)
         wanted = tasks if may_grow else min(tasks, hint(length) // _SMALL_REDUCTION)

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from thunder_like.executors.cpu.verification import Span, Step, span, verify_steps
-from thunder_like.fusion.expressions import Buffer, exact_quotient
+from thunder_like.fusion.expressions import exact_quotient
 from thunder_like.fusion.stages import Stage
 from thunder_like.ir.numbers import hint, same
 from thunder_like.ir.strides import is_dense
+from thunder_like.launch.plan import Buffer, first_owner
+from thunder_like.launch.verification import Span, Step, span, verify_steps
 
 _LONG_AXIS = 512  # beside which a scalar loop at its end does not matter
 
@@ -44,12 +45,6 @@ def reuse_memory(
                 taking.add(buffer)
         result.append(replace(stage, overwrites=stage.overwrites | taking) if taking else stage)
     return result, donors
-
-
-def first_owner(buffer: Buffer, donors: Mapping[Buffer, Buffer]) -> Buffer:
-    while buffer in donors:
-        buffer = donors[buffer]
-    return buffer
 
 
 def verify_stages(

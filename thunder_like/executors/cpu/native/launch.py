@@ -4,13 +4,16 @@ The launcher is itself generated code, wrapped as a builtin function: a call thr
 cost more than most small kernels.
 """
 
+from __future__ import annotations
+
+import array
 import ctypes
 import functools
 import os
 import re
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,7 +21,8 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.executors.cpu.native import compiler
 from thunder_like.executors.cpu.native.emitter import Function, Value, module_text
-from thunder_like.executors.cpu.native.target import Target, current_target, host_target
+from thunder_like.executors.cpu.native.target import Target, host_target
+from thunder_like.launch.status import Status, raise_for
 
 _METH_FASTCALL = 0x80
 _TYPE_SLOT = object.__basicsize__ // 8 - 1
@@ -39,9 +43,9 @@ class Kernel(Function):
     Each call of `pointer`, `integer` or `real` declares the next argument of its launcher.
     """
 
-    def __init__(self, target: Target | None = None) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__("kernel", "i64", ["ptr", "i64", "i64", "i64"])
-        self.target = target or current_target()
+        self.target = target
         self._arguments, self.first, self.last, self.thread = self.parameters
         self._argument_count = 0
 
@@ -61,10 +65,22 @@ class Kernel(Function):
         """A Python float, as a double. An int will not do."""
         return self._argument("double")
 
-    def fail_if(self, condition: Value) -> None:
-        """Stop, and make the launcher raise an IndexError."""
+    def fail_if(self, condition: Value, status: Status) -> None:
+        """Stop, and make the launcher raise the error for a status."""
         with self.when(condition):
-            self.finish(self.constant(1))
+            self.finish(self.constant(int(status)))
+
+
+class Table(int):
+    """The address of some integers, which it keeps alive. One argument is quicker than thirty."""
+
+    entries: array.array[int]
+
+    def __new__(cls, entries: Iterable[int]) -> Table:
+        stored = array.array("q", entries)
+        table = super().__new__(cls, stored.buffer_info()[0])
+        table.entries = stored
+        return table
 
 
 def compile_kernel(kernel: Kernel, grain: int = 1, dynamic: bool = False) -> Callable[..., None]:
@@ -81,16 +97,25 @@ def load_kernel(code: str, target: Target) -> compiler.Code:
     return compiler.load(code, "kernel", target, imports)
 
 
-class _Settings(bytes):
+class Settings(bytes):
     """The `__self__` of a launcher, which keeps its kernel loaded."""
 
     code: compiler.Code
+    grain_in_sequence: int
 
 
-def launcher(code: compiler.Code, grain: int = 1, dynamic: bool = False) -> Callable[..., None]:
+def settings_of(kernel: Any) -> Settings | None:
+    """None for a function that is not one of our launchers."""
+    settings = getattr(kernel, "__self__", None)
+    return settings if isinstance(settings, Settings) else None
+
+
+def launcher(
+    code: compiler.Code, grain: int = 1, dynamic: bool = False, grain_in_sequence: int = 0
+) -> Callable[..., None]:
     """`compile_kernel`, for a kernel that is loaded."""
-    settings = _Settings(struct.pack("3q", code.address, grain, dynamic))
-    settings.code = code
+    settings = Settings(struct.pack("3q", code.address, grain, dynamic))
+    settings.code, settings.grain_in_sequence = code, grain_in_sequence or grain
     launch: Callable[..., None] = _new_builtin(ctypes.addressof(_launcher()), settings, None)
     return launch
 
@@ -128,7 +153,7 @@ def _launcher() -> _MethodDefinition:
         "tensor_type": torch.Tensor,
         "float_type": float,
         "none": None,
-        "index_error": IndexError,
+        "raise_for": raise_for,
         "runtime_error": RuntimeError,
         "get_num_threads": torch.get_num_threads,
     }
@@ -174,17 +199,13 @@ def _launch(threaded: bool) -> Function:
         _run_large(function, job, threaded)
 
     with function.when(function.load(job + _FAILED).differs(0)):
-        _raise(function, "index_error", b"index out of range")
+        status = function.call("PyLong_FromLongLong", "ptr", function.load(job + _FAILED))
+        null = function.call("PyObject_CallOneArg", "ptr", _symbol(function, "raise_for"), status)
+        function.call("Py_DecRef", "void", status)
+        function.finish(null)
     function.call("Py_IncRef", "void", _symbol(function, "none"))
     function.finish(_symbol(function, "none"))
     return function
-
-
-def _raise(function: Function, kind: str, text: bytes) -> None:
-    message = function.local("i8", 64)
-    function.store(message, function.constant(text.ljust(64, b"\0"), "i8"))
-    function.call("PyErr_SetString", "void", _symbol(function, kind), message)
-    function.finish(function.constant(0, "ptr"))
 
 
 def _check_memory(function: Function, tensor: Value) -> None:
@@ -194,7 +215,10 @@ def _check_memory(function: Function, tensor: Value) -> None:
         storage = function.load(inner.pointing_to("ptr") + words.storage).pointing_to("i64")
         is_empty = function.load(storage + words.storage_size).equals(0)
         with function.when(is_empty & (function.load(inner + words.elements) > 0), is_rare=True):
-            _raise(function, "runtime_error", b"a tensor's storage has been freed")
+            message, text = function.local("i8", 64), b"a tensor's storage has been freed"
+            function.store(message, function.constant(text.ljust(64, b"\0"), "i8"))
+            function.call("PyErr_SetString", "void", _symbol(function, "runtime_error"), message)
+            function.finish(function.constant(0, "ptr"))
 
 
 def _unpack(function: Function, item: Value, word: Value) -> None:

@@ -26,8 +26,10 @@ from thunder_like import torch_internals
 from thunder_like.executors.cpu.native import compiler
 from thunder_like.executors.cpu.native.emitter import Function, Value
 from thunder_like.executors.cpu.native.launch import Kernel, compile_kernel
-from thunder_like.executors.cpu.native.target import host_target, using_target
-from thunder_like.ir.strides import contiguous_strides, last_offset
+from thunder_like.executors.cpu.native.target import host_target
+from thunder_like.ir.strides import contiguous_strides
+from thunder_like.launch.plan import bytes_spanned
+from thunder_like.launch.status import Declined, Status
 
 SMALLEST_POOLED_BYTES = 256 << 10
 
@@ -71,11 +73,6 @@ def _pooled_bytes(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch
     return size if min(size, math.prod(shape) * dtype.itemsize) >= SMALLEST_POOLED_BYTES else 0
 
 
-def bytes_spanned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> int:
-    """How much memory a tensor needs, with any gaps between its elements."""
-    return (1 + last_offset(shape, strides)) * dtype.itemsize if all(shape) else 0
-
-
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     strides: Any = contiguous_strides(shape)
     return empty_strided(tuple(shape), strides, dtype)
@@ -99,8 +96,7 @@ class _Arena:
         self._words = memoryview(table).cast("q")
         self._words[_IDLE_START] = _GAPS + list_words
         self._deleter = compiler.load(str(_deleter()), "deleter", host_target())
-        with using_target(host_target()):
-            launch = compile_kernel(_allocator(storage_words))
+        launch = compile_kernel(_allocator(storage_words))
         # Takes a storage that has no memory, and a size. With none, it only collects what is free.
         self._allocate = functools.partial(launch, 1, _address(table), self._deleter.address)
         self._is_watched = False
@@ -117,7 +113,7 @@ class _Arena:
             try:
                 self._allocate(storage, size)
                 return True
-            except IndexError:
+            except Declined:
                 if not self._grow(size):
                     return False
 
@@ -191,7 +187,7 @@ def _words_at(address: Value) -> Value:
 
 
 def _allocator(words: torch_internals.StorageWords) -> Kernel:
-    kernel = Kernel()
+    kernel = Kernel(host_target())
     arena, deleter, storage, size = (
         kernel.pointer("i64"),
         kernel.integer(),
@@ -232,7 +228,7 @@ def _tightest_gap(kernel: Kernel, arena: Value, length: Value) -> Value:
         with kernel.when((room >= length) & (room < least.get())):
             best.set(gap)
             least.set(room)
-    kernel.fail_if(least.get().equals(none))
+    kernel.fail_if(least.get().equals(none), Status.POOL_FULL)
     return best.get()
 
 

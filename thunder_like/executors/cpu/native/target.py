@@ -1,9 +1,6 @@
 """The processor that code is generated for."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 
@@ -28,11 +25,6 @@ class Target:
     def has_fma(self) -> bool:
         return not self.is_x86 or "fma" in self.features
 
-    @property
-    def streams_quickly(self) -> bool:
-        """Whether stores that go past the caches beat ordinary ones, even from a few cores."""
-        return self.cpu.startswith("znver")
-
     def lanes(self, itemsize: int = 4) -> int:
         return self.vector_bytes // itemsize
 
@@ -40,9 +32,6 @@ class Target:
     def feature_text(self) -> str:
         present = [f"+{name}" for name in sorted(self.features)]
         return ",".join(present + [f"-{name}" for name in sorted(self.absent)])
-
-
-_chosen: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 
 
 @functools.cache
@@ -57,17 +46,3 @@ def host_target() -> Target:
     vector_bytes = 64 if "avx512bw" in features else 32 if "avx2" in features else 16
     triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()
     return Target(triple, cpu, features, vector_bytes, frozenset(known) - features)
-
-
-def current_target() -> Target:
-    return _chosen.get() or host_target()
-
-
-@contextlib.contextmanager
-def using_target(target: Target) -> Iterator[None]:
-    """Generate code for another processor. Only call it if the host has all its features."""
-    token = _chosen.set(target)
-    try:
-        yield
-    finally:
-        _chosen.reset(token)

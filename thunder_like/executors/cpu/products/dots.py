@@ -26,7 +26,7 @@ def dots_kernel(
     Both operands are contiguous along the sum. `numbers` holds the workers, batches, columns and
     depth, and then the strides. If `transposed`, the kernel's `left` is the last tensor.
     """
-    kernel = Kernel()
+    kernel = Kernel(target)
     arguments, order = Arguments(kernel), -1 if transposed else 1
     kernel.pointer("float")  # it needs no scratch memory
     workers, batches, columns, depth = (arguments.number() for _ in range(4))

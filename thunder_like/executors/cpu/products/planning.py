@@ -1,21 +1,18 @@
-"""Chooses how to compute `left @ right + addends`. See Note [Plans use real sizes]."""
+"""Chooses how to compute `left @ right + addends`. See Note [Planners use real sizes]."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from thunder_like.executors.cpu.native import Target, empty_strided, using_target
-from thunder_like.executors.cpu.native.pool import SMALLEST_POOLED_BYTES
-from thunder_like.executors.cpu.native.recipes import Fresh, Recipe
+from thunder_like.executors.cpu.machine import Machine
+from thunder_like.executors.cpu.native import Target
+from thunder_like.executors.cpu.planning import shared_out
 from thunder_like.executors.cpu.products import dots, gemm
-from thunder_like.executors.cpu.products.layouts import Layout
 from thunder_like.executors.cpu.toolkit.division import parts, round_up
-from thunder_like.executors.cpu.toolkit.resources import Threads, cache_bytes, launching
 from thunder_like.executors.cpu.toolkit.tiles import (
     LINE_WORDS,
     SUM_DEPTH,
@@ -23,9 +20,7 @@ from thunder_like.executors.cpu.toolkit.tiles import (
     has_matrix_unit,
     multiplies_pairs,
 )
-from thunder_like.ir.strides import contiguous_strides
-
-Plan = Callable[..., torch.Tensor]  # takes the addends, left and right
+from thunder_like.launch.plan import Buffer, Launch, Plan
 
 _TALLEST_BLOCK = 1200
 _FEW_ROWS = 16  # packing `right` does not pay for this many
@@ -78,35 +73,39 @@ class Problem(NamedTuple):
         return tuple(itertools.chain(*self.results, *operands))
 
 
-def plan_product(threads: Threads, target: Target, dtype: torch.dtype, *layouts: Layout) -> Plan:
-    """The layouts are of the addends, `left` and `right`, as for `addmm`, `baddbmm` or `addmv`."""
-    *_, left, right = layouts
-    shape = left.shape[:-1] + right.shape[max(len(left.shape) - 1, 1) :]
-    result = Layout(shape, contiguous_strides(shape))
-    problem = _problem(threads, result, *layouts)
+def plan_product(machine: Machine, *operands: Buffer) -> Plan:
+    """The operands are the addends, `left` and `right`, as for `addmm`, `baddbmm` or `addmv`."""
+    *_, left, right = operands
+    shape, dtype = left.shape[:-1] + right.shape[max(len(left.shape) - 1, 1) :], left.dtype
+    result = Buffer.contiguous(shape, dtype)
+    problem = _problem(machine, result, *operands)
+    return Plan(_route(problem, machine, result, *operands), result)
+
+
+def _route(problem: Problem, machine: Machine, result: Buffer, *operands: Buffer) -> list[Launch]:
+    dtype, target = result.dtype, machine.target
     # Our kernels share out results, so a single one would be left to one thread.
-    is_long_dot = not shape and dtype == torch.float32 and problem.depth >= _LONG_DOT
-    if is_long_dot or not _suits_our_kernels(problem, dtype, target):
-        return _plan_library(result, dtype, len(layouts) - 2)
-    with using_target(target):
-        for way in (problem, problem.transposed):
-            if way.rows <= dots.MOST_ROWS and way.left.column == way.right.row == 1:
-                return _plan_dots(way, result, dtype, target)
-        if _weighs_rows(problem, dtype):
-            return _plan_weighted_rows(problem, result, dtype, target)
-        way = min(problem, problem.transposed, key=lambda way: _cycles(way, target))
-        if _splits_sum(way):
-            return _plan_split(way, result, dtype, target)
-        return _plan_tiles(way, result, dtype, dtype, target, way.depth)
+    is_long_dot = not result.shape and dtype == torch.float32 and problem.depth >= _LONG_DOT
+    if is_long_dot or not _suits_our_kernels(problem, dtype, machine):
+        return _plan_library(result, *operands)
+    for way in (problem, problem.transposed):
+        if way.rows <= dots.MOST_ROWS and way.left.column == way.right.row == 1:
+            return _plan_dots(way, target, result, *operands)
+    if _weighs_rows(problem, dtype, machine):
+        return _plan_weighted_rows(problem, target, result, *operands)
+    way = min(problem, problem.transposed, key=lambda way: _cycles(way, target))
+    if _splits_sum(way):
+        return _plan_split(way, machine, result, *operands)
+    return _plan_tiles(way, machine, way.depth, result, *operands)
 
 
-def _problem(threads: Threads, *layouts: Layout) -> Problem:
+def _problem(machine: Machine, *layouts: Buffer) -> Problem:
     """A vector on the right is one column, and a matrix is a batch of one."""
     result, *addends, left, right = layouts
     suffix = (0,) * (len(right.shape) == 1)
 
-    def sizes_and_strides(layout: Layout, shape: tuple[int, ...], suffix: tuple[int, ...]) -> tuple:
-        *_, batch, row, column = (0, 0, 0, *layout.expanded(shape), *suffix)
+    def sizes_and_strides(layout: Buffer, shape: tuple[int, ...], suffix: tuple[int, ...]) -> tuple:
+        *_, batch, row, column = (0, 0, 0, *layout.broadcast_strides(len(shape)), *suffix)
         *_, batches, rows, columns = (1, 1, 1, *shape, *(1 for _ in suffix))
         return (batches, rows, columns), Strides(batch, row, 1 if columns == 1 else column)
 
@@ -114,55 +113,44 @@ def _problem(threads: Threads, *layouts: Layout) -> Problem:
     (_, _, columns), right_strides = sizes_and_strides(right, right.shape, suffix)
     results = tuple(sizes_and_strides(x, result.shape, suffix)[1] for x in (result, *addends))
     # Reading an operand takes about as long as using it eight times.
-    workers = threads.for_work(batches * max(rows, 8) * max(columns, 8) * depth)
+    workers = machine.threads_for(batches * max(rows, 8) * max(columns, 8) * depth)
     return Problem(batches, rows, columns, depth, results, left_strides, right_strides, workers)
 
 
-def _suits_our_kernels(problem: Problem, dtype: torch.dtype, target: Target) -> bool:
+def _suits_our_kernels(problem: Problem, dtype: torch.dtype, machine: Machine) -> bool:
     batches, rows, columns, depth, results, *_ = problem
     if not batches * rows * columns * depth or any(strides.column != 1 for strides in results):
         return False
     if batches == 1 and (min(rows, columns) == 1 or depth == 1) and depth < _SHORT_SUM:
         return False
-    return not prefers_library(rows, columns, dtype, target)
+    return not prefers_library(rows, columns, dtype, machine)
 
 
-def prefers_library(rows: int, columns: int, dtype: torch.dtype, target: Target) -> bool:
-    """For large float32 products the libraries are well tuned, except on AMD's processors."""
+def prefers_library(rows: int, columns: int, dtype: torch.dtype, machine: Machine) -> bool:
     is_large = dtype == torch.float32 and min(rows, columns) > _SMALL_SIDE
-    is_amd = "sse4a" in target.features
-    return has_matrix_unit(target, dtype) or (is_large and not is_amd)
+    return has_matrix_unit(machine.target, dtype) or (is_large and machine.has_tuned_libraries)
 
 
-def _plan_library(result: Layout, dtype: torch.dtype, addends: int) -> Plan:
-    by_rank: list[tuple[Plan, Plan]] = [
+def _plan_library(result: Buffer, *operands: Buffer) -> list[Launch]:
+    by_rank = [
         (torch.dot, torch.dot),
         (torch.mv, torch.addmv),
         (torch.mm, torch.addmm),
         (torch.bmm, torch.baddbmm),
     ]
-    function = by_rank[len(result.shape)][addends > 0]
-    if addends < 2 and Fresh(*result, dtype).bytes < SMALLEST_POOLED_BYTES:
-        return function
-
-    def run(*tensors: torch.Tensor) -> torch.Tensor:
-        out = function(*tensors[-3:], out=empty_strided(*result, dtype))
-        for addend in tensors[:-3]:
-            out += addend
-        return out
-
-    return run
+    product = Launch(by_rank[len(result.shape)][len(operands) > 2], operands[-3:], out=result)
+    return [product, *(Launch(torch.Tensor.add_, (result, addend)) for addend in operands[:-3])]
 
 
-def _plan_dots(problem: Problem, result: Layout, dtype: torch.dtype, target: Target) -> Plan:
+def _plan_dots(problem: Problem, target: Target, result: Buffer, *operands: Buffer) -> list[Launch]:
     addends, workers = len(problem.results) - 1, problem.workers
-    launch = dots.dots_kernel(target, dtype, problem.rows, addends, problem.is_transposed)
+    kernel = dots.dots_kernel(target, result.dtype, problem.rows, addends, problem.is_transposed)
     numbers = (workers, problem.batches, problem.columns, problem.depth, *problem.strides)
-    return launching(launch, workers, numbers, 0, [Fresh(*result, dtype)])
+    return [shared_out(kernel, workers, numbers, 0, result, *operands)]
 
 
-def _weighs_rows(problem: Problem, dtype: torch.dtype) -> bool:
-    is_large = problem.columns * problem.depth * dtype.itemsize > cache_bytes()
+def _weighs_rows(problem: Problem, dtype: torch.dtype, machine: Machine) -> bool:
+    is_large = problem.columns * problem.depth * dtype.itemsize > machine.cache_bytes
     is_wide = problem.columns >= _SMALL_SIDE and problem.right.column == 1
     is_deep = problem.depth >= _SHORT_SUM * problem.workers
     return (
@@ -171,34 +159,25 @@ def _weighs_rows(problem: Problem, dtype: torch.dtype) -> bool:
 
 
 def _plan_weighted_rows(
-    problem: Problem, result: Layout, dtype: torch.dtype, target: Target
-) -> Plan:
+    problem: Problem, target: Target, result: Buffer, *operands: Buffer
+) -> list[Launch]:
     _, rows, columns, depth, _, left, right, workers, _ = problem
-    launch = dots.weighted_rows_kernel(target, dtype, rows)
+    kernel = dots.weighted_rows_kernel(target, result.dtype, rows)
     numbers = (workers, columns, depth, *left[1:], *right[1:])
-    partial_sums = Fresh((workers, rows, columns), (rows * columns, columns, 1), torch.float32)
-    first = launching(launch, workers, numbers, 0, [partial_sums])
-    return _totalled(first, workers, problem, Fresh(*result, dtype), target)
+    sums = Buffer.contiguous((workers, rows, columns), torch.float32)
+    first = shared_out(kernel, workers, numbers, 0, sums, *operands[-2:])
+    return [first, _total(problem, target, sums, result, *operands[:-2])]
 
 
-def _totalled(first: Any, count: int, problem: Problem, result: Fresh, target: Target) -> Plan:
-    """`first(left, right)` gives `count` parts of the product, to which this adds the addends."""
+def _total(
+    problem: Problem, target: Target, sums: Buffer, result: Buffer, *addends: Buffer
+) -> Launch:
+    """Adds up the parts of the product in `sums`, and the addends."""
     _, rows, columns, _, results, *_ = problem
     workers = min(problem.workers, rows, parts(rows * columns, _STREAM_WORDS))
-    launch = dots.total_kernel(target, result.dtype, len(results) - 1)
-    numbers = (workers, count, rows, columns, *(n for strides in results for n in strides[1:]))
-    second = launching(launch, workers, numbers, 0, [result])
-
-    def run(*tensors: torch.Tensor) -> Any:
-        return second(*tensors[:-2], first(*tensors[-2:]))
-
-    def recipe(*tensors: Any) -> Recipe:
-        earlier = first.recipe(*tensors[-2:])
-        later = second.recipe(*tensors[:-2], *earlier.results)
-        return Recipe(earlier.launches + later.launches, later.results)
-
-    run.recipe = recipe  # type: ignore[attr-defined]
-    return run
+    kernel = dots.total_kernel(target, result.dtype, len(addends))
+    numbers = (workers, sums.shape[0], rows, columns, *(n for x in results for n in x[1:]))
+    return shared_out(kernel, workers, numbers, 0, result, *addends, sums)
 
 
 def _cycles(problem: Problem, target: Target) -> float:
@@ -217,7 +196,9 @@ def _splits_sum(problem: Problem) -> bool:
     )
 
 
-def _plan_split(problem: Problem, result: Layout, dtype: torch.dtype, target: Target) -> Plan:
+def _plan_split(
+    problem: Problem, machine: Machine, result: Buffer, *operands: Buffer
+) -> list[Launch]:
     depth = round_up(parts(problem.depth, problem.workers), LINE_WORDS)
     count, size = parts(problem.depth, depth), math.prod(result.shape)
     split = problem._replace(
@@ -227,28 +208,22 @@ def _plan_split(problem: Problem, result: Layout, dtype: torch.dtype, target: Ta
         left=problem.left._replace(batch=depth * problem.left.column),
         right=problem.right._replace(batch=depth * problem.right.row),
     )
-    stacked = Layout((count, *result.shape), (size, *result.strides))
+    sums = Buffer((count, *result.shape), (size, *result.strides), torch.float32)
     last_depth = problem.depth - depth * (count - 1)
-    first = _plan_tiles(split, stacked, dtype, torch.float32, target, last_depth)
+    first = _plan_tiles(split, machine, last_depth, sums, *operands[-2:])
     upright = problem.transposed if problem.is_transposed else problem
-    return _totalled(first, count, upright, Fresh(*result, dtype), target)
+    return [*first, _total(upright, machine.target, sums, result, *operands[:-2])]
 
 
 def _plan_tiles(
-    problem: Problem,
-    result: Layout,
-    dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    target: Target,
-    last_depth: int,
-) -> Plan:
+    problem: Problem, machine: Machine, last_depth: int, result: Buffer, *operands: Buffer
+) -> list[Launch]:
+    dtype, target = operands[-1].dtype, machine.target
     pairs = dtype == torch.bfloat16 and multiplies_pairs(target) and last_depth % 2 == 0
-    variant = _variant(problem, dtype, out_dtype, target, pairs)
-    sizes = _sizes(problem, variant, last_depth)
-    launch, numbers = gemm.gemm_kernel(variant), (*sizes, *problem.strides)
-    return launching(
-        launch, sizes.workers, numbers, sizes.scratch_words, [Fresh(*result, out_dtype)]
-    )
+    variant = _variant(problem, dtype, result.dtype, target, pairs)
+    sizes = _sizes(problem, variant, last_depth, machine)
+    kernel, numbers = gemm.gemm_kernel(variant), (*sizes, *problem.strides)
+    return [shared_out(kernel, sizes.workers, numbers, sizes.scratch_words, result, *operands)]
 
 
 def _variant(
@@ -271,10 +246,12 @@ def _variant(
     )
 
 
-def _sizes(problem: Problem, variant: gemm.Variant, last_depth: int) -> gemm.Sizes:
+def _sizes(
+    problem: Problem, variant: gemm.Variant, last_depth: int, machine: Machine
+) -> gemm.Sizes:
     tile, (batches, rows, columns, depth, *_) = variant.tile, problem
     depth, last_depth = depth // (1 + tile.pairs), last_depth // (1 + tile.pairs)
-    slab_words = cache_bytes() // 8
+    slab_words = machine.cache_bytes // 8
     deepest = max(slab_words // min(round_up(columns, tile.columns), 256), _SLAB_DEPTH)
     slab_depth = min(round_up(parts(depth, parts(depth, deepest)), LINE_WORDS), depth)
     widest = max(slab_words // slab_depth // tile.columns, 1) * tile.columns

@@ -13,15 +13,14 @@ from typing import Any
 
 import torch
 
-from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel, current_target
-from thunder_like.executors.cpu.native.recipes import Fresh
+from thunder_like.executors.cpu.machine import Machine
+from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
+from thunder_like.executors.cpu.planning import planned, shared_out
 from thunder_like.executors.cpu.products import dots
-from thunder_like.executors.cpu.products.layouts import Layout, planned
 from thunder_like.executors.cpu.products.packing import pack
 from thunder_like.executors.cpu.products.planning import prefers_library
 from thunder_like.executors.cpu.toolkit.division import parts
 from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix
-from thunder_like.executors.cpu.toolkit.resources import Threads, cache_bytes, launching
 from thunder_like.executors.cpu.toolkit.tiles import (
     LINE_WORDS,
     SUM_DEPTH,
@@ -31,7 +30,7 @@ from thunder_like.executors.cpu.toolkit.tiles import (
 )
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import bounds, hint, same
-from thunder_like.ir.strides import contiguous_strides
+from thunder_like.launch.plan import Buffer, Plan
 from thunder_like.ops import aten, structure
 from thunder_like.transforms.optimize.freeze import frozen_value
 from thunder_like.transforms.rewrite import Producers, rewrite
@@ -42,9 +41,9 @@ _MOST_FROZEN_BYTES = 512 << 20  # a copy of more is not worth the few percent th
 _FEWEST_STRIPS = 8  # with fewer, fetching a panel takes longer than using it
 
 
-def prepack(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
+def prepack(trace: Trace, frozen: Mapping[TensorProxy, Any], machine: Machine) -> Trace:
     """For a trace whose gradients are already known."""
-    tiles = {line.output: tile for line in trace.lines if (tile := _tile_for(line))}
+    tiles = {line.output: tile for line in trace.lines if (tile := _tile_for(line, machine))}
     uses = Counter((trace.producers[x].args[-1], tile) for x, tile in tiles.items())
     values = {right: frozen_value(trace, frozen, right) for right, _ in uses}
     if sum(x.bytes_hint for x in values if values[x] is not None) > _MOST_FROZEN_BYTES:
@@ -63,21 +62,22 @@ def prepack(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
             return None
         *addends, left, right = line.args
         if key not in packed:
-            packed[key] = _panels(right, values[key[0]], tile)
-        operands = [*addends, left, packed[key]]
-        plan = planned(_plan_product, (tile, right.shape[1], uses[key] >= _FEWEST_USES), operands)
+            packed[key] = _panels(right, values[key[0]], tile, machine)
+        operands = *addends, left, packed[key]
+        settings = tile, right.shape[1], uses[key] >= _FEWEST_USES
+        function = planned("cpu_packed_mm", _plan_product, machine, operands, {}, *settings)
         packed_mm = Symbol(
-            "cpu_packed_mm", plan, lambda *_: line.output.fresh(), tags=Tag.EXACT_LAYOUT
+            "cpu_packed_mm", function, lambda *_: line.output.fresh(), tags=Tag.EXACT_LAYOUT
         )
         return packed_mm(*operands)
 
     return rewrite(trace, "Weights packed", use_panels)
 
 
-def _tile_for(line: BoundSymbol) -> Tile | None:
+def _tile_for(line: BoundSymbol, machine: Machine) -> Tile | None:
     if line.symbol not in (aten.mm.default, aten.addmm.default) or line.kwargs:
         return None
-    (*by_rows, right), target = line.args, current_target()
+    (*by_rows, right), target = line.args, machine.target
     rows, columns = line.output.shape
     if right.dtype != torch.float32 or right.device.type != "cpu" or right.variables:
         return None
@@ -87,19 +87,21 @@ def _tile_for(line: BoundSymbol) -> Tile | None:
             return None
     if not (dots.MOST_ROWS < hint(rows) <= _MOST_ROWS and bounds(rows)[0] > 0 and right.numel):
         return None
-    if prefers_library(hint(rows), columns, right.dtype, target):
+    if prefers_library(hint(rows), columns, right.dtype, machine):
         return None
     if may_narrow(target, right.dtype, "matmul"):
         return None
     return choose_tile(target, hint(rows), columns)
 
 
-def _panels(right: TensorProxy, value: torch.Tensor | None, tile: Tile) -> TensorProxy:
-    plan = planned(_plan_packing, (tile,), [right])
+def _panels(
+    right: TensorProxy, value: torch.Tensor | None, tile: Tile, machine: Machine
+) -> TensorProxy:
+    function = planned("cpu_pack", _plan_packing, machine, (right,), {}, tile)
     if value is not None:
-        return structure.constant(plan(value))
+        return structure.constant(function(value))
     shape = _packed_shape(tile, *map(hint, right.shape))
-    symbol = Symbol("cpu_pack", plan, lambda x: x.fresh(shape), tags=Tag.EXACT_LAYOUT)
+    symbol = Symbol("cpu_pack", function, lambda x: x.fresh(shape), tags=Tag.EXACT_LAYOUT)
     return symbol(right)
 
 
@@ -107,13 +109,14 @@ def _packed_shape(tile: Tile, depth: int, columns: int) -> tuple[int, int, int]:
     return parts(columns, tile.columns), depth, tile.columns
 
 
-def _plan_packing(threads: Threads, tile: Tile, right: Layout) -> Any:
+def _plan_packing(machine: Machine, tile: Tile, right: Buffer) -> Plan:
     shape = _packed_shape(tile, *right.shape)
     unit_axis = next((axis for axis in (1, 0) if right.strides[axis] == 1), None)
-    workers = min(threads.for_work(16 * shape[0] * shape[1] * shape[2]), shape[0])
-    result = Fresh(shape, contiguous_strides(shape), torch.float32)
+    workers = min(machine.threads_for(16 * shape[0] * shape[1] * shape[2]), shape[0])
+    result = Buffer.contiguous(shape, torch.float32)
     numbers = (workers, *right.shape, *right.strides)
-    return launching(_packing_kernel(tile, unit_axis), workers, numbers, 0, [result])
+    kernel = _packing_kernel(tile, unit_axis)
+    return Plan([shared_out(kernel, workers, numbers, 0, result, right)], result)
 
 
 def _share(kernel: Kernel, sharers: Value, size: Value, unit: int) -> tuple[Value, Value]:
@@ -142,23 +145,26 @@ def _packing_kernel(tile: Tile, unit_axis: int | None) -> Callable[..., None]:
 
 
 def _plan_product(
-    threads: Threads, tile: Tile, columns: int, is_reused: bool, *layouts: Layout
-) -> Any:
-    *addends, left, panels = layouts
+    machine: Machine, tile: Tile, columns: int, is_reused: bool, *operands: Buffer
+) -> Plan:
+    *addends, left, panels = operands
     rows, depth = left.shape
-    strips = max(cache_bytes() // 8 // depth // tile.rows, _FEWEST_STRIPS)
+    strips = max(machine.cache_bytes // 8 // depth // tile.rows, _FEWEST_STRIPS)
     block_rows = parts(parts(rows, parts(rows, strips * tile.rows)), tile.rows) * tile.rows
-    workers = threads.for_work(max(rows, 8) * columns * depth)
+    workers = machine.threads_for(max(rows, 8) * columns * depth)
     # Neighbouring kernels share out rows too, so then no core has to wait for another's results.
     by_rows = (
-        is_reused and 8 * columns * depth <= cache_bytes() and rows % (workers * tile.rows) == 0
+        is_reused
+        and 8 * columns * depth <= machine.cache_bytes
+        and rows % (workers * tile.rows) == 0
     )
     workers = workers if by_rows else min(workers, panels.shape[0])
     sharers = (workers, 1) if by_rows else (1, workers)
-    strides = [n for x in (*addends, left) for n in x.expanded(range(2))]
+    strides = [n for x in (*addends, left) for n in x.broadcast_strides(2)]
     numbers = (*sharers, rows, columns, depth, block_rows, columns, 1, *strides)
-    result = Fresh((rows, columns), (columns, 1), torch.float32)
-    return launching(_product_kernel(tile, len(addends)), workers, numbers, 0, [result])
+    result = Buffer((rows, columns), (columns, 1), torch.float32)
+    kernel = _product_kernel(tile, len(addends))
+    return Plan([shared_out(kernel, workers, numbers, 0, result, *operands)], result)
 
 
 @functools.cache

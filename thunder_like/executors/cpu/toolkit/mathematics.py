@@ -7,10 +7,11 @@ with the C library's answers for NaN, the infinities and both zeros. float64 goe
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
+from thunder_like.executors.cpu.native import Kernel, Target
 from thunder_like.executors.cpu.native.emitter import BITS, Function, Value
 from thunder_like.executors.cpu.native.launch import torch_symbol
-from thunder_like.executors.cpu.native.target import current_target
 
 # Coefficients, from the constant term up, of the function named in each comment.
 # (expm1(r) - r) / r^2 for |r| <= log(2) / 2
@@ -35,6 +36,10 @@ _ROUNDER = 1.5 * 2**23
 _LARGEST_REDUCIBLE_ANGLE = 2e5
 
 
+def _target_of(x: Value) -> Target:
+    return cast(Kernel, x.function).target
+
+
 def library(name: str, *operands: Value) -> Value:
     """A function of the C library, through the vector version in torch if there is one."""
     first = operands[0]
@@ -42,7 +47,7 @@ def library(name: str, *operands: Value) -> Value:
     scalar_name = name + "f" * single
     if first.lanes == 1:
         return function.call(scalar_name, first.element, *operands)
-    features = current_target().features
+    features = _target_of(first).features
     width = 512 if "avx512f" in features else 256 if "avx2" in features else 128
     lanes = width // BITS[first.element]
     vector_name = f"Sleef_{name}{'f' if single else 'd'}{lanes}_u10"
@@ -210,7 +215,7 @@ def cos(x: Value) -> Value:
 
 def _sine(x: Value, quarter_turns: int, name: str) -> Value:
     function = x.function
-    if not current_target().has_fma:  # which is what makes the reduction exact
+    if not _target_of(x).has_fma:  # which is what makes the reduction exact
         return library(name, x)
     rounded = function.fma(x, 2 / math.pi, _ROUNDER)
     n, r = rounded - _ROUNDER, x

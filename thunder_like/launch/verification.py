@@ -7,9 +7,10 @@ from the planner only where the tensor starts, so that it does not repeat the pl
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from thunder_like.ir import Tag, TensorProxy, Trace
+from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import hint
 from thunder_like.ir.proxies import tensors_in
+from thunder_like.launch.plan import first_owner
 
 
 class MalformedPlanError(AssertionError):
@@ -81,7 +82,7 @@ def verify_steps(steps: Sequence[Step], sizes: Mapping[Any, int]) -> None:
 
 
 def verify_reuse(trace: Trace) -> None:
-    """A region's function says in `reused` which of its results take which inputs' memory."""
+    """For a trace in which regions' results may take their inputs' memory."""
     spans = {x: span(x, x, 0, x) for x in tensors_in(trace.inputs)}
     steps = [Step(writes=[*spans.values()])]
 
@@ -89,7 +90,7 @@ def verify_reuse(trace: Trace) -> None:
         return [spans[trace.storage(x)] for x in tensors]
 
     for line in trace.lines:
-        reused = getattr(line.symbol.function, "reused", {})
+        reused = _reused(line)
         kept = [x for place, x in enumerate(line.args) if place not in reused.values()]
         donors = shown([line.args[place] for place in reused.values()])
         memories = {place: donor.memory for place, donor in zip(reused, donors, strict=True)}
@@ -98,3 +99,14 @@ def verify_reuse(trace: Trace) -> None:
         steps.append(Step(shown(tensors_in((kept, line.kwargs))), shown(made), donors))
     steps.append(Step(shown(tensors_in((trace.inputs, trace.output)))))
     verify_steps(steps, {x: place.end for x, place in spans.items()})
+
+
+def _reused(line: BoundSymbol) -> dict[int, int]:
+    """The argument whose memory a result takes, by their positions."""
+    if (plan := getattr(line.symbol.function, "plan", None)) is None:
+        return {}
+    places = {id(x): place for place, x in enumerate(plan.inputs)}
+    owners = {
+        n: first_owner(x, plan.donors) for n, x in enumerate(plan.outputs) if x in plan.donors
+    }
+    return {n: places[id(owner)] for n, owner in owners.items() if id(owner) in places}

@@ -1,28 +1,15 @@
-"""Descriptions of launches, and a kernel that does a whole list of them.
-
-Note [Recipes]
-A function that only allocates tensors and launches kernels may say so with an attribute `recipe`.
-That takes the function's own arguments, with stand-ins that have only `shape` and `stride()` for
-tensors. It returns a `Recipe`, whose numbers may be symbolic, or None if these sizes need more.
-Many such functions in a row can then run with no Python between them.
-"""
+"""A kernel that does a whole list of launches, with no Python between them."""
 
 from __future__ import annotations
 
-import array
 import functools
 import os
 import struct
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from thunder_like import torch_internals
-from thunder_like.executors.cpu.native import pool
 from thunder_like.executors.cpu.native.emitter import Value
-from thunder_like.executors.cpu.native.launch import Kernel, compile_kernel
+from thunder_like.executors.cpu.native.launch import Kernel, Table, compile_kernel
 from thunder_like.executors.cpu.native.target import host_target
 
 # About as patient as OpenMP's own threads. A core that is given away may be gone for milliseconds.
@@ -33,48 +20,6 @@ _KERNEL, _TASKS, _SHARES, _WAITS, _COUNT, _HEADER_WORDS = range(6)  # the words 
 _ARRIVED, _FAILED = range(2)  # the words that threads share
 
 
-@dataclass(eq=False)
-class Fresh:
-    """A tensor to allocate. It may have gaps, as a piece of `unsafe_chunk` does."""
-
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
-    dtype: torch.dtype
-
-    @property
-    def bytes(self) -> int:
-        return pool.bytes_spanned(self.shape, self.strides, self.dtype)
-
-    @property
-    def allocator(self) -> Callable[[], torch.Tensor]:
-        is_small = self.bytes < pool.SMALLEST_POOLED_BYTES
-        allocate = torch_internals.empty_strided_cpu if is_small else pool.empty_strided
-        return functools.partial(allocate, self.shape, self.strides, self.dtype)
-
-
-class Scratch(NamedTuple):
-    """Memory that only one launch uses."""
-
-    words: int
-
-
-class Recipe(NamedTuple):
-    launches: list[tuple[Any, ...]]  # each a launcher, followed by its arguments
-    results: Sequence[Fresh]
-
-
-class Table(int):
-    """The address of some integers, which it keeps alive. One argument is quicker than thirty."""
-
-    entries: array.array[int]
-
-    def __new__(cls, entries: Iterable[int]) -> Table:
-        stored = array.array("q", entries)
-        table = super().__new__(cls, stored.buffer_info()[0])
-        table.entries = stored
-        return table
-
-
 class Place(NamedTuple):
     """An address: so many bytes into one of the tensors that a sequence is called with."""
 
@@ -82,11 +27,14 @@ class Place(NamedTuple):
     offset: int
 
 
-def compile_sequence(launches: Sequence[tuple[Any, ...]]) -> Callable[..., None]:
-    """Return a function of the tensors that the `Place`s among the arguments refer to."""
-    words, threads, most_shares, earlier_shares = [], torch.get_num_threads(), 1, 0
+def compile_sequence(launches: Sequence[tuple[Any, ...]], threads: int) -> Callable[..., None]:
+    """Return a function of the tensors that the `Place`s among the arguments refer to.
+
+    Each launch is a launcher, followed by its arguments.
+    """
+    words, most_shares, earlier_shares = [], 1, 0
     for launcher, tasks, *arguments in launches:
-        address, grain, _ = struct.unpack("3q", launcher.__self__)
+        address, grain = launcher.__self__.code.address, launcher.__self__.grain_in_sequence
         shares = max(min(tasks // grain, threads), 1) if tasks else 0
         waits = earlier_shares and max(shares, earlier_shares) > 1
         words += [address, tasks, shares, waits, len(arguments)]
@@ -143,10 +91,13 @@ def _sequence_kernel() -> Callable[..., None]:
             kernel.first, kernel.select(has_failed, 0, kernel.minimum(kernel.last, shares))
         ) as share:
             first, last = (tasks * n // shares for n in (share, share + 1))
-            with kernel.when(kernel.call(entry, "i64", arguments, first, last, share).differs(0)):
-                kernel.emit(f"store atomic i64 1, {shared + _FAILED} release, align 8")
+            status = kernel.call(entry, "i64", arguments, first, last, share)
+            with kernel.when(status.differs(0)):
+                kernel.emit(f"store atomic {status}, {shared + _FAILED} release, align 8")
         step.set(header + (count * 2 + _HEADER_WORDS))
-    kernel.fail_if(_read_shared(shared + _FAILED).differs(0))
+    status = _read_shared(shared + _FAILED)
+    with kernel.when(status.differs(0)):
+        kernel.finish(status)
     return compile_kernel(kernel)
 
 

@@ -1,0 +1,123 @@
+"""Two-dimensional convolution and its gradients: picks a method and plans it.
+
+Results are channels-last. Operands may have any strides, but are read quickest in that layout.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from thunder_like.executors.cpu.convolution.direct import plan_direct
+from thunder_like.executors.cpu.convolution.epilogue import Epilogue
+from thunder_like.executors.cpu.convolution.geometry import (
+    Layout,
+    Pair,
+    Settings,
+    Sweep,
+    backward_sweeps,
+    forward_sweep,
+    result_shape,
+)
+from thunder_like.executors.cpu.convolution.sliding import plan_sliding, plan_sliding_gradient
+from thunder_like.executors.cpu.convolution.sparse import plan_sparse
+from thunder_like.executors.cpu.convolution.sparse_gradient import plan_sparse_gradient
+from thunder_like.executors.cpu.convolution.sparsity import sparse_tile
+from thunder_like.executors.cpu.convolution.steps import Method
+from thunder_like.executors.cpu.convolution.strips import (
+    describe_strips,
+    gradient_suits_strips,
+    suits_strips,
+)
+from thunder_like.executors.cpu.convolution.weight_gradient import plan_weight_gradient
+from thunder_like.executors.cpu.convolution.weights import Weight
+from thunder_like.executors.cpu.convolution.winograd import plan_winograd, suits_winograd
+from thunder_like.executors.cpu.convolution.winograd_gradient import plan_winograd_gradient
+from thunder_like.executors.cpu.machine import Machine
+from thunder_like.launch.plan import Buffer, Plan
+
+# A method that may decline, and then the one that never does. That is not made until it is needed.
+Methods = tuple[Method | None, Callable[[], Method]]
+
+
+def plan_convolution(
+    machine: Machine,
+    source: Buffer,
+    filters: Weight,
+    settings: Any,
+    *sizes: Pair,
+    curve: str = "",
+    **epilogue: Any,
+) -> Plan:
+    """`settings` and `epilogue` are the fields of `Settings` and `Epilogue`.
+
+    With `sizes` it is transposed: it gives the gradient of an input of that height and width.
+    """
+    x, weight = (
+        Layout(tuple(each.shape), each.strides, source.dtype) for each in (source, filters)
+    )
+    settings, backward, target = Settings(*settings), bool(sizes), machine.target
+    layout = Layout.channels_last(result_shape(x, weight, settings, *sizes), x.dtype)
+    described, result = (x, weight, layout, settings), layout.buffer()
+    methods: list[Methods]
+    if suits_strips(*described, backward, target):
+        strips = describe_strips(*described, backward, target, machine.threads)
+        methods = [(None, functools.partial(plan_sliding, strips, curve, target))]
+    else:
+        sweeps = backward_sweeps(*described) if backward else [forward_sweep(*described)]
+        methods = [_for_sweep(sweep, settings, backward, curve, machine) for sweep in sweeps]
+    return _in_turn(methods, result, (source, filters, result, Epilogue(**epilogue)))
+
+
+def plan_gradient_of_weight(
+    machine: Machine, gradient: Buffer, x: Buffer, settings: Any, shape: Any, strides: Any
+) -> Plan:
+    """`gradient` has adjacent channels. The result has the shape and the dense strides."""
+    result = Buffer(tuple(shape), tuple(strides), x.dtype)
+    first, second, third = (Layout(n.shape, n.strides, x.dtype) for n in (gradient, x, result))
+    methods = _for_weight(first, second, third, Settings(*settings), machine)
+    return _in_turn([methods], result, (gradient, x, result))
+
+
+def _in_turn(methods: list[Methods], result: Buffer, operands: tuple[Any, ...]) -> Plan:
+    launches = [n for quick, sure in methods for n in (quick or sure())(*operands)]
+    if not any(quick for quick, _ in methods):
+        return Plan(launches, result)
+    sure_ones: list[Methods] = [(None, sure) for _, sure in methods]
+    return Plan(launches, result, otherwise=lambda: _in_turn(sure_ones, result, operands))
+
+
+def _for_sweep(
+    sweep: Sweep, settings: Settings, backward: bool, curve: str, machine: Machine
+) -> Methods:
+    target, threads = machine.target, machine.threads
+    sure = functools.partial(plan_direct, sweep, curve, target, threads)
+    if "winograd" in settings.shortcuts and suits_winograd(sweep, target):
+        return plan_winograd(sweep, curve, target, threads), sure
+    if "sparse" in settings.shortcuts and not backward and (tile := sparse_tile(sweep, machine)):
+        return plan_sparse(sweep, curve, tile, threads), sure
+    return None, sure
+
+
+def _for_weight(
+    gradient: Layout, x: Layout, result: Layout, settings: Settings, machine: Machine
+) -> Methods:
+    sweep, dtype = forward_sweep(x, result, gradient, settings), x.dtype
+    target, threads = machine.target, machine.threads
+    sure = functools.partial(plan_weight_gradient, sweep, dtype, target, threads)
+    if "winograd" in settings.shortcuts and suits_winograd(sweep, target):
+        return plan_winograd_gradient(sweep, dtype, target), sure
+    is_by_filters = result.strides[0] == math.prod(result.shape[1:])
+    if "sparse" in settings.shortcuts and is_by_filters and (tile := sparse_tile(sweep, machine)):
+        return plan_sparse_gradient(sweep, tile, threads), sure
+    if not gradient_suits_strips(x, result, gradient, settings, target):
+        return None, sure
+    # Vectors lie along whichever operand has the channels to fill them.
+    if gradient.shape[1] >= min(x.shape[1], target.lanes(4)):
+        strips = describe_strips(x, result, gradient, settings, False, target, threads)
+        return plan_sliding_gradient(strips, target), sure
+    strips = describe_strips(gradient, result, x, settings, True, target, threads)
+    swapped = plan_sliding_gradient(strips, target)
+    return (lambda first, second, sums: swapped(second, first, sums)), sure

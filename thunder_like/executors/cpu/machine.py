@@ -1,0 +1,53 @@
+"""All that the rules for routes, blocks and threads may know of a computer."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from thunder_like.executors.cpu.native.target import Target, host_target
+
+
+class Machine(NamedTuple):
+    target: Target
+    threads: int
+    first_cache_bytes: int = 32 << 10
+    cache_bytes: int = 512 << 10  # a core's second level, within the range that blocking can use
+    has_tuned_libraries: bool = True  # for large products in float32
+    streams_quickly: bool = False  # whether stores past the caches win, even from a few cores
+    multipliers: int = 2  # how many of its widest vectors a core multiplies at once
+    are_threads_waiting: bool = False  # as they are in a sequence, which makes them cheap to use
+
+    def threads_for(self, multiplications: int) -> int:
+        """How many are worth using."""
+        each = 64_000 if self.are_threads_waiting else 250_000
+        return max(1, min(self.threads, multiplications // each))
+
+
+def host_machine() -> Machine:
+    return machine_with(host_target(), torch.get_num_threads())
+
+
+@functools.cache
+def machine_with(target: Target, threads: int) -> Machine:
+    """It has this computer's caches. No other code asks who made the processor."""
+    return Machine(
+        target,
+        threads,
+        _reported_bytes("index0") or 32 << 10,
+        min(max(_reported_bytes("index2") or 512 << 10, 256 << 10), 1 << 20),
+        has_tuned_libraries="sse4a" not in target.features,  # which only AMD's have
+        streams_quickly=target.cpu.startswith("znver"),
+        multipliers=1 if target.cpu == "znver4" and target.vector_bytes == 64 else 2,
+    )
+
+
+def _reported_bytes(cache: str) -> int | None:
+    try:
+        text = Path("/sys/devices/system/cpu/cpu0/cache", cache, "size").read_text()
+        return int(text.strip().removesuffix("K")) << 10
+    except (OSError, ValueError):
+        return None
