@@ -23,6 +23,7 @@ from thunder_like.executors.triton import TritonExecutor, library
 from thunder_like.executors.triton.devices import Device
 from thunder_like.executors.triton.kernels import schedule
 from thunder_like.executors.triton.machine import Machine
+from thunder_like.launch.memory import Memory
 from thunder_like.ir import Symbol, Tag
 from thunder_like.ir.proxies import map_leaves
 
@@ -34,7 +35,7 @@ def _blank(shape, strides, dtype):
 
 
 class _Idle(Device):
-    machine, empty_strided, current_stream = Machine(), staticmethod(_blank), int
+    machine, memory = Machine(), Memory(_blank)
 
     def launcher(self, launch):
         return lambda *arguments: None, None

@@ -103,8 +103,9 @@ def choose_tile(shape: Shape, rows: int, columns: int, copies: int, machine: Mac
         width, each = min(whole_width, 256 if is_wide else COALESCED), 16
         height = 2048 // width
     elif form is Form.TWO_WAY:
-        width = whole_width
-        height = max(1024 // width, 1)
+        # With fewer for each thread, the sums do not fit in the registers that a thread may have.
+        width, each = whole_width, 16
+        height = max(2048 // width, 1)
     elif shape.runs_down:
         is_enough = copies * ceiling(rows, COALESCED) >= machine.processors // 2
         height = min(whole_height, COALESCED if is_enough else _SECTOR)
