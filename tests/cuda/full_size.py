@@ -23,9 +23,9 @@ from thunder_like.executors.triton import TritonExecutor, library
 from thunder_like.executors.triton.devices import Device
 from thunder_like.executors.triton.kernels import schedule
 from thunder_like.executors.triton.machine import Machine
-from thunder_like.launch.memory import Memory
 from thunder_like.ir import Symbol, Tag
 from thunder_like.ir.proxies import map_leaves
+from thunder_like.launch.memory import Memory
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 
