@@ -11,7 +11,7 @@ import torch
 
 import thunder_like
 from tests.checking import small_network
-from tests.exporting.test_programs import check
+from tests.exporting.test_exported_programs import check
 from thunder_like import ExportError
 from thunder_like.exporting import archive, tensors
 from thunder_like.launch import cache

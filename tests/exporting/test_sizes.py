@@ -10,7 +10,7 @@ from torch import nn
 
 import thunder_like
 from tests.checking import small_network
-from tests.exporting.test_programs import check
+from tests.exporting.test_exported_programs import check
 
 
 def marked(*shape, dims=(0,)):
