@@ -26,7 +26,7 @@ def check(loaded, f, *args, **kwargs):
 
 def line_of(function, text):
     lines, start = inspect.getsourcelines(function)
-    return f"test_programs.py:{start + next(i for i, x in enumerate(lines) if text in x)}"
+    return f"test_exported_programs.py:{start + next(i for i, x in enumerate(lines) if text in x)}"
 
 
 def test_a_convolutional_network_is_frozen_and_independent_of_its_original(exported):
@@ -266,7 +266,9 @@ def draws(x):
 
 @pytest.mark.parametrize("f", [branches, prints, draws])
 def test_a_break_is_refused_with_its_line(export, tmp_path, f):
-    with pytest.raises(GraphBreakError, match=f"test_programs.py:{f.__code__.co_firstlineno + 2}"):
+    with pytest.raises(
+        GraphBreakError, match=f"test_exported_programs.py:{f.__code__.co_firstlineno + 2}"
+    ):
         export(f, torch.ones(2))
     assert not list(tmp_path.iterdir())
 
@@ -330,10 +332,14 @@ twice.register_fake(torch.empty_like)
 @pytest.mark.parametrize(
     ("f", "argument", "message"),
     [
-        (lambda x: twice(x), torch.ones(2), "twice.* is not one of torch's own.*test_programs.py"),
+        (
+            lambda x: twice(x),
+            torch.ones(2),
+            "twice.* is not one of torch's own.*test_exported_programs.py",
+        ),
         (lambda x: [x, Counting], torch.ones(2), r"result\[1\] is a type, which cannot be stored"),
         (lambda x: x, {"a": object()}, r"x\['a'\] is a object"),
-        (lambda x: x @ x, torch.ones(2, 3), "the call fails at test_programs.py"),
+        (lambda x: x @ x, torch.ones(2, 3), "the call fails at test_exported_programs.py"),
         (lambda x: x.as_strided((2,), (1,), 1), torch.ones(3), "the place of x in its storage"),
     ],
 )
