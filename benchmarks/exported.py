@@ -22,7 +22,7 @@ import thunder_like
 from benchmarks.tables import aligned
 from benchmarks.timing import median_seconds
 
-STARTS, ROUNDS = 3, 31
+STARTS, ROUNDS = 3, 21
 
 
 class Workload(NamedTuple):
@@ -54,7 +54,7 @@ def minilm() -> Workload:
         mask = torch.arange(length) <= torch.randint(length // 2, length, (batch, 1))
         return {"input_ids": torch.randint(30_000, (batch, length)), "attention_mask": mask.long()}
 
-    return Workload(model, tokens, True, [(2, 16), (1, 9), (1, 128), (8, 64), (32, 128)])
+    return Workload(model, tokens, True, [(2, 16), (1, 9), (1, 128), (8, 128)])
 
 
 def plain(result: Any) -> Any:
