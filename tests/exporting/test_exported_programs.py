@@ -99,6 +99,9 @@ def test_the_order_of_keys_is_checked_only_if_it_matters(exported):
     with pytest.raises(ValueError, match=r"d has the keys \['b', 'a'\].*in that order"):
         exported(lambda d: torch.cat(list(d.values())), given)(turned)
     with pytest.raises(ValueError, match="in that order"):
+        exported(lambda d: d[next(iter(d))] + 1, collections.UserDict(given))(turned)
+    assert list(given) == ["a", "b"]
+    with pytest.raises(ValueError, match="in that order"):
         exported(lambda **d: torch.cat(list(d.values())), **given)(**turned)
 
 

@@ -11,6 +11,8 @@ from torch import nn
 import thunder_like
 from tests.checking import small_network
 from tests.exporting.test_exported_programs import check
+from thunder_like.exporting import compiling
+from thunder_like.runtime.program import Program
 
 
 def marked(*shape, dims=(0,)):
@@ -91,6 +93,19 @@ def test_numbers_among_the_arguments_are_symbolic_too(exported):
         loaded(torch.randn(4, 5), 0.5, 3, 0)
     with pytest.raises(TypeError, match="scale is a int, but a float"):
         loaded(torch.randn(4, 5), 1, 3, 1)
+
+
+def test_what_the_passes_assume_of_a_size_does_not_narrow_the_file(exported, monkeypatch):
+    def assuming(trace, compilation):
+        assumptions.append(trace.inputs[-1] < 10)
+        return Program(trace, compilation)
+
+    assumptions = []
+    monkeypatch.setattr(compiling, "Program", assuming)
+    loaded = exported(torch.sin, marked(4))
+    for size in (5, 20, 6, 30):
+        check(loaded, torch.sin, torch.randn(size))
+    assert assumptions == [True, True, False]
 
 
 TABLE = {4: 10.0, 5: 20.0}

@@ -7,22 +7,29 @@ the kernels that it already holds.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import subprocess
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from thunder_like.exporting import archive, constants, tensors
-from thunder_like.exporting.loading import load
-from thunder_like.exporting.signature import Signature
+from thunder_like.exporting.loading import LoadedProgram, load
+from thunder_like.exporting.signature import Argument, Signature
+from thunder_like.exporting.sizes import LEAST_SYMBOLIC
+from thunder_like.ir import NumberProxy, Tag
+from thunder_like.ir.proxies import tensors_in
+from thunder_like.ir.trace import evaluator
 from thunder_like.launch import cache
 
+_SCALES = [2.0**power for power in range(-4, 8)]
+_MOST_BYTES = 256 << 20  # in all the tensors of a call that is larger than the example
 _COMMAND = "import sys, thunder_like.exporting.kernels as kernels; kernels.main(*sys.argv[1:])"
 
 
@@ -52,14 +59,13 @@ def main(path: str, threads: str) -> None:
         manifest = archive.Reader(file, path).manifest
     torch.set_default_dtype(constants.dtype_named(manifest["default_dtype"]))
     program = load(path)
+    arguments = Signature.decode(manifest["signature"]).arguments
+    is_on_host = all(x.device.type == "cpu" for x in arguments if x.device)
     with cache.recording() as entries, torch.no_grad():
-        for leaves in _calls(manifest):
+        for variant in manifest["variants"] if is_on_host else ():  # a GPU's are not in our cache
             program._jit_compiler.reset()  # each variant has its own copy of the packed weights
             gc.collect()
-            program.compile(leaves)
-            # Some kernels are made by the first call. The program may reject its made-up values.
-            with contextlib.suppress(ArithmeticError, IndexError, RuntimeError, ValueError):
-                program.run(leaves)
+            _exercise(program, variant, arguments)
     stored = {
         key: torch.frombuffer(bytearray(data), dtype=torch.uint8)
         for key, data in sorted(entries.items())
@@ -72,18 +78,37 @@ def main(path: str, threads: str) -> None:
         tensors.write(member, stored)
 
 
-def _calls(manifest: dict[str, Any]) -> Iterator[list[Any]]:
-    arguments = Signature.decode(manifest["signature"]).arguments
-    if any(x.device and x.device.type != "cpu" for x in arguments):
-        return  # only the CPU's kernels are in our cache
-    for variant in manifest["variants"]:
-        hints = {name: constants.decode(hint) for name, hint in variant["hints"].items()}
-        yield [
-            _made_up([hints.get(size, size) for size in shape], x.dtype)
-            if x.device
-            else hints[shape]
+def _exercise(program: LoadedProgram, variant: dict[str, Any], arguments: list[Argument]) -> None:
+    """Some kernels are chosen by the sizes of a call, so it is made at several scales."""
+    hints = {name: constants.decode(hint) for name, hint in variant["hints"].items()}
+
+    def leaves(scale: float, make: Callable[..., torch.Tensor]) -> list[Any]:
+        def scaled(size: int | str) -> int:
+            return size if type(size) is int else max(round(hints[size] * scale), LEAST_SYMBOLIC)
+
+        return [
+            make(list(map(scaled, shape)), dtype=x.dtype) if x.device else hints[shape]
             for x, shape in zip(arguments, variant["shapes"], strict=True)
         ]
+
+    shapes_only = functools.partial(torch.empty, device="meta")
+    segment = program.compile(leaves(1, shapes_only))
+    trace = segment.compilation.stages[0]
+    made = [x for line in trace.lines if not line.has(Tag.VIEW) for x in line.outputs]
+    varying = sum(
+        x.numel * x.dtype.itemsize for x in (*tensors_in(trace.inputs), *made) if x.variables
+    )
+    count_bytes = evaluator([x for x in trace.inputs if isinstance(x, NumberProxy)], varying)
+    seen = set()
+    for scale in _SCALES:
+        variables = segment.prologue(*leaves(scale, shapes_only))
+        if variables is None or variables in seen:
+            continue
+        seen.add(variables)
+        if scale <= 1 or count_bytes(*variables) <= _MOST_BYTES:
+            # The program may well reject values that are made up.
+            with contextlib.suppress(ArithmeticError, IndexError, RuntimeError, ValueError):
+                segment.call(leaves(scale, _made_up), variables)
 
 
 def _made_up(shape: list[int], dtype: torch.dtype) -> torch.Tensor:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from thunder_like.capture.values import SymbolicSize, differs
+from thunder_like.capture.values import SymbolicSize, differs, make_size
 from thunder_like.exporting import constants
 from thunder_like.exporting.errors import ExportError
 
@@ -80,13 +80,13 @@ def _take_apart(value: Any) -> tuple[str, Mapping[Any, Any]]:
         plain = {dict: "dict", collections.OrderedDict: "ordered dict"}
         return plain.get(kind, "record"), value
     if dataclasses.is_dataclass(kind):
-        return "dataclass", {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
+        attributes = {x.name: getattr(value, x.name) for x in dataclasses.fields(value)}
+        return "dataclass", attributes | getattr(value, "__dict__", {})
     return ("dataclass", vars(value)) if kind is types.SimpleNamespace else ("", {})
 
 
 def _path_of(path: str, kind: str, key: Any) -> str:
-    """A call's arguments are a dictionary with an empty path."""
-    return f"{path}.{key}" if kind in _WITH_FIELDS else f"{path}[{key!r}]" if path else key
+    return f"{path}.{key}" if kind in _WITH_FIELDS else f"{path}[{key!r}]"
 
 
 def describe(
@@ -102,7 +102,8 @@ def describe(
     if not kind:
         raise ExportError(
             f"{path} is a {name}, which cannot be stored. Arguments and results may be tensors, "
-            "numbers, strings and None, in tuples, lists, mappings and dataclasses"
+            "numbers, strings and None, in tuples, lists, mappings and dataclasses. "
+            "Export a function that takes and returns only those"
         )
     if depth > _MOST_DEPTH:
         raise ExportError(f"{path} is nested too deeply, or contains itself")
@@ -128,17 +129,19 @@ def refilled(node: Node, example: Any, leaves: Sequence[Any], rotates: bool = Fa
     if node.kind == "named tuple" and hasattr(example, "_make"):
         return example._make(items.values())
     if node.kind == "size":
-        return SymbolicSize(items.values())
+        return make_size(list(items.values()))
     if isinstance(example, tuple | list):
         return type(example)(list(items.values()))
     twin, keys = copy.copy(example), list(items)
-    if rotates and type(twin) in (dict, collections.OrderedDict):
-        twin.clear()
-        keys = keys[1:] + keys[:1]
-    for key in keys:
-        (object.__setattr__ if node.kind == "dataclass" else type(twin).__setitem__)(
-            twin, key, items[key]
-        )
+    if node.kind == "dataclass":
+        for key in keys:
+            object.__setattr__(twin, key, items[key])  # even if it is frozen
+        return twin
+    if not isinstance(example, dict | collections.UserDict):  # a copy may share its contents
+        raise ExportError(f"an argument is a {node.name}, which cannot be copied: pass a dict")
+    twin.clear()
+    for key in keys[1:] + keys[:1] if rotates else keys:
+        twin[key] = items[key]
     return twin
 
 
@@ -205,7 +208,7 @@ def _maker(node: Container) -> Callable[[list[Any]], Any]:
             known = vars(torch.return_types).get(name)
             if isinstance(known, type) and getattr(known, "__match_args__", ()) == tuple(keys):
                 return known
-            return collections.namedtuple(name, keys)._make  # type: ignore[attr-defined]
+            return collections.namedtuple(name, keys, rename=True)._make  # type: ignore[attr-defined]
         case "dataclass":
             kind = dataclasses.make_dataclass(name, [(key, Any) for key in keys])
             return lambda items: kind(*items)

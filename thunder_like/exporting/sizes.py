@@ -143,6 +143,8 @@ class Sizes:
             scope[variable.name] = leaf if dim is None else leaf.size(dim)
             words[variable.name] = _reading(paths[position], dim), position
         failed = [x for x in self._conditions() if not _holds(x, scope)]
+        # If a size must be 3, it is of no help to hear that it must be 2 or more.
+        failed.sort(key=lambda condition: condition.endswith(f">= {LEAST_SYMBOLIC}"))
         return [self._complaint(condition, words, leaves) for condition in failed]
 
     def _complaint(self, condition: str, words: dict[str, Any], leaves: Sequence[Any]) -> str:

@@ -184,9 +184,8 @@ def _write(path: Path, name: str, signature: Signature, variants: list[Traced]) 
         "devices": {key: str(x.device) for key, x in weights.tensors.items() if not x.is_cpu},
     }
     for document, variant in zip(documents, map(requirements, variants), strict=True):
-        traces.decode(
-            document, Sizes(variant, signature.arguments)
-        )  # rather fail now than in `load`
+        # What `load` could not decode should fail here.
+        nesting.builder(traces.decode(document, Sizes(variant, signature.arguments)).result)
     with archive.appending(path) as members:
         archive.write_json(members, archive.MANIFEST, manifest)
         for index, document in enumerate(documents):
