@@ -54,7 +54,7 @@ def minilm() -> Workload:
         mask = torch.arange(length) <= torch.randint(length // 2, length, (batch, 1))
         return {"input_ids": torch.randint(30_000, (batch, length)), "attention_mask": mask.long()}
 
-    return Workload(model, tokens, True, [(2, 16), (1, 9), (1, 128), (8, 128)])
+    return Workload(model, tokens, True, [(2, 16), (1, 9), (8, 128)])
 
 
 def plain(result: Any) -> Any:
