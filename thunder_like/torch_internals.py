@@ -24,6 +24,9 @@ without_current_modes = _python_dispatch._disable_current_modes
 python_dispatcher = torch._C._EnablePythonDispatcher
 # In older releases, only the Python version of `matmul` takes symbolic sizes.
 NEEDS_PYTHON_COMPOSITES = torch.__version__ < "2.14"  # it compares as a version
+SCAN = torch._higher_order_ops.scan
+# Older releases leave the stacked outputs along the first dimension.
+SCAN_RESTORES_DIM = torch.__version__ >= "2.14"
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

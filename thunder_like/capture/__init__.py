@@ -9,7 +9,14 @@ from thunder_like.capture.handlers import handles, substitute
 from thunder_like.capture.locations import Site, locate, site_of
 from thunder_like.capture.python import containers, copying, operators, type_checks  # noqa: F401
 from thunder_like.capture.segment import Break, BreakKind, Capture, capture, entry_frame
-from thunder_like.capture.torch import autograd, distributed, modes, modules, optimizers  # noqa: F401
+from thunder_like.capture.torch import (  # noqa: F401
+    autograd,
+    control_flow,
+    distributed,
+    modes,
+    modules,
+    optimizers,
+)
 from thunder_like.capture.tracer import frame_key, slots
 
 __all__ = [

@@ -23,6 +23,9 @@ class Context:
     exact: bool = False
     # Whether random numbers must be eager's own: under `exact`, and see Note [Drawing twice].
     draws_like_eager: bool = False
+    # In the body of a loop, the inputs that are the same at every step. What is computed from these
+    # alone is moved out of the loop afterwards.
+    repeated: frozenset[TensorProxy] = frozenset()
 
 
 class Phase(enum.Enum):

@@ -54,7 +54,7 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
 
 
 def print_trace(trace: Trace) -> Listing:
-    printer = _Printer({proxy.name for proxy in (*trace.inputs, *trace.producers)})
+    printer = _Printer({trace.name, *(x.name for x in (*trace.inputs, *trace.producers))})
     text = [f"# {trace.stage}"] if trace.stage else []
     parameters = trace.groups or [proxy.name for proxy in trace.inputs]
     text.append(f"def {trace.name}({', '.join(parameters)}):")
@@ -92,12 +92,19 @@ def print_trace(trace: Trace) -> Listing:
 
 def _parts(line: BoundSymbol) -> Iterator[str]:
     location = line.location
+    for body in line.args[0] if line.args and type(line.args[0]) is tuple else ():
+        if _is_trace(body):  # see Note [Bodies]
+            yield from (text for text in body.listing.text.splitlines() if text[0] != "#")
     for child in line.children:
         if child.executor and child.location not in (None, location):
             location = child.location
             yield str(location)
         yield _Printer(set()).statement(child)
         yield from (f"  {part}" for part in _parts(child))
+
+
+def _is_trace(value: Any) -> bool:
+    return hasattr(type(value), "listing")
 
 
 def _annotation(tensor: TensorProxy) -> str:
@@ -150,7 +157,7 @@ class _Printer:
             return str(value)
         if isinstance(value, torch.device):
             return self._global(value, str(value).replace(":", ""), value)
-        return self._global(id(value), "constant", value)
+        return self._global(id(value), value.name if _is_trace(value) else "constant", value)
 
     def helper(self, function: Callable[..., Any]) -> str:
         return self._global(function, function.__name__, function)

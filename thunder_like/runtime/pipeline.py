@@ -21,8 +21,10 @@ from thunder_like.ops import prims
 from thunder_like.runtime.graphs import with_graphs
 from thunder_like.runtime.lock import compiler_lock
 from thunder_like.runtime.logs import log
+from thunder_like.transforms.autodiff.control_flow import merge_scans
 from thunder_like.transforms.autodiff.grad import Node, differentiate
 from thunder_like.transforms.autodiff.split import are_separable, read_by_backward, split
+from thunder_like.transforms.bodies import change_bodies, claim_bodies
 from thunder_like.transforms.memory.edges import Edge, flatten, own_memory, peel
 from thunder_like.transforms.memory.writes import add_writes, fill_in_place
 from thunder_like.transforms.simplify import settle_numbers, simplify
@@ -67,7 +69,24 @@ class Compilation:
                     log.debug("the pass %r changed the trace", step.name)
         return trace
 
+    def run_in_bodies(
+        self, passes: Sequence[Pass], phase: Phase, trace: Trace, context: Context
+    ) -> Trace:
+        """See Note [Bodies]."""
+        tidy = simplify if phase is Phase.AFTER_GRAD else settle_numbers
+
+        def change(body: Trace, repeated: frozenset[TensorProxy]) -> Trace:
+            inner = replace(context, frozen={}, cotangents={}, repeated=repeated)
+            body = tidy(body)
+            for step in passes:
+                if step.phase is phase and not (step.reorders and self.exact):
+                    body = step.run(body, inner)
+            return tidy(body)
+
+        return self.keep(change_bodies(merge_scans(trace), change, phase is Phase.AFTER_GRAD))
+
     def claim(self, trace: Trace) -> Trace:
+        trace = claim_bodies(trace, self.claim)
         with self.timing("executors"):
             chain, trace = self.executors or (), fill_in_place(trace)
             claimed = checked(claim(trace, chain, self._note_fallback, self._reclaim))
@@ -123,19 +142,21 @@ def run_passes(captured: Trace, compilation: Compilation) -> Traces:
         for transform in compilation.transforms:
             core = keep(_transformed(core, transform))
         passes = [step for executor in chain for step in executor.passes()]
+        core = compilation.run_in_bodies(passes, Phase.BEFORE_GRAD, core, context)
         core = compilation.run(passes, Phase.BEFORE_GRAD, core, context)
         core = _with_distinct_owners(core, edge)
     with compilation.timing("grad"):
         joint, nodes = _outside_backward(lambda: _joint(core, edge, compilation.bucket_bytes))
     with compilation.timing("passes"):
-        safe = _safe_to_save(keep(joint), nodes, edge)
+        joint = compilation.run_in_bodies(passes, Phase.AFTER_GRAD, keep(joint), context)
+        safe = _safe_to_save(joint, nodes, edge)
         joint = plain = keep(simplify(joint))
         cotangents = {x: index for index, node in enumerate(nodes) for x in node.cotangents}
         context = replace(context, cotangents=cotangents)
         joint = compilation.run(passes, Phase.AFTER_GRAD, joint, context)
         if joint is not plain:
             joint = keep(simplify(joint) if are_separable(joint, nodes) else plain)
-        joint = settle_numbers(joint)
+        joint = settle_numbers(change_bodies(joint, lambda body, _: settle_numbers(body)))
         for number in captured.inputs:
             if isinstance(number, NumberProxy):
                 number.environment.sealed = True

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from thunder_like.ir import BoundSymbol, Trace
+from thunder_like.ops.rules.control_flow import bodies_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,9 +39,11 @@ def regions(trace: Trace) -> dict[str, RegionCode]:
 
 
 def claimed_lines(lines: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
-    """The single lines and the regions that executors took, also those inside a sequence."""
+    """The single lines and the regions that executors took, also inside sequences and bodies."""
     for line in lines:
         if any(child.executor for child in line.children):
             yield from claimed_lines(line.children)
+        elif bodies := bodies_of(line):
+            yield from claimed_lines(inner for body in bodies for inner in body.lines)
         elif line.executor:
             yield line

@@ -94,7 +94,7 @@ def _effects(tracer: Tracer) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _without_effects(tracer: Tracer, new: Sequence[TensorProxy] = ()) -> Iterator[None]:
+def without_effects(tracer: Tracer, new: Sequence[TensorProxy] = ()) -> Iterator[None]:
     """Eager runs this code during the backward, so its effects would come at another time."""
     lines, overwritten = tracer.builder.lines, tracer.tensors.overwritten
     effects, start, writes = _effects(tracer), len(lines), len(overwritten)
@@ -140,7 +140,7 @@ def _checkpoint(
             if use_reentrant
             else None
         )
-        with _without_effects(tracer):
+        with without_effects(tracer):
             result = finish_call(tracer, function, args, kwargs)
         if snapshot and (snapshot.has_changed() or _hides_a_history(tracer, result)):
             raise Unsupported("it is reentrant, and so only its own results get a history")
@@ -237,7 +237,7 @@ def _attach(
     arriving = dict(zip(positions, map(wrap, cotangents), strict=True))
     held = [later.get(id(x), x) for x in reachable(tracer.outside, context)]
     snapshot = Snapshot(tracer.outside, tracer.tensors, context, *held)
-    with _without_effects(tracer, cotangents), _freeing_nothing(context):
+    with without_effects(tracer, cotangents), _freeing_nothing(context):
         gradients = _backward(tracer, kind, context, results, arriving)
     if snapshot.has_changed():
         raise Unsupported("its backward changes what its ctx holds")

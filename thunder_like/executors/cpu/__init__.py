@@ -6,7 +6,7 @@ from typing import Any
 
 from thunder_like.executors import passes
 from thunder_like.executors.base import Executor, Pass, Phase
-from thunder_like.executors.cpu import convolution, products
+from thunder_like.executors.cpu import convolution, loops, products
 from thunder_like.executors.cpu.convolution.fusion import fuse_epilogues, with_frozen_weights
 from thunder_like.executors.cpu.convolution.routes import prefers_channels_last, use_our_kernels
 from thunder_like.executors.cpu.fuser.fusion import compile_region
@@ -51,14 +51,18 @@ class CpuExecutor(Executor):
             Pass(
                 "pack weights",
                 after,
-                lambda trace, context: prepack(trace, context.frozen, machine),
+                lambda trace, context: prepack(trace, context.frozen, machine, context.repeated),
             ),
             passes.recomputed_norms("cpu"),
         ]
 
     def implement(self, line: BoundSymbol) -> Symbol | None:
         machine = self.machine
-        return convolution.implement(line, machine) or products.implement(line, machine)
+        return (
+            convolution.implement(line, machine)
+            or products.implement(line, machine)
+            or loops.implement(line, machine)
+        )
 
     def can_fuse(self, line: BoundSymbol) -> bool:
         return self._can_fuse(line)

@@ -11,7 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -65,7 +65,7 @@ def _runs(lines: Sequence[BoundSymbol], static_only: bool) -> Iterator[list[Boun
     run: list[BoundSymbol] = []
     size = 0
     for line in lines:
-        joins = _is_kernel(line) or _is_address(line)
+        joins = joins_a_sequence(line)
         joins &= not (static_only and any(isinstance(proxy, NumberProxy) for proxy in line.uses))
         if not joins or size > _MOST_BYTES:
             yield run
@@ -76,6 +76,10 @@ def _runs(lines: Sequence[BoundSymbol], static_only: bool) -> Iterator[list[Boun
         else:
             yield [line]
     yield run
+
+
+def joins_a_sequence(line: BoundSymbol) -> bool:
+    return _is_kernel(line) or _is_address(line)
 
 
 def _is_kernel(line: BoundSymbol) -> bool:
@@ -173,8 +177,18 @@ class _Address:
         return self.base.dtype
 
 
-def _compile(body: Trace, numbers: dict[str, int], machine: Machine) -> Callable[..., Any] | None:
-    """A function of the tensors alone, or None if some line needs Python at these sizes."""
+class Gathered(NamedTuple):
+    """Its `Place`s count the working memory, the inputs, the results and then the constants."""
+
+    launches: list[tuple[Any, ...]]
+    working_bytes: int
+    inputs: list[Buffer]
+    results: list[Buffer]
+    constants: list[torch.Tensor]
+
+
+def gather(body: Trace, numbers: dict[str, int], machine: Machine) -> Gathered | None:
+    """None if some line needs Python at these sizes."""
     inputs, gathering = tensors_in(body.inputs), _Gathering(numbers, machine.threads)
     for x in inputs:
         gathering.place(x, x)
@@ -201,7 +215,17 @@ def _compile(body: Trace, numbers: dict[str, int], machine: Machine) -> Callable
         base: Any = argument.base
         return Place(positions.get(base, 0), offsets.get(base, 0) + argument.offset)
 
-    launch = compile_sequence([tuple(map(resolved, each)) for each in launches], machine.threads)
+    given = [Buffer(addresses[x].shape, addresses[x].strides, x.dtype) for x in inputs]
+    placed = [tuple(map(resolved, each)) for each in launches]
+    return Gathered(placed, size, given, made, [*constants.values()])
+
+
+def _compile(body: Trace, numbers: dict[str, int], machine: Machine) -> Callable[..., Any] | None:
+    """A function of the tensors alone, or None if some line needs Python at these sizes."""
+    if (gathered := gather(body, numbers, machine)) is None:
+        return None
+    launches, size, _, made, constants = gathered
+    launch = compile_sequence(launches, machine.threads)
     allocators = [
         functools.partial(MEMORY.pool_for(x) or MEMORY.empty_strided, x.shape, x.strides, x.dtype)
         for x in made
@@ -210,7 +234,7 @@ def _compile(body: Trace, numbers: dict[str, int], machine: Machine) -> Callable
 
     def sequence(*tensors: torch.Tensor) -> list[torch.Tensor]:
         outputs = [allocate() for allocate in allocators]
-        launch(working_memory(size // 4, 0), *tensors, *outputs, *constants.values())
+        launch(working_memory(size // 4, 0), *tensors, *outputs, *constants)
         return outputs
 
     return sequence

@@ -18,6 +18,7 @@ from thunder_like.ops.rules import (  # noqa: F401
     products,
     random,
     recurrent,
+    recurrent_loops,
     reductions,
     resampling,
     schedules,

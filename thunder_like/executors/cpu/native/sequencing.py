@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from thunder_like.executors.cpu.native.emitter import Value
+from thunder_like.executors.cpu.native.emitter import Value, Variable
 from thunder_like.executors.cpu.native.launch import Kernel, Table, compile_kernel
 from thunder_like.executors.cpu.native.target import host_target
 
@@ -32,7 +32,45 @@ def compile_sequence(launches: Sequence[tuple[Any, ...]], threads: int) -> Calla
 
     Each launch is a launcher, followed by its arguments.
     """
-    words, most_shares, earlier_shares = [], 1, 0
+    steps, team, longest = _steps(launches, threads, 0)
+    launch = _sequence_kernel()
+
+    def run(*tensors: Any) -> None:
+        launch(team, steps, team, Table((0, 0)), longest, None, *tensors)
+
+    run.launches = launches  # type: ignore[attr-defined]  # they keep their tables alive
+    return run
+
+
+class Move(NamedTuple):
+    """How one of the tensors of a loop changes from round to round."""
+
+    when_odd: int  # the tensor that takes its place in every other round
+    advance: int  # the bytes from one of its elements to the next
+
+
+def compile_loop(
+    launches: Sequence[tuple[Any, ...]], moves: Sequence[Move], threads: int
+) -> Callable[..., None]:
+    """Like `compile_sequence`. The function first takes the rounds, and whether to count down."""
+    steps, team, longest = _steps(launches, threads, _steps(launches, threads, 0)[1])
+    launch = _loop_kernel()
+    table = Table([0, 0, *(n for move in moves for n in (move.when_odd + 1, move.advance))])
+    count = len(moves) + 1
+
+    def run(rounds: int, reverse: bool, *tensors: Any) -> None:
+        settings = rounds, int(reverse), table, count
+        launch(team, steps, team, Table((0, 0)), longest, *settings, None, *tensors)
+
+    run.launches = launches  # type: ignore[attr-defined]
+    return run
+
+
+def _steps(
+    launches: Sequence[tuple[Any, ...]], threads: int, earlier_shares: int
+) -> tuple[Table, int, int]:
+    """Their table, the threads that they can use, and the most arguments that one has."""
+    words, most_shares = [], 1
     for launcher, tasks, *arguments in launches:
         address, grain = launcher.__self__.code.address, launcher.__self__.grain_in_sequence
         shares = max(min(tasks // grain, threads), 1) if tasks else 0
@@ -40,14 +78,7 @@ def compile_sequence(launches: Sequence[tuple[Any, ...]], threads: int) -> Calla
         words += [address, tasks, shares, waits, len(arguments)]
         words += [word for argument in arguments for word in _base_and_offset(argument)]
         most_shares, earlier_shares = max(most_shares, shares), max(shares, 1)
-    launch, steps = _sequence_kernel(), Table([*words, 0])
-    longest = max(map(len, launches), default=1)
-
-    def run(*tensors: Any) -> None:
-        launch(most_shares, steps, most_shares, Table((0, 0)), longest, None, *tensors)
-
-    run.launches = launches  # type: ignore[attr-defined]  # they keep their tables alive
-    return run
+    return Table([*words, 0]), most_shares, max(map(len, launches), default=1)
 
 
 def _base_and_offset(argument: Any) -> tuple[int, int]:
@@ -63,14 +94,49 @@ def _base_and_offset(argument: Any) -> tuple[int, int]:
 def _sequence_kernel() -> Callable[..., None]:
     """Its tasks are the shares of every step, so it is right for a team of any size."""
     kernel = Kernel(host_target())
-    step, team, shared = (
-        kernel.variable(kernel.pointer("i64")),
-        kernel.integer(),
-        kernel.pointer("i64"),
-    )
-    arguments = kernel.instruction(f"alloca i64, {kernel.integer()}", "ptr", pointee="i64")
-    bases = kernel.parameters[0].pointing_to("i64") + 4  # the arguments that follow
-    expected = kernel.variable(0)
+    state = _declare(kernel)
+    _do_steps(kernel, state, kernel.parameters[0].pointing_to("i64") + 4)  # what follows them
+    return _finish(kernel, state)
+
+
+@functools.cache
+def _loop_kernel() -> Callable[..., None]:
+    kernel = Kernel(host_target())
+    state = _declare(kernel)
+    rounds, reverse = kernel.integer(), kernel.integer()
+    moves, count = kernel.pointer("i64"), kernel.integer()
+    given, bases = kernel.parameters[0].pointing_to("i64") + 8, _words(kernel, count)
+    with kernel.loop(0, rounds) as number:
+        element = kernel.select(reverse.differs(0), rounds - number - 1, number)
+        with kernel.loop(0, count) as place:
+            when_odd, advance = (kernel.load(moves + (place * 2 + n)) for n in range(2))
+            source = kernel.select((number & 1).differs(0), when_odd, place)
+            kernel.store(bases + place, kernel.load(given + source) + advance * element)
+        _do_steps(kernel, state, bases)
+    return _finish(kernel, state)
+
+
+class _State(NamedTuple):
+    steps: Value
+    team: Value
+    shared: Value
+    arguments: Value  # room for those of one launch
+    expected: Variable  # how many arrivals there have been once all are at the latest meeting
+
+
+def _declare(kernel: Kernel) -> _State:
+    """The first four arguments."""
+    steps, team, shared = kernel.pointer("i64"), kernel.integer(), kernel.pointer("i64")
+    return _State(steps, team, shared, _words(kernel, kernel.integer()), kernel.variable(0))
+
+
+def _words(kernel: Kernel, count: Value) -> Value:
+    return kernel.instruction(f"alloca i64, {count}", "ptr", pointee="i64")
+
+
+def _do_steps(kernel: Kernel, state: _State, bases: Value) -> None:
+    first_step, team, shared, arguments, expected = state
+    step = kernel.variable(first_step)
     with kernel.repeat() as leave_if:
         header = step.get()
         entry = kernel.load(header.pointing_to("ptr") + _KERNEL)
@@ -95,7 +161,10 @@ def _sequence_kernel() -> Callable[..., None]:
             with kernel.when(status.differs(0)):
                 kernel.emit(f"store atomic {status}, {shared + _FAILED} release, align 8")
         step.set(header + (count * 2 + _HEADER_WORDS))
-    status = _read_shared(shared + _FAILED)
+
+
+def _finish(kernel: Kernel, state: _State) -> Callable[..., None]:
+    status = _read_shared(state.shared + _FAILED)
     with kernel.when(status.differs(0)):
         kernel.finish(status)
     return compile_kernel(kernel)

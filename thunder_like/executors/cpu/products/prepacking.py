@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -41,10 +41,11 @@ _MOST_FROZEN_BYTES = 512 << 20  # a copy of more is not worth the few percent th
 _FEWEST_STRIPS = 8  # with fewer, fetching a panel takes longer than using it
 
 
-def prepack(trace: Trace, frozen: Mapping[TensorProxy, Any], machine: Machine) -> Trace:
-    """For a trace whose gradients are already known."""
+def prepack(trace: Trace, frozen: Mapping[TensorProxy, Any], machine: Machine, repeated: Container[TensorProxy] = ()) -> Trace:
+    """For a trace whose gradients are already known. A loop shares its `repeated` inputs."""
     tiles = {line.output: tile for line in trace.lines if (tile := _tile_for(line, machine))}
     uses = Counter((trace.producers[x].args[-1], tile) for x, tile in tiles.items())
+    uses.update({key: _FEWEST_USES for key in uses if trace.storage(key[0]) in repeated})
     values = {right: frozen_value(trace, frozen, right) for right, _ in uses}
     if sum(x.bytes_hint for x in values if values[x] is not None) > _MOST_FROZEN_BYTES:
         values = dict.fromkeys(values)

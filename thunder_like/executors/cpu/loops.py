@@ -1,0 +1,87 @@
+"""Runs a scan whose step only launches our kernels as one native call: see Note [Plans].
+
+The kernels read each element, and write each result, where it lies in its sequence. What is carried
+alternates between two buffers.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from thunder_like.executors.cpu.machine import Machine
+from thunder_like.executors.cpu.memory import MEMORY
+from thunder_like.executors.cpu.native.sequencing import Move, compile_loop
+from thunder_like.executors.cpu.sequences import Gathered, gather, joins_a_sequence
+from thunder_like.ir import BoundSymbol, FloatProxy, Symbol, Tag, Trace
+from thunder_like.launch.plan import Buffer
+from thunder_like.ops.rules import control_flow as flow
+
+_MOST_SPECIALIZATIONS = 256
+
+
+def implement(line: BoundSymbol, machine: Machine) -> Symbol | None:
+    """For a line whose body has been claimed."""
+    if line.symbol is not flow.scan:
+        return None
+    (step,), _, closed, numbers = line.args
+    # A long step is a sequence already, and its launches are wanted one by one.
+    lines = [
+        part
+        for whole in step.lines
+        for part in (whole.children if any(n.executor for n in whole.children) else (whole,))
+    ]
+    if not all(map(joins_a_sequence, lines)) or any(type(x) is FloatProxy for x in numbers):
+        return None
+    if any(x.device.type != "cpu" for x in line.inputs):
+        return None
+    body = step.derive(step.stage, lines)
+    names = [x.name for x in step.inputs[len(step.inputs) - len(numbers) :]]
+    carries, count = line.kwargs["carries"], len(flow.signature(step, closed)[0])
+
+    @functools.lru_cache(_MOST_SPECIALIZATIONS)
+    def specialized(numbers: tuple[int, ...]) -> Callable[..., Any] | None:
+        gathered = gather(body, dict(zip(names, numbers, strict=True)), machine)
+        return gathered and _loop(gathered, carries, count, machine)
+
+    def scan(bodies: Sequence[Trace], given: Any, closed: Any, numbers: Any, **settings: Any) -> Any:
+        if loop := specialized(numbers):
+            return loop(given, closed, settings["reverse"])
+        results = flow.run_scan(bodies, given, closed, numbers, **settings)
+        return *results[:carries], *(x.contiguous() for x in results[carries:])
+
+    return Symbol("cpu_scan", scan, tags=Tag.EXACT_LAYOUT)
+
+
+def _loop(step: Gathered, carries: int, count: int, machine: Machine) -> Callable[..., Any]:
+    """The step's first `count` inputs are its own parameters."""
+    state, emitted = step.results[:carries], step.results[carries:]
+    first_result = 1 + len(step.inputs)  # after the working memory
+    moves = {}
+    for place in range(carries):
+        moves[1 + place] = Move(first_result + place, 0)
+        moves[first_result + place] = Move(1 + place, 0)
+    sliced = [*enumerate(step.inputs[:count], 1)][carries:]
+    for place, x in [*sliced, *enumerate(emitted, first_result + carries)]:
+        moves[place] = Move(place, x.bytes)
+    places = range(first_result + len(step.results) + len(step.constants))
+    launch = compile_loop(
+        step.launches, [moves.get(place, Move(place, 0)) for place in places], machine.threads
+    )
+
+    def loop(given: Sequence[torch.Tensor], closed: Sequence[torch.Tensor], reverse: bool) -> Any:
+        length = given[carries].shape[0]
+        even = [_allocate(x).copy_(first) for x, first in zip(state, given, strict=False)]
+        odd = [*map(_allocate, state)]
+        stacks = [_allocate(Buffer.contiguous((length, *x.shape), x.dtype)) for x in emitted]
+        memory = MEMORY.working_memory(step.working_bytes // 4, 0)
+        tensors = *even, *given[carries:], *closed, *odd, *stacks, *step.constants
+        launch(length, reverse, memory, *tensors)
+        return *(odd if length % 2 else even), *stacks
+
+    return loop
+
+
+def _allocate(x: Buffer) -> torch.Tensor:
+    return (MEMORY.pool_for(x) or MEMORY.empty_strided)(x.shape, x.strides, x.dtype)
