@@ -17,6 +17,18 @@ def small_network():
     return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
 
 
+def unrolled_gru(layer, xs):
+    """One layer as eager spells it, whose writes to pieces leave gaps in buffers."""
+    states = [torch.zeros(xs.shape[1], layer.hidden_size)]
+    for x in nn.functional.linear(xs, layer.weight_ih_l0, layer.bias_ih_l0).unbind():
+        hidden = nn.functional.linear(states[-1], layer.weight_hh_l0, layer.bias_hh_l0)
+        given, hidden = x.unsafe_chunk(3, 1), hidden.unsafe_chunk(3, 1)
+        reset, update = (hidden[n].add_(given[n]).sigmoid_() for n in (0, 1))
+        new = given[2].add(hidden[2].mul_(reset)).tanh_()
+        states.append((states[-1] - new).mul_(update).add_(new))
+    return torch.stack(states[1:]), torch.stack(states[-1:])
+
+
 def assert_same(got, want, where="result"):
     """Compare nested results: values, dtypes, shapes and whether they require a gradient."""
     if isinstance(want, torch.Tensor):

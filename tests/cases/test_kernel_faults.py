@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thunder_like
-from tests.checking import assert_like_eager, assert_same, compiled_lines
+from tests.checking import assert_like_eager, assert_same, compiled_lines, unrolled_gru
 from tests.cpu.convolving import forward_text
 from tests.cpu.processors import OUR_ROUTES, using_target
 from thunder_like import torch_internals
@@ -29,7 +29,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="only there is memory
 def test_recurrent_layer_gives_eager_gradients():
     """The gates are pieces of `unsafe_chunk`, so a sequence holds tensors that have gaps."""
     layer, x = nn.GRU(8, 16), torch.randn(6, 4, 8)
-    jitted = thunder_like.jit(layer, fullgraph=True)
+    jitted = thunder_like.jit(lambda x: unrolled_gru(layer, x), fullgraph=True)
     expected, *results = (
         torch.autograd.grad(run(x)[0].square().mean(), list(layer.parameters()))
         for run in (layer, jitted, jitted)

@@ -95,7 +95,7 @@ def test_sparse_gradients_of_an_embedding_bag_stay_sparse():
 def test_recurrent_layer_takes_any_length():
     calls = [(leaf(n, 2, 3),) for n in range(3, 10)]
     layer = nn.LSTM(3, 4)
-    assert_settles(lambda x: layer(x.sin())[0].cos(), calls, most=4, fullgraph=False)
+    assert_settles(lambda x: layer(x.sin())[0].cos(), calls, most=2)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import thunder_like
+from tests.checking import unrolled_gru
 from thunder_like.executors import chain
 from thunder_like.executors.cpu.fuser import plans, reuse
 from thunder_like.launch.plan import Buffer
@@ -44,8 +45,9 @@ def test_memory_may_be_taken_once_its_tensor_is_done_with():
 
 def test_a_sequence_that_leaves_no_room_for_gaps(monkeypatch):
     monkeypatch.setattr(Buffer, "bytes", property(lambda x: math.prod(x.shape) * x.dtype.itemsize))
+    f = thunder_like.jit(unrolled_gru, fullgraph=True)
     with pytest.raises(MalformedPlanError, match="overlaps"):
-        thunder_like.jit(nn.GRU(8, 16), fullgraph=True)(torch.randn(6, 4, 8))[0].sum().backward()
+        f(nn.GRU(8, 16), torch.randn(6, 4, 8))[0].sum().backward()
 
 
 def test_a_region_that_overwrites_what_a_later_line_reads(monkeypatch):

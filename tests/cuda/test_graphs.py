@@ -175,6 +175,14 @@ def test_work_on_the_host_runs_without_a_graph(counts):
     assert "a tensor on cpu" in str(thunder_like.explain(jitted))
 
 
+def test_a_branch_on_data_runs_without_a_graph(counts):
+    jitted = jit(lambda x: torch.cond(x.sum() > 0, x.sin, x.cos), fullgraph=True)
+    for sign in (1, 1, 1, -1):
+        x = random(4).abs() * sign
+        assert_alike([jitted(x)], [x.sin() if sign > 0 else x.cos()])
+    assert not counts["recorded"] and "prims.cond chooses on the host" in reasons(jitted)
+
+
 def test_a_graph_recorded_in_inference_mode_does_not_spoil_training(counts):
     jitted, x = jit(lambda x: F.dropout(x, 0.5).sin()), random(8, requires_grad=True)
     with torch.inference_mode(IS_REAL), torch.no_grad():

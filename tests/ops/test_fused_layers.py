@@ -72,8 +72,12 @@ def test_the_gates_of_a_recurrent_cell_are_never_put_together_again(cell, traini
 
 @pytest.mark.parametrize("training", [True, False])
 def test_an_lstm_keeps_its_workspace_for_the_backward(training):
+    def layer(x):
+        return torch.ops.aten.lstm(x, state, weights, True, 2, 0.0, training, True, False)
+
+    weights, state = [*nn.LSTM(4, 3, 2, bidirectional=True).parameters()], [*torch.zeros(2, 4, 2, 3)]
     with torch.set_grad_enabled(training):
-        traced(nn.LSTM(4, 3, 2, bidirectional=True), [torch.randn(5, 2, 4, requires_grad=training)])
+        traced(layer, [torch.randn(5, 2, 4, requires_grad=training)])
 
 
 def test_cpp_code_that_reads_a_tensors_memory_runs_natively():

@@ -13,6 +13,7 @@ from thunder_like.capture.torch import (  # noqa: F401
     autograd,
     control_flow,
     distributed,
+    flex_attention,
     modes,
     modules,
     optimizers,

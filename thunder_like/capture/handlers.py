@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ HANDLERS: dict[int, tuple[Any, Callable[..., Any]]] = {}
 # The identities of the functions whose handlers depend only on the objects that they touch, and on
 # the calls that they make. See Note [Touching].
 ON_OBJECTS: set[int] = set()
+_WAITING: dict[tuple[str, str], Callable[..., Any]] = {}
 _MODULES_ON_OBJECTS = {
     f"{__package__}.{name}"
     for name in (
@@ -44,6 +46,23 @@ def handles_each(*functions: Any) -> Callable[[Handler], Handler]:
         return handler
 
     return register
+
+
+def handles_once_imported(module: str, name: str) -> Callable[[Handler], Handler]:
+    """Like `handles`, for a function whose module takes too long to import for every program."""
+
+    def register(handler: Handler) -> Handler:
+        _WAITING[module, name] = handler
+        return handler
+
+    return register
+
+
+def register_imported() -> None:
+    for module, name in [*_WAITING]:
+        function = getattr(sys.modules.get(module), name, None)
+        if getattr(function, "__globals__", {}).get("__name__") == module:  # it is not a patch
+            handles(function)(_WAITING.pop((module, name)))
 
 
 def _register(function: Any, handler: Callable[..., Any], module: str) -> None:

@@ -32,6 +32,7 @@ from thunder_like.capture.guards.history import History
 from thunder_like.capture.guards.misses import Change, Miss
 from thunder_like.capture.guards.naming import shown
 from thunder_like.capture.guards.outside import Outside
+from thunder_like.capture.handlers import register_imported
 from thunder_like.capture.polyfills import protocols
 from thunder_like.capture.python.calls import dispatch
 from thunder_like.capture.recording.torch_calls import grouped_by_call
@@ -97,6 +98,7 @@ def capture(
 ) -> Iterator[Capture]:
     """The frames are left as they are."""
     history.begin()
+    register_imported()
     limit: tuple[int, Break] | None = None
     is_repeated = torch_internals.may_be_recomputed()  # see Note [Drawing twice]
     exceptions = Exceptions()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,10 @@ from thunder_like import torch_internals
 from thunder_like.exporting import constants, nesting
 from thunder_like.exporting.errors import ExportError
 from thunder_like.exporting.sizes import Sizes
-from thunder_like.ir import BoundSymbol, Location, NumberProxy, Symbol, Tag, TensorProxy, Trace
+from thunder_like.ir import BoundSymbol, Location, NumberProxy, Symbol, Tag, TensorProxy, Trace, building
 from thunder_like.ir.numbers import current
 from thunder_like.ops import prims, structure, symbol_for, views
+from thunder_like.ops.rules import control_flow as flow
 from thunder_like.ops.rules import random
 
 # The format promises what these mean, and in which order they take their arguments.
@@ -22,7 +24,7 @@ _PRIMS = {
     symbol.name: symbol
     for symbol in (
         prims.relayout, prims.write, random.mask, structure.data, structure.filled, structure.keep,
-        structure.keep_history, views.restride, views.same_elements,
+        structure.keep_history, views.restride, views.same_elements, *flow.KINDS.values(),
     )
 }  # fmt: skip
 
@@ -39,7 +41,7 @@ def symbol_named(name: str) -> Symbol | None:
 
 def _name_of(line: BoundSymbol) -> str:
     name = str(line.symbol.operator) if line.symbol.is_aten else line.symbol.name
-    if symbol_named(name) is not line.symbol:
+    if symbol_named(name) is not (flow.kind_of(line) or line.symbol):
         raise ExportError(f"{name} is not one of torch's own operators, at {line.location}")
     return name
 
@@ -76,21 +78,35 @@ def encode(
         x = current(x)
         return {"number": x.text} if isinstance(x, NumberProxy) else constants.encode(x)
 
-    stored, lines = dict(weights), []
-    for line in trace.lines:
-        if line.has(Tag.CONSTANT) and not line.args:
-            stored[line.output] = add_constant(line.symbol.function())
-            continue
-        name, location = _name_of(line), line.location
+    def block(body: Trace, closed: Sequence[TensorProxy]) -> dict[str, Any]:
+        name, parameters, lines, output = flow.opened(body, closed)
+        ends = {"parameters": value(list(parameters)), "output": value(list(output))}
+        return {"name": name, "lines": encode_lines(lines), **ends}
+
+    def encode_line(line: BoundSymbol) -> dict[str, Any]:
+        name, location, given, extra = _name_of(line), line.location, line.args, {}
+        if flow.kind_of(line):
+            bodies, given, closed, _ = line.args
+            extra["bodies"] = [block(body, closed) for body in bodies]
         try:
-            args, kwargs = value(list(line.args)), {k: value(x) for k, x in line.kwargs.items()}
+            args, kwargs = value(list(given)), {k: value(x) for k, x in line.kwargs.items()}
         except TypeError as error:
             raise ExportError(f"{error} as an argument of {name}, at {location}") from None
         source = location and [os.path.basename(location.file), location.line]
-        output = value(line.output)
-        lines.append(
-            {"operator": name, "args": args, "kwargs": kwargs, "output": output, "source": source}
-        )
+        parts = {"args": args, "kwargs": kwargs, "output": value(line.output), "source": source}
+        return {"operator": name, **parts, **extra}
+
+    def encode_lines(lines: Sequence[BoundSymbol]) -> list[dict[str, Any]]:
+        encoded = []
+        for line in lines:
+            if line.has(Tag.CONSTANT) and not line.args:
+                stored[line.output] = add_constant(line.symbol.function())
+            else:
+                encoded.append(encode_line(line))
+        return encoded
+
+    stored = dict(weights)
+    lines = encode_lines(trace.lines)
     return {
         "arguments": list(map(value, arguments)),
         "weights": {name: value(x) for x, name in stored.items()},
@@ -101,6 +117,13 @@ def encode(
         "tensors": places,
         "layouts": [layout for _, layout in layouts.values()],
     }
+
+
+def operators_in(lines: Sequence[dict[str, Any]]) -> Iterator[str]:
+    for line in lines:
+        yield line["operator"]
+        for body in line.get("bodies", ()):
+            yield from operators_in(body["lines"])
 
 
 class Decoded(NamedTuple):
@@ -141,16 +164,25 @@ def decode(encoded: dict[str, Any], sizes: Sizes) -> Decoded:
                 return sizes.parse(x["number"])
         return constants.decode(x)
 
-    symbols = {name: symbol_named(name) for name in {x["operator"] for x in encoded["lines"]}}
-    lines = []
-    for line in encoded["lines"]:
-        if (symbol := symbols[line["operator"]]) is None:
+    def block(body: dict[str, Any]) -> flow.Block:
+        name, lines = sizes.names.like(body["name"]), [*map(decode_line, body["lines"])]
+        return flow.Block(name, value(body["parameters"]), lines, value(body["output"]))
+
+    def decode_line(line: dict[str, Any]) -> BoundSymbol:
+        if (symbol := find_symbol(line["operator"])) is None:
             raise ValueError(f"{line['operator']} is not an operator")
-        kwargs = {name: value(x) for name, x in line["kwargs"].items()}
+        args, kwargs = value(line["args"]), {name: value(x) for name, x in line["kwargs"].items()}
+        if symbol.name in flow.KINDS:
+            with building(sizes.names) as built:
+                flow.call(symbol, [*map(block, line["bodies"])], args, **kwargs)
+            symbol, args = built.lines[-1].symbol, built.lines[-1].args
         # The brackets keep `linecache` from showing a line of whatever file has that name here.
         location = line["source"] and Location(f"<{line['source'][0]}>", int(line["source"][1]))
-        parts = tuple(value(line["args"])), kwargs, value(line["output"])
-        lines.append(BoundSymbol(symbol, *parts, location=location, tracked=False))
+        parts = tuple(args), kwargs, value(line["output"])
+        return BoundSymbol(symbol, *parts, location=location, tracked=False)
+
+    find_symbol = functools.cache(symbol_named)
+    lines = [*map(decode_line, encoded["lines"])]
     weights = {name: value(x) for name, x in encoded["weights"].items()}
     arguments = value(encoded["arguments"])
     inputs = [*filter(None, arguments), *weights.values(), *sizes.variables]

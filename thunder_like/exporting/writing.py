@@ -179,7 +179,7 @@ def _write(path: Path, name: str, signature: Signature, variants: list[Traced]) 
         "default_dtype": constants.name_of(torch.get_default_dtype()),
         "signature": signature.encode(),
         "variants": list(map(requirements, variants)),
-        "operators": sorted({line["operator"] for x in documents for line in x["lines"]}),
+        "operators": sorted({name for x in documents for name in traces.operators_in(x["lines"])}),
         "state": sorted(weights.state),
         "devices": {key: str(x.device) for key, x in weights.tensors.items() if not x.is_cpu},
     }

@@ -77,6 +77,19 @@ def _wrapped(x: TensorProxy, is_watched: bool) -> Any:
     return computed(x) if is_watched and is_inexact else wrap(x)
 
 
+def call_without_effects(tracer: Tracer, function: Any, args: Sequence[Any]) -> Any:
+    """For a function that is traced once, however often it is to run."""
+    written = [tracer.mappings.latest(x) for x in tracer.mappings.overlays.values() if x.writes]
+    roots = function, args, written, [*tracer.cell_writes.values()]
+    snapshot = Snapshot(tracer.outside, tracer.tensors, *roots)
+    ambient = tracer.modes.changes(), len(tracer.warnings)
+    with without_effects(tracer):
+        result = finish_call(tracer, function, args)
+    if snapshot.has_changed() or (tracer.modes.changes(), len(tracer.warnings)) != ambient:
+        raise Unsupported("it changes something that outlives it")
+    return result
+
+
 def _trace(
     tracer: Tracer, name: str, function: Any, args: Sequence[Any], parameters: Proxies = (),
     carries: int = 0,
@@ -85,15 +98,7 @@ def _trace(
     lines, calls = tracer.builder.lines, len(tracer.calls)
     start = len(lines)
     tensors: list[Any] = []
-    written = [tracer.mappings.latest(x) for x in tracer.mappings.overlays.values() if x.writes]
-    roots = function, args, written, [*tracer.cell_writes.values()]
-    snapshot = Snapshot(tracer.outside, tracer.tensors, *roots)
-    ambient = tracer.modes.changes(), len(tracer.warnings)
-    with without_effects(tracer):
-        result = finish_call(tracer, function, args)
-        nesting = _flatten(tracer, result, tensors, allows_none=True)
-    if snapshot.has_changed() or (tracer.modes.changes(), len(tracer.warnings)) != ambient:
-        raise Unsupported("it changes something that outlives it")
+    nesting = _flatten(tracer, call_without_effects(tracer, function, args), tensors, True)
     is_watched = _is_watched(tracer, tensors)
     output = [proxy_of(tracer, x) for x in tensors]
     owners = {tracer.tensors.wrapper(x, tracer.steps).alias.root.read() for x in tensors}
