@@ -135,6 +135,37 @@ def scan_holds_a_branch_and_a_library_call(jit, flow):
     return _trained(f, [(torch.randint(5, (6, 2)),) for _ in range(2)], table)
 
 
+def scan_respects_custom_and_stopped_gradients(jit, flow):
+    class Rounded(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.round()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[0]
+
+    weight, scale = leaf(3, 3), leaf()
+
+    def step(h, x):
+        with torch.no_grad():
+            gate = h.abs() + weight.sum()
+        h = F.layer_norm(Rounded.apply(h @ weight + x) * scale + gate * h.detach(), (3,))
+        return h, h.max(1).values
+
+    f = jit(lambda xs: flow.scan(step, torch.ones(2, 3), xs)[1])
+    return _trained(f, [(leaf(3, 2, 3),) for _ in range(2)], weight, scale)
+
+
+def scan_has_sizes_that_later_prove_equal(jit, flow):
+    def f(x, y, rate):
+        step = lambda h, row: (h * row * rate, h / y.shape[1])  # noqa: E731
+        return flow.scan(step, y[0].clone(), y)[1] + x
+
+    return _trained(jit(f), [(leaf(n, n + 1), leaf(n, n + 1), n / 3) for n in (2, 3, 4)])
+
+
 def scan_inside_a_scan(jit, flow):
     decay = leaf(2)
 

@@ -14,7 +14,7 @@ import thunder_like
 from tests.cases import control_flow_cases
 from tests.checking import assert_same, compiled_lines, leaf
 from thunder_like.ops.rules.control_flow import bodies_of
-from thunder_like.torch_internals import SCAN as scan  # noqa: N811
+from thunder_like.torch_internals import SCAN as scan
 
 pytestmark = pytest.mark.filterwarnings("error:thunder_like")
 CASES = {

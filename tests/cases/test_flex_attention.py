@@ -74,11 +74,16 @@ def test_forward_and_backward(score_mod, mask_mod, has_kernel):
     for _ in range(2):
         q = leaf(2, 4, LENGTH, 16, order=(0, 2, 1, 3))
         k, v = leaf(2, 2, LENGTH, 16), leaf(2, 2, LENGTH, 16)
-        got, want = f(q, k, v, score_mod, mask, enable_gqa=True), reference(q, k, v, score_mod, mask_mod)
+        got, want = (
+            f(q, k, v, score_mod, mask, enable_gqa=True),
+            reference(q, k, v, score_mod, mask_mod),
+        )
         assert_same(got, want)
         assert got.stride() == q.stride()
         cotangent, leaves = torch.randn_like(got), (q, k, v, TABLE)
-        assert_same(*(torch.autograd.grad(y, leaves, cotangent, allow_unused=True) for y in (got, want)))
+        assert_same(
+            *(torch.autograd.grad(y, leaves, cotangent, allow_unused=True) for y in (got, want))
+        )
     if has_kernel:
         assert any("attention" in n.symbol.name and n.executor == "cpu" for n in compiled_lines(f))
 

@@ -75,7 +75,10 @@ def test_an_lstm_keeps_its_workspace_for_the_backward(training):
     def layer(x):
         return torch.ops.aten.lstm(x, state, weights, True, 2, 0.0, training, True, False)
 
-    weights, state = [*nn.LSTM(4, 3, 2, bidirectional=True).parameters()], [*torch.zeros(2, 4, 2, 3)]
+    weights, state = (
+        [*nn.LSTM(4, 3, 2, bidirectional=True).parameters()],
+        [*torch.zeros(2, 4, 2, 3)],
+    )
     with torch.set_grad_enabled(training):
         traced(layer, [torch.randn(5, 2, 4, requires_grad=training)])
 

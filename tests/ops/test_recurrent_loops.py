@@ -78,7 +78,10 @@ def test_the_loop_leaves_packing_and_the_weights_gradients_outside():
         return gradients(layer)
 
     jitted = assert_like_eager(scenario, fullgraph=True)
-    for trace in thunder_like.last_traces(jitted)[-1], thunder_like.last_backward_traces(jitted)[-1]:
+    for trace in (
+        thunder_like.last_traces(jitted)[-1],
+        thunder_like.last_backward_traces(jitted)[-1],
+    ):
         ((step,),) = filter(None, map(bodies_of, trace.lines))
         names = [line.symbol.name for line in step.lines if "fusion" not in line.symbol.name]
         assert [name for name in names if name.startswith("cpu")] == ["cpu_packed_mm"]

@@ -13,7 +13,16 @@ from thunder_like import torch_internals
 from thunder_like.exporting import constants, nesting
 from thunder_like.exporting.errors import ExportError
 from thunder_like.exporting.sizes import Sizes
-from thunder_like.ir import BoundSymbol, Location, NumberProxy, Symbol, Tag, TensorProxy, Trace, building
+from thunder_like.ir import (
+    BoundSymbol,
+    Location,
+    NumberProxy,
+    Symbol,
+    Tag,
+    TensorProxy,
+    Trace,
+    building,
+)
 from thunder_like.ir.numbers import current
 from thunder_like.ops import prims, structure, symbol_for, views
 from thunder_like.ops.rules import control_flow as flow

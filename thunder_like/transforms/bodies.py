@@ -37,8 +37,7 @@ def change_bodies(trace: Trace, change: Change, is_differentiated: bool = True) 
             stacked = line.kwargs["carries"] if kind is flow.scan else len(body.output)
             block = flow.opened(changed(body, repeated, stacked), closed)
             blocks.append(flow.hoisted(block) if repeated and is_differentiated else block)
-        unused = () if is_differentiated else closed
-        results = flow.call(kind, blocks, given, unused, **line.kwargs)
+        results = flow.call(kind, blocks, given, **line.kwargs)
         for new, old in zip(results, line.output, strict=True):
             new.requires_grad = old.requires_grad
         return results

@@ -43,7 +43,8 @@ class _Nesting(NamedTuple):
 
 
 def _flatten(tracer: Tracer, value: Any, tensors: list[Any], allows_none: bool = False) -> _Nesting:
-    kind, keys = type(value), ()
+    kind = type(value)
+    keys: tuple[str, ...] = ()
     if is_tensor(value):
         tensors.append(value)
         return _Nesting(torch.Tensor)
@@ -145,7 +146,7 @@ def _require_truth_value(tensors: Proxies) -> None:
 
 
 def _add_line(
-    tracer: Tracer, kind: Symbol, blocks: Sequence[Block], is_watched: bool, *operands: Proxies,
+    tracer: Tracer, kind: Symbol, blocks: Sequence[Block], is_watched: bool, given: Proxies,
     **settings: Any,
 ) -> Iterator[Any]:  # fmt: skip
     if is_watched and any(line.has(Tag.RANDOM) for block in blocks for line in block.lines):
@@ -153,7 +154,7 @@ def _add_line(
     tracer.builder.location = tracer.location()
     with tracking(is_watched):
         blocks = [*map(flow.hoisted, blocks)] if kind is flow.scan else blocks
-        results = flow.call(kind, blocks, *operands, **settings)
+        results = flow.call(kind, blocks, given, **settings)
     return iter([_wrapped(x, is_watched) for x in results])
 
 
@@ -167,8 +168,8 @@ def _cond(tracer: Tracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any 
     with as_a_whole(tracer, "torch.cond"):
         tensors: list[Any] = []
         _flatten(tracer, (pred, operands), tensors)
-        given = [proxy_of(tracer, x) for x in tensors]
-        _require_truth_value(given[: is_tensor(pred)])
+        given = [proxy_of(tracer, pred)] if is_tensor(pred) else []
+        _require_truth_value(given)
         first = _trace(tracer, "if_true", true_fn, arguments)
         second = _trace(tracer, "if_false", false_fn, arguments)
         if first.nesting != second.nesting or not first.block.output:
@@ -178,7 +179,7 @@ def _cond(tracer: Tracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any 
         is_watched = first.is_watched or second.is_watched or _is_watched(tracer, tensors)
         blocks = first.block, second.block
         return first.nesting.build(
-            _add_line(tracer, flow.cond, blocks, is_watched, given[:1], given[1:])
+            _add_line(tracer, flow.cond, blocks, is_watched, given)
         )
 
 
@@ -241,7 +242,7 @@ def _scan(
         dim += ranks[0] if dim < 0 else 0
         if not 0 <= dim < min(ranks) or (dim and not torch_internals.SCAN_RESTORES_DIM):
             raise Unsupported("it runs along another dimension")
-        moved = [call_torch(tracer, torch.movedim, (x, dim, 0), {}) for x in tensors]
+        moved = [call_torch(tracer, torch.movedim, (x, dim, 0), {}) if dim else x for x in tensors]
         with tracking(torch.is_grad_enabled()):
             sequences = [flow.contiguous(proxy_of(tracer, x)) for x in moved]
         if any(x.shape[0] != sequences[0].shape[0] or x.shape[0] == 0 for x in sequences):

@@ -49,7 +49,7 @@ def _flex_attention(
         if not all(map(is_tensor, (query, key, value))):
             raise Unsupported("it is not given tensors")
         operands = [proxy_of(tracer, x) for x in (query, key, value)]
-        _check(*operands, bool(plain(tracer, enable_gqa)))
+        _check(bool(plain(tracer, enable_gqa)), *operands)
         scale = None if scale is None else plain(tracer, scale)
         zero, *indices = call_torch(tracer, _indices, (query, key), {})
         mask = bias = None
@@ -69,7 +69,7 @@ def _flex_attention(
         return call_torch(tracer, _attend, (query, key, value, scale, bias, mask), {})
 
 
-def _check(query: TensorProxy, key: TensorProxy, value: TensorProxy, is_grouped: bool) -> None:
+def _check(is_grouped: bool, query: TensorProxy, key: TensorProxy, value: TensorProxy) -> None:
     kinds = {(x.ndim, x.dtype, x.device) for x in (query, key, value)}
     is_alike = len(kinds) == 1 and query.ndim == 4 and query.dtype in FLOATS
     if not (

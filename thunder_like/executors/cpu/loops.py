@@ -45,7 +45,9 @@ def implement(line: BoundSymbol, machine: Machine) -> Symbol | None:
         gathered = gather(body, dict(zip(names, numbers, strict=True)), machine)
         return gathered and _loop(gathered, carries, count, machine)
 
-    def scan(bodies: Sequence[Trace], given: Any, closed: Any, numbers: Any, **settings: Any) -> Any:
+    def scan(
+        bodies: Sequence[Trace], given: Any, closed: Any, numbers: Any, **settings: Any
+    ) -> Any:
         if loop := specialized(numbers):
             return loop(given, closed, settings["reverse"])
         results = flow.run_scan(bodies, given, closed, numbers, **settings)

@@ -136,25 +136,21 @@ def contiguous(x: TensorProxy) -> TensorProxy:
 
 
 def call(
-    kind: Symbol, blocks: Sequence[Block], given: Proxies, unused: Proxies = (), **settings: Any
+    kind: Symbol, blocks: Sequence[Block], given: Proxies, **settings: Any
 ) -> Any:
-    """Close the blocks, and add their line. It takes `unused` too, to give them zero gradients."""
+    """Close the blocks, and add their line."""
     free = dict.fromkeys(
         x
         for block in blocks
         for x in free_proxies(block.lines, block.output)
         if type(x) is not TensorProxy or x not in block.parameters
     )
-    closed = tuple(dict.fromkeys([*unused, *tensors_in([*free])]))
+    closed = tuple(tensors_in([*free]))
     layouts = [x.variables for block in blocks for x in (*block.parameters, *closed)]
-    numbers = tuple(dict.fromkeys(x for x in (*free, *sum(layouts, ())) if not _is_tensor(x)))
+    numbers = tuple(dict.fromkeys(x for x in (*free, *sum(layouts, ())) if x not in closed))
     bodies = tuple(_closed(block, [*closed, *numbers]) for block in blocks)
     draws = any(line.has(Tag.RANDOM) for block in blocks for line in block.lines)
     return (_drawing(kind) if draws else kind)(bodies, tuple(given), closed, numbers, **settings)
-
-
-def _is_tensor(x: Any) -> bool:
-    return type(x) is TensorProxy
 
 
 def _closed(block: Block, shared: list[Any]) -> Trace:
@@ -179,7 +175,8 @@ def opened(body: Trace, closed: Proxies) -> Block:
 
 def hoisted(block: Block) -> Block:
     """Move the lines that give the same at every step of a loop to the trace around it."""
-    varying, moved, kept = set(block.parameters), {}, []
+    varying, kept = set(block.parameters), []
+    moved: dict[TensorProxy, TensorProxy] = {}
     for line in block.lines:
         # Fills and constants cost nothing where they are. A loop may not run, and so not raise.
         stays = not line.inputs or line.has(Tag.RANDOM | Tag.EFFECT | Tag.MAY_RAISE)

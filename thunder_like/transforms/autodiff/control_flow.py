@@ -1,6 +1,6 @@
 """The gradients of branches and loops, which are branches and loops: see Note [Bodies].
 
-As in torch's own, an operand that a body does not use gets zeros, and not None.
+As in torch's own, a tensor that only the other branch reads gets zeros, and not None.
 
 Note [Residuals]
 The backward of a scan reads values from each step of the forward. Its rule adds a second scan that
@@ -13,7 +13,7 @@ from typing import Any
 
 from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace, builder, building
 from thunder_like.ir.dataflow import cone, descendants, free_proxies, live_lines
-from thunder_like.ir.proxies import proxies_in
+from thunder_like.ir.proxies import proxies_in, tensors_in
 from thunder_like.ir.symbols import substitute
 from thunder_like.ops import aten, structure, views
 from thunder_like.ops.registry import gradient
@@ -148,6 +148,10 @@ def _split_step(
     inputs, output = [*step.inputs, *cotangents], (step.output, tuple(gradients))
     joint = step.derive("", [*step.lines, *added], inputs=inputs, output=output)
     saved = choose_saved(joint, step.lines, cotangents, (), _may_be_fused)
+    # Only the forward's own values can be emitted. The backward makes the others from those.
+    made = {x for line in added for x in line.outputs}
+    behind = tensors_in(free_proxies(cone(added, saved & made), ()))
+    saved = (saved - made).union(map(step.storage, behind))
     lines = cone(joint.lines, proxies_in(gradients), saved)
     # What a line gives anyway, because it is recomputed for another result, is not saved too.
     read = free_proxies(lines, gradients)
@@ -209,7 +213,11 @@ class _BackwardScan:
             if symbol is aten.add.Tensor and is_pair and all(y.dtype == x.dtype for y in line.args):
                 one, other = map(self.total, line.args)
                 return lambda: symbol(one(), other())
-            if symbol is aten.sum.dim_IntList and rest[0] and self._original(first) in self._emitted:
+            if (
+                symbol is aten.sum.dim_IntList
+                and rest[0]
+                and self._original(first) in self._emitted
+            ):
                 terms, dims = self.stack(first), [views.wrap_dim(n, first.ndim) for n in rest[0]]
                 if first.ndim:
                     dims = [0, *(dim + 1 for dim in dims)]
@@ -230,14 +238,16 @@ class _BackwardScan:
         line = self._producers.get(x)
         return views.permutation_of(line) if line and line.is_plain_view else None
 
-    def run(self, closed: dict[TensorProxy, TensorProxy], first: TensorProxy, reverse: bool) -> None:
+    def run(
+        self, closed: dict[TensorProxy, TensorProxy], first: TensorProxy, reverse: bool
+    ) -> None:
         """`first` is any of the forward's sequences. It gives the length, if no other is read."""
         output = [*(new for _, new in self._carried.values()), *self._emitted]
         if not output:
             return
         lines = live_lines(self._lines, output)
-        read = [x for x in free_proxies(lines, output) if x in self._sequences]
-        sequences = [self._sequences[x] for x in read] or [first]  # type: ignore[index]
+        read = [x for x in tensors_in(free_proxies(lines, output)) if x in self._sequences]
+        sequences = [self._sequences[x] for x in read] or [first]
         elements = [*map(flow.element_of, sequences)]
         with building(builder().names) as built:
             known = {x: _fitted(element, x) for x, element in zip(read, elements, strict=False)}
@@ -266,10 +276,10 @@ def merge_scans(trace: Trace) -> Trace:
         if line.symbol is flow.scan:
             (step,), given, *rest = line.args
             key = id(step.lines), given, rest[0], *line.kwargs.values()
-            if (place := places.setdefault(key, len(lines))) < len(lines):
-                if (earlier := lines[place]).tracked or not line.tracked:
-                    lines[place] = _emitting_too(earlier, line, values)
-                    continue
+            place = places.setdefault(key, len(lines))
+            if place < len(lines) and (lines[place].tracked or not line.tracked):
+                lines[place] = _emitting_too(lines[place], line, values)
+                continue
         lines.append(line)
     if not values:
         return trace

@@ -41,7 +41,12 @@ _MOST_FROZEN_BYTES = 512 << 20  # a copy of more is not worth the few percent th
 _FEWEST_STRIPS = 8  # with fewer, fetching a panel takes longer than using it
 
 
-def prepack(trace: Trace, frozen: Mapping[TensorProxy, Any], machine: Machine, repeated: Container[TensorProxy] = ()) -> Trace:
+def prepack(
+    trace: Trace,
+    frozen: Mapping[TensorProxy, Any],
+    machine: Machine,
+    repeated: Container[TensorProxy] = (),
+) -> Trace:
     """For a trace whose gradients are already known. A loop shares its `repeated` inputs."""
     tiles = {line.output: tile for line in trace.lines if (tile := _tile_for(line, machine))}
     uses = Counter((trace.producers[x].args[-1], tile) for x, tile in tiles.items())
