@@ -178,9 +178,7 @@ def _cond(tracer: Tracer, pred: Any, true_fn: Any, false_fn: Any, operands: Any 
             _require_alike(x, other)
         is_watched = first.is_watched or second.is_watched or _is_watched(tracer, tensors)
         blocks = first.block, second.block
-        return first.nesting.build(
-            _add_line(tracer, flow.cond, blocks, is_watched, given)
-        )
+        return first.nesting.build(_add_line(tracer, flow.cond, blocks, is_watched, given))
 
 
 def _trace_step(trace: Callable[[bool], _Traced], is_watched: bool) -> _Traced:

@@ -135,9 +135,7 @@ def contiguous(x: TensorProxy) -> TensorProxy:
     return structure.with_layout(x, x.fresh().strides)
 
 
-def call(
-    kind: Symbol, blocks: Sequence[Block], given: Proxies, **settings: Any
-) -> Any:
+def call(kind: Symbol, blocks: Sequence[Block], given: Proxies, **settings: Any) -> Any:
     """Close the blocks, and add their line."""
     free = dict.fromkeys(
         x
