@@ -42,8 +42,8 @@ def is_own(code: Code) -> bool:
 def locate(frames: Sequence[Frame]) -> Location | None:
     best, interest = None, 0
     for frame in reversed(frames):
-        if _interest(frame.code) > interest:
-            best, interest = frame, _interest(frame.code)
+        if (own := _interest(frame.code)) > interest:
+            best, interest = frame, own
             if interest == 2:
                 break
     return None if best is None else Location(best.code.original.co_filename, best.line)
@@ -51,8 +51,16 @@ def locate(frames: Sequence[Frame]) -> Location | None:
 
 def site_of(frames: Sequence[Frame]) -> Site | None:
     """That of the instruction that is running."""
+    if frames and _interest((frame := frames[-1]).code) == 2:
+        return _own_site(frame.code, frame.position)
     location = locate(frames)
     if location is None:
         return None
     frame = next(frame for frame in reversed(frames) if not is_own(frame.code))
     return Site(location, (frame.code.original, frame.position - 1))
+
+
+@functools.lru_cache(maxsize=8192)
+def _own_site(code: Code, position: int) -> Site:
+    line = code.instructions[max(position - 1, 0)].line
+    return Site(Location(code.original.co_filename, line), (code.original, position - 1))

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import math
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -198,10 +199,14 @@ def _run(tracer: Tracer, blocks: Blocks, limit: tuple[int, Break] | None) -> Bre
     productive, native_steps = 0, outside.history.shared.native_steps
     # Where a break would be an error, it is worth waiting longer.
     patience = MOST_STEPS_WITHOUT_OPERATORS * (4 if outside.history.fullgraph else 1)
-    while tracer.frames:
-        frame = tracer.frames[-1]
-        entered[len(tracer.frames) :] = []
-        entered += [tracer.steps - 1] * (len(tracer.frames) - len(entered))
+    frames, last_step = tracer.frames, limit[0] if limit else math.inf
+    while frames:
+        frame = frames[-1]
+        if len(entered) != len(frames):
+            entered[len(frames) :] = []
+            entered += [tracer.steps - 1] * (len(frames) - len(entered))
+        if not native_steps:
+            tracer.steps += tracer.move_values(last_step - tracer.steps)
         count, writes, position = len(lines), recorder.writes, frame.position
         fixed = len(outside.fixed)
         stop = None

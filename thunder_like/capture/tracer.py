@@ -71,6 +71,7 @@ class Tracer(Interpreter):
         self.arrays = Arrays()
         self.calls: list[BoundSymbol] = []  # the torch calls, each with its lines
         self.cached_calls: dict[Known, dict[str, int]] = {}  # each function's, numbered
+        self.entered: set[Known] = set()  # the functions whose code is guarded
         self.cell_writes: dict[Known, Any] = {}
         self.field_writes: dict[tuple[Known, Any], Any] = {}
         self.generator_shadows: dict[Known, Generator] = {}
@@ -173,21 +174,22 @@ class Tracer(Interpreter):
         self.guards.locate = self.outside.environment.locate = lambda: None
 
     def is_in_try(self) -> bool:
-        frames = [frame for frame in self.frames if frame.position]
-        return any(
-            frame.code.is_in_try(frame.position - 1) for frame in frames if not is_own(frame.code)
-        )
+        for frame in self.frames:
+            code = frame.code
+            has_try = code.except_clauses and frame.position and not is_own(code)
+            if has_try and code.is_in_try(frame.position - 1):
+                return True
+        return False
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = self.dispatch(self, function, args, kwargs)
         if self.observer is not None and type(result) is not Frame:
             self.observer(self, function, (*args, *kwargs.values()), result)
-        step = self.program_step()
         if type(result) is Frame:
             if id(result.globals) in OWN_NAMESPACES:
-                self._helpers[result] = step
+                self._helpers[result] = self.program_step()
         elif id(result) not in self.births and not is_constant(result):
-            self.births[id(result)] = step, result
+            self.births[id(result)] = self.program_step(), result
         return result
 
     def program_step(self) -> int:

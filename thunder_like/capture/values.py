@@ -98,6 +98,12 @@ _VALUE_TYPES = {
     re.Pattern, re.Match, types.GenericAlias, types.UnionType, torch_internals.AttentionBackend,
     *_UNIQUE_VALUE_TYPES,
 }  # fmt: skip
+# The commonest types that need no closer look. Only `_VALUE_TYPES` and tuples can be constants.
+_PLAIN_TYPES = {
+    int, str, tuple, list, dict, types.FunctionType, types.MethodType, types.CellType,
+    TracedTensor, torch.Tensor, torch.nn.Parameter,
+}  # fmt: skip
+_numpy_types: dict[tuple[str, ...], tuple[type, ...]] = {}
 
 
 def is_native_slot(method: Any, name: str) -> bool:
@@ -116,11 +122,14 @@ def is_singleton(value: Any) -> bool:
     if kind is types.BuiltinFunctionType:
         owner = type(value.__self__)
         is_pybind = owner.__name__.startswith(("pybind11", "PyCapsule"))
-        return is_pybind or issubclass(owner, type | types.ModuleType | types.NoneType)
+        return is_pybind or issubclass(owner, (type, types.ModuleType, types.NoneType))
+    if kind in _PLAIN_TYPES:
+        return False
+    module = kind.__module__
     return (
         issubclass(kind, _SINGLETON_TYPES)
-        or kind.__module__ == "typing"
-        or (kind.__module__ == "numpy" and callable(value) and not hasattr(value, "shape"))
+        or module == "typing"
+        or (module == "numpy" and callable(value) and not hasattr(value, "shape"))
     )
 
 
@@ -133,7 +142,7 @@ def is_constant(value: Any) -> bool:
         return len(value) <= MOST_ITEMS and all(map(is_constant, value))
     if kind is slice:
         return is_constant((value.start, value.stop, value.step))
-    return issubclass(kind, numpy_types("number", "bool_", "dtype"))
+    return kind not in _PLAIN_TYPES and issubclass(kind, numpy_types("number", "bool_", "dtype"))
 
 
 def is_scalar(value: Any) -> bool:
@@ -142,8 +151,11 @@ def is_scalar(value: Any) -> bool:
 
 
 def numpy_types(*names: str) -> tuple[type, ...]:
-    numpy = sys.modules.get("numpy")  # if the program has not imported it, there are none
-    return tuple([getattr(numpy, name) for name in names]) if numpy else ()
+    if names not in _numpy_types:
+        if not (numpy := sys.modules.get("numpy")):  # if the program has not imported it
+            return ()
+        _numpy_types[names] = tuple([getattr(numpy, name) for name in names])
+    return _numpy_types[names]
 
 
 def differs(value: Any, constant: Any) -> bool:

@@ -13,6 +13,9 @@ from thunder_like.interpreter.frames import Deferred, Frame
 from thunder_like.interpreter.instructions import NULL, UNBOUND, Instruction, Operation
 from thunder_like.interpreter.semantics import Thrown, as_exception
 
+# Looking up a member of an enumeration is slow.
+_LOAD, _CONSTANT, _STORE = Operation.LOAD, Operation.CONSTANT, Operation.STORE
+
 
 class Raised(Exception):
     """Carries an exception of the interpreted program, as opposed to one of the interpreter."""
@@ -86,6 +89,29 @@ class Interpreter:
             self._chain(error)
         self._unwind(error)
         del error  # its traceback may lead back to this very frame
+
+    def move_values(self, most: float) -> int:
+        """Run the next instructions for as long as they only move values. Return their number.
+
+        These are half of all instructions, and none of them can call, raise or leave the frame.
+        """
+        frame = self.frames[-1]
+        instructions, stack, variables = frame.code.instructions, frame.stack, frame.variables
+        first = position = frame.position
+        while position - first < most:
+            instruction = instructions[position]
+            operation = instruction.operation
+            if operation is _LOAD and (value := variables[instruction.argument]) is not UNBOUND:
+                stack.append(value)
+            elif operation is _CONSTANT:
+                stack.append(instruction.argument)
+            elif operation is _STORE:
+                variables[instruction.argument] = stack.pop()
+            else:
+                break
+            position += 1
+        frame.position = position
+        return position - first
 
     def handled(self) -> Any:
         for frame in reversed(self.frames):
@@ -266,7 +292,11 @@ def _forced(value: Any) -> Any:
 
 
 def _top(stack: list[Any], size: int) -> list[Any]:
-    return [x.get() if type(x) is Deferred else x for x in stack[len(stack) - size :]]
+    values = stack[len(stack) - size :]
+    for value in values:
+        if type(value) is Deferred:
+            return list(map(_forced, values))
+    return values
 
 
 def resume(generator: Generator, message: Any) -> Any:

@@ -1,6 +1,6 @@
 """Which lines a value needs, and which values follow from it."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from thunder_like.ir.proxies import Proxy, TensorProxy, proxies_in
@@ -10,16 +10,16 @@ from thunder_like.ir.symbols import BoundSymbol, Tag
 def cone(
     lines: Sequence[BoundSymbol],
     wanted: Iterable[Proxy],
-    given: Container[Proxy] = (),
+    given: Collection[Proxy] = (),
     always: Tag = Tag.NONE,
 ) -> list[BoundSymbol]:
     """The lines, in order, that `wanted` and the lines tagged `always` need beyond `given`."""
     needed = {proxy for proxy in wanted if proxy not in given}
-    found = []
+    found, mask = [], always.value
     for line in reversed(lines):
-        if not needed.isdisjoint(line.defines) or line.has(always):
+        if not needed.isdisjoint(line.defines) or (mask and line.symbol.tags._value_ & mask):
             found.append(line)
-            needed.update(proxy for proxy in line.uses if proxy not in given)
+            needed.update([x for x in line.uses if x not in given] if given else line.uses)
     return found[::-1]
 
 
@@ -42,7 +42,9 @@ def free_proxies(lines: Iterable[BoundSymbol], output: Any) -> list[Proxy]:
     defined: set[Proxy] = set()
     free: dict[Proxy, None] = {}
     for line in lines:
-        free.update((proxy, None) for proxy in line.uses if proxy not in defined)
+        for proxy in line.uses:
+            if proxy not in defined:
+                free[proxy] = None
         defined.update(line.defines)
     free.update((proxy, None) for proxy in proxies_in(output) if proxy not in defined)
     return sorted(free, key=lambda proxy: type(proxy) is not TensorProxy)

@@ -53,7 +53,7 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def print_trace(trace: Trace) -> Listing:
+def print_trace(trace: Trace, comments: bool = True) -> Listing:
     printer = _Printer({trace.name, *(x.name for x in (*trace.inputs, *trace.producers))})
     text = [f"# {trace.stage}"] if trace.stage else []
     parameters = trace.groups or [proxy.name for proxy in trace.inputs]
@@ -61,7 +61,8 @@ def print_trace(trace: Trace) -> Listing:
     for name, members in trace.groups.items():
         if members:
             text += [f"    {printer.value(tuple(members))} = {name}", f"    {name}.clear()"]
-    text += [f"    # {_annotation(tensor)}" for tensor in tensors_in(trace.inputs)]
+    if comments:
+        text += [f"    # {_annotation(tensor)}" for tensor in tensors_in(trace.inputs)]
     dying = _last_uses(trace) if trace.frees else {}
     origins = {}
     location = None
@@ -75,12 +76,13 @@ def print_trace(trace: Trace) -> Listing:
             tracked = line.tracked
             text += [] if tracked else [f"{body}with torch.no_grad():"]
         indent = body if tracked else f"{body}    "
-        if line.location not in (None, location):
+        if comments and line.location not in (None, location):
             location = line.location
             text.append(f"{indent}# {location}")
-        text.append(indent + printer.statement(line))
+        text.append(indent + printer.statement(line, comments))
         origins[len(text)] = line
-        text += [f"{indent}  # {part}" for part in _parts(line)]
+        if comments:
+            text += [f"{indent}  # {part}" for part in _parts(line)]
         for tensor in line.outputs if line.check_layout else ():
             call = f"{printer.helper(with_strides)}({tensor.name}, {printer.value(tensor.strides)})"
             text.append(f"{indent}{tensor.name} = {call}")
@@ -130,7 +132,7 @@ class _Printer:
         self._globals: dict[str, Any] = {"torch": torch, "math": math}
         self._names: dict[Any, str] = {}
 
-    def statement(self, line: BoundSymbol) -> str:
+    def statement(self, line: BoundSymbol, comments: bool = True) -> str:
         arguments = [self.value(argument) for argument in line.args]
         for name, argument in line.kwargs.items():
             plain = name.isidentifier() and not keyword.iskeyword(name)
@@ -139,11 +141,14 @@ class _Printer:
         call = f"{self._symbol(line.symbol)}({', '.join(arguments)})"
         if not line.defines:
             return call
-        comment = "  # " + ", ".join(map(_annotation, line.outputs)) if line.outputs else ""
+        annotations = list(map(_annotation, line.outputs)) if comments else ()
+        comment = "  # " + ", ".join(annotations) if annotations else ""
         return f"{self._target(line.output)} = {call}{comment}"
 
     def value(self, value: Any) -> str:
-        if isinstance(value, TensorProxy | NumberProxy):
+        if type(value) is int:
+            return repr(value)
+        if isinstance(value, (TensorProxy, NumberProxy)):
             return value.name
         if isinstance(value, list):
             return f"[{', '.join(map(self.value, value))}]"
@@ -178,9 +183,9 @@ class _Printer:
         return vars(root)
 
     def _target(self, output: Any) -> str:
-        if isinstance(output, list | tuple):
+        if isinstance(output, (list, tuple)):
             return tuple_text([self._target(item) for item in output])
-        return output.name if isinstance(output, TensorProxy | NumberProxy) else "_"
+        return output.name if isinstance(output, (TensorProxy, NumberProxy)) else "_"
 
     def _symbol(self, symbol: Symbol) -> str:
         if symbol.name.startswith("torch."):

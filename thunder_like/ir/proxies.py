@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -128,40 +128,66 @@ class TensorProxy:
 Proxy: TypeAlias = TensorProxy | NumberProxy
 
 
+# These walks are the compiler's inner loops, so each deals with the commonest leaves in place.
+_SEQUENCES = (list, tuple)
+_SIMPLE = frozenset([int, str, type(None), torch.dtype, torch.device])
+_FLAT = _SIMPLE | {TensorProxy, float, bool}
+
+
 def leaves(value: Any) -> list[Any]:
     """Everything inside nested lists, tuples, slices and dictionary values."""
     found: list[Any] = []
-    _collect(value, found)
+    _collect((value,), found)
     return found
 
 
-def _collect(value: Any, found: list[Any]) -> None:
-    if isinstance(value, list | tuple):
-        for item in value:
-            _collect(item, found)
-    elif type(value) is dict:
-        _collect(list(value.values()), found)
-    elif type(value) is slice:
-        _collect((value.start, value.stop, value.step), found)
-    else:
-        found.append(value)
+def _collect(values: Iterable[Any], found: list[Any]) -> None:
+    for value in values:
+        kind = type(value)
+        if kind in _FLAT:
+            found.append(value)
+        elif isinstance(value, _SEQUENCES):
+            _collect(value, found)
+        elif kind is dict:
+            if value:
+                _collect(value.values(), found)
+        elif kind is slice:
+            _collect((value.start, value.stop, value.step), found)
+        else:
+            found.append(value)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Rebuild a nested value with `function` applied to each of its `leaves`."""
     kind = type(value)
-    if kind is list:
-        return [map_leaves(function, item) for item in value]
-    if isinstance(value, tuple):
-        return tuple([map_leaves(function, item) for item in value])
+    if kind is list or isinstance(value, tuple):
+        items = [function(x) if type(x) in _FLAT else map_leaves(function, x) for x in value]
+        return items if kind is list else tuple(items)
     if kind is dict:
-        return {key: map_leaves(function, item) for key, item in value.items()}
+        return {key: map_leaves(function, item) for key, item in value.items()} if value else {}
     if kind is slice:
         return slice(*map_leaves(function, (value.start, value.stop, value.step)))
     return function(value)
 
 
+def substitute(value: Any, replacements: Mapping[Any, Any]) -> Any:
+    """Rebuild a nested value with other tensors in it."""
+    kind = type(value)
+    if kind is TensorProxy:
+        return replacements.get(value, value)
+    if kind is list or isinstance(value, tuple):
+        items = [x if type(x) in _SIMPLE else substitute(x, replacements) for x in value]
+        return items if kind is list else tuple(items)
+    if kind is dict:
+        return {key: substitute(x, replacements) for key, x in value.items()} if value else {}
+    if kind is slice:
+        return slice(*substitute((value.start, value.stop, value.step), replacements))
+    return value
+
+
 def tensors_in(value: Any) -> list[TensorProxy]:
+    if type(value) is TensorProxy:
+        return [value]
     return [leaf for leaf in leaves(value) if type(leaf) is TensorProxy]
 
 
@@ -174,9 +200,9 @@ def proxies_in(value: Any) -> list[Proxy]:
             tensors.append(leaf)
         elif not isinstance(leaf, NumberProxy):
             continue
-        if leaf.variables:
-            variables.update(dict.fromkeys(leaf.variables))
-    return [*tensors, *variables]
+        for variable in leaf.variables:
+            variables[variable] = None
+    return [*tensors, *variables] if variables else tensors
 
 
 def structure_key(value: Any, tensor_key: Callable[[TensorProxy], Any]) -> Any:
@@ -184,9 +210,11 @@ def structure_key(value: Any, tensor_key: Callable[[TensorProxy], Any]) -> Any:
     kind = type(value)
     if kind is TensorProxy:
         return tensor_key(value)
-    if isinstance(value, list | tuple):
-        return tuple([structure_key(item, tensor_key) for item in value])
+    if isinstance(value, _SEQUENCES):
+        return tuple([x if type(x) in _SIMPLE else structure_key(x, tensor_key) for x in value])
     if kind is dict:
+        if not value:
+            return ()
         return tuple([(key, structure_key(item, tensor_key)) for key, item in value.items()])
     if kind in (float, bool, complex):
         return kind, repr(value)

@@ -5,19 +5,21 @@ from __future__ import annotations
 import builtins
 import contextlib
 import enum
+import functools
 import keyword
 import linecache
 import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from thunder_like.ir.lazy import lazy
 from thunder_like.ir.numbers import NumberProxy
 from thunder_like.ir.obstacles import Obstacle
-from thunder_like.ir.proxies import Proxy, TensorProxy, leaves, map_leaves, proxies_in, tensors_in
+from thunder_like.ir.proxies import Proxy, TensorProxy, leaves, proxies_in, tensors_in
+from thunder_like.ir.proxies import substitute as substitute
 
 
 class Location(NamedTuple):
@@ -34,6 +36,8 @@ class Location(NamedTuple):
 
 def printable(text: str) -> str:
     """Users' text must not be able to leave a comment of generated code, or steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else " " for character in text)
 
 
@@ -58,6 +62,11 @@ class Tag(enum.Flag):
     EFFECT = enum.auto()  # must run, in order, even if its results are unused
     EXACT_LAYOUT = enum.auto()  # `function` is sure to return the strides that `infer` gives
     CONSTANT = enum.auto()  # gives one tensor on every call, which must not be written or escape
+
+    # A flag's own versions are Python, and passes combine tags for every line.
+    __hash__ = object.__hash__
+    __or__ = functools.cache(enum.Flag.__or__)
+    __and__ = functools.cache(enum.Flag.__and__)
 
 
 @dataclass(eq=False)
@@ -119,48 +128,50 @@ class BoundSymbol:
         is_single = type(self.output) is TensorProxy
         return self.has(Tag.VIEW) and self.symbol.decompose is not None and is_single
 
-    @cached_property
+    @lazy
     def inputs(self) -> list[TensorProxy]:
-        return tensors_in((self.args, self.kwargs))
+        return tensors_in((self.args, self.kwargs) if self.kwargs else self.args)
 
-    @cached_property
+    @lazy
     def outputs(self) -> list[TensorProxy]:
         return tensors_in(self.output)
 
-    @cached_property
+    @lazy
     def defines(self) -> list[Proxy]:
+        if type(self.output) is TensorProxy:
+            return self.outputs  # type: ignore[return-value]
         return [leaf for leaf in leaves(self.output) if isinstance(leaf, TensorProxy | NumberProxy)]
 
-    @cached_property
+    @lazy
     def uses(self) -> list[Proxy]:
         """Its tensor arguments, and each number variable in its arguments or in any layout."""
         if isinstance(self.output, NumberProxy):  # reading a size must not need that size
             return list(self.inputs)
-        sizes = [tensor.variables for tensor in self.outputs if tensor.variables]
-        return proxies_in((self.args, self.kwargs, sizes))
+        sizes = [number for tensor in self.outputs for number in tensor.variables]
+        found = proxies_in((*self.args, *self.kwargs.values(), *sizes))
+        return self.inputs if len(found) == len(self.inputs) else found  # type: ignore[return-value]
 
     def substitute(self, replacements: Mapping[Any, Any]) -> BoundSymbol:
         """The same line, reading other tensors that have the same layouts."""
-        if not any(tensor in replacements for tensor in self.inputs):
+        if not replacements or replacements.keys().isdisjoint(self.inputs):
             return self
-        args, kwargs = substitute((self.args, self.kwargs), replacements)
-        children = tuple(child.substitute(replacements) for child in self.children)
-        return replace(self, args=args, kwargs=kwargs, children=children)
+        children = tuple([child.substitute(replacements) for child in self.children])
+        return self._rebuilt(replacements, self.output, children)
 
     def with_tensors(
         self, tensors: Mapping[TensorProxy, TensorProxy], children: tuple[BoundSymbol, ...] = ()
     ) -> BoundSymbol:
         """A line of the same kind that reads and makes other tensors, of the same layouts."""
-        args, kwargs, output = substitute((self.args, self.kwargs, self.output), tensors)
+        return self._rebuilt(tensors, substitute(self.output, tensors), children)
+
+    def _rebuilt(
+        self, tensors: Mapping[Any, Any], output: Any, children: tuple[BoundSymbol, ...]
+    ) -> BoundSymbol:
+        args, kwargs = substitute(self.args, tensors), substitute(self.kwargs, tensors)
         return BoundSymbol(
-            self.symbol, args, kwargs, output, children, self.location, self.tracked, self.recompute
-        )
-
-
-def substitute(value: Any, replacements: Mapping[Any, Any]) -> Any:
-    return map_leaves(
-        lambda leaf: replacements.get(leaf, leaf) if type(leaf) is TensorProxy else leaf, value
-    )
+            self.symbol, args, kwargs, output, children, self.location, self.tracked,
+            self.recompute, self.check_layout, self.executor,
+        )  # fmt: skip
 
 
 class Names:
@@ -183,7 +194,7 @@ class Names:
 
     def like(self, wish: str) -> str:
         """A safe identifier that resembles any string of the user's."""
-        name = "_".join(re.findall("[A-Za-z0-9]+", wish))[-60:].lstrip("_")
+        name = "_".join(_WORDS.findall(wish))[-60:].lstrip("_")
         if not name[:1].isalpha():
             name = f"v_{name}"
         if name in self._taken or name in _RESERVED:
@@ -192,6 +203,7 @@ class Names:
         return name
 
 
+_WORDS = re.compile("[A-Za-z0-9]+")
 _RESERVED = frozenset([*keyword.kwlist, *vars(builtins)])
 
 

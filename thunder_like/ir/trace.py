@@ -37,8 +37,13 @@ class Trace:
         return print_trace(self)
 
     @cached_property
+    def code(self) -> Listing:
+        """The listing without its comments, which take far longer to write than the rest."""
+        return print_trace(self, comments=False)
+
+    @cached_property
     def function(self) -> Callable[..., Any]:
-        return self.listing.function
+        return self.code.function
 
     @cached_property
     def producers(self) -> dict[Proxy, BoundSymbol]:
@@ -49,8 +54,11 @@ class Trace:
         """The lines that read each tensor. A tensor that no line reads is absent."""
         found: dict[TensorProxy, list[BoundSymbol]] = {}
         for line in self.lines:
-            for tensor in dict.fromkeys(line.inputs):
-                found.setdefault(tensor, []).append(line)
+            for tensor in line.inputs:
+                if tensor not in found:
+                    found[tensor] = [line]
+                elif found[tensor][-1] is not line:
+                    found[tensor].append(line)
         return found
 
     @cached_property

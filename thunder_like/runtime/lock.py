@@ -6,6 +6,8 @@ import os
 import threading
 from collections.abc import Iterator
 
+_MANY_OBJECTS = 20_000
+
 
 class _CompilerLock:
     """One compilation runs at a time: they share caches, and Python would take turns anyway."""
@@ -37,6 +39,10 @@ class _CompilerLock:
                 yield
             finally:
                 if was_collecting:
+                    if gc.get_count()[0] > _MANY_OBJECTS:
+                        gc.collect(
+                            1
+                        )  # left to itself, it would visit them once for each generation
                     self._resume_collector()
 
 

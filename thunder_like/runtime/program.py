@@ -132,7 +132,7 @@ class Program:
         name = self.forward.function.__code__.co_filename
         while traceback is not None and traceback.tb_frame.f_code.co_filename != name:
             traceback = traceback.tb_next
-        line = traceback and self.forward.listing.origins.get(traceback.tb_lineno)
+        line = traceback and self.forward.code.origins.get(traceback.tb_lineno)
         if line is None or line.has(Tag.MAY_RAISE):  # see Note [Writing early]
             return line
         done = self.forward.lines[: self.forward.lines.index(line) + 1]

@@ -35,7 +35,8 @@ def rewrite(trace: Trace, stage: str, rule: Rule) -> Trace:
                     if old is not None and new is not old:
                         values[old] = _standing_for(new, old, line)
             for added in built.lines[start:]:
-                producers.update(dict.fromkeys(added.outputs, added))
+                for x in added.outputs:
+                    producers[x] = added
     output = substitute(trace.output, values)
     return trace.derive(stage, live_lines(built.lines, output), output=output)
 

@@ -13,6 +13,7 @@ from thunder_like.ir.numbers import current, same
 from thunder_like.ir.proxies import map_leaves, structure_key, tensors_in
 from thunder_like.ir.strides import view_strides
 from thunder_like.ops import aten, prims, structure, views
+from thunder_like.ops.lowering import line_key
 from thunder_like.ops.rules.custom_gradient import with_backward
 from thunder_like.ops.rules.factories import unset_value
 from thunder_like.transforms.rewrite import Producers, Rule, rewrite
@@ -44,11 +45,13 @@ def simplify(trace: Trace) -> Trace:
 
 def settle_numbers(trace: Trace) -> Trace:
     """Apply the equalities that guards have established, so that equal sizes read the same."""
-    numbers = [proxy for proxy in trace.inputs if isinstance(proxy, NumberProxy)]
-    if all(current(number) is number for number in numbers):
+    changed = {x for x in trace.inputs if isinstance(x, NumberProxy) and current(x) is not x}
+    if not changed:
         return trace
 
     def settle(line: BoundSymbol) -> BoundSymbol:
+        if line.outputs and not line.children and changed.isdisjoint(line.uses):
+            return line
         settle_layouts(line.outputs)
         args, kwargs = map_leaves(current, (line.args, line.kwargs))
         return replace(line, args=args, kwargs=kwargs, children=tuple(map(settle, line.children)))
@@ -68,6 +71,7 @@ class _Repeats:
     def __init__(self) -> None:
         self._results: dict[Any, Any] = {}
         self._places: dict[TensorProxy, tuple[TensorProxy, Size]] = {}
+        self._shifts: dict[Any, Size] = {}  # for each kind of view
 
     def earlier_result(self, line: BoundSymbol, producers: Producers) -> Any:
         if line.has(Tag.RANDOM | Tag.EFFECT | Tag.WRITES):
@@ -85,16 +89,23 @@ class _Repeats:
     def _place_of(self, line: BoundSymbol) -> Any:
         """Stored offsets go stale when a base is replaced, so the shift is inferred again."""
         assert line.symbol.infer is not None
-        operand, view = line.inputs[0], line.output
-        base, start = self._places.get(operand, (operand, 0))
-        start += line.symbol.infer(*line.args, **line.kwargs).offset - operand.offset
-        self._places[view] = base, start
-        self._results.setdefault(self._key(base, 0, base), base)
-        return self._key(base, start, view)
+        operand, view, kind = line.inputs[0], line.output, line_key(line)
+        if operand not in self._places:
+            self._places[operand] = operand, 0
+            self._results.setdefault(self._key(operand, 0, operand), operand)
+        if (shift := self._shifts.get(kind)) is None:
+            inferred = line.symbol.infer(*line.args, **line.kwargs)
+            shift = self._shifts[kind] = inferred.offset - operand.offset
+        base, start = self._places[operand]
+        self._places[view] = base, start + shift
+        return self._key(base, start + shift, view)
 
     @staticmethod
     def _key(base: TensorProxy, start: Size, x: TensorProxy) -> Any:
-        strides = [0 if same(n, 1) else s for n, s in zip(x.shape, x.strides, strict=True)]
+        strides = [
+            0 if (n == 1 if type(n) is int else same(n, 1)) else stride
+            for n, stride in zip(x.shape, x.strides, strict=True)
+        ]
         return base, start, x.shape, tuple(strides)
 
 

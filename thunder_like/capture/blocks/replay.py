@@ -76,7 +76,7 @@ class Replay:
             else:
                 result = tracer.call(function, args, kwargs)
         except Raised as raised:
-            result = raised
+            result = Raised(raised.error)  # without the traceback, which leads to this frame
         if not self._matches(action.expected, outcome_of(tracer, result, generators)):
             raise Diverged
 

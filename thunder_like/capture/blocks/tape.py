@@ -126,7 +126,7 @@ class Tape:
         try:
             result = dispatch(tracer, function, args, kwargs)
         except Raised as raised:
-            call.outcome = flattened([raised], outside)
+            call.outcome = flattened([Raised(raised.error)], outside)  # its traceback leads here
             raise
         except BaseException:
             call.outcome, call.is_opaque = [], True

@@ -6,6 +6,7 @@ import collections
 import enum
 import gc
 import types
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +49,7 @@ class Overlay:
     writes: list[tuple[Any, Any]] = field(default_factory=list)
     latest: dict[Any, Any] = field(default_factory=dict)  # those that a read has needed so far
     merged: int = 0
+    read: dict[str, Any] = field(default_factory=dict)  # the items that are guarded already
 
     def changes(self) -> list[tuple[Any, Any]]:
         """The writes, without those that later ones make pointless."""
@@ -107,12 +109,18 @@ class Mappings:
         key = self.key(key)
         if overlay.writes and key in self.latest(overlay):
             return overlay.latest[key]
-        value, text = base_of(mapping).get(mapping, key, NULL), self._key_text(key)
+        if type(key) is str and key in overlay.read:
+            return overlay.read[key]
+        value = base_of(mapping).get(mapping, key, NULL)
         if value is NULL:
             self._has_really(known, key)
             return NULL
+        text = self._key_text(key)
         self._outside.guards.retract(self._membership(known, text, False))
-        return self._outside.load(value, self._item_source(known, key, text))
+        value = self._outside.load(value, self._item_source(known, key, text))
+        if type(key) is str:
+            overlay.read[key] = value
+        return value
 
     def contains(self, mapping: Any, key: Any) -> bool:
         overlay = self._overlay(mapping)
@@ -126,7 +134,7 @@ class Mappings:
             return bool(base_of(mapping).__contains__(mapping, key))
         if overlay.writes and key in self.latest(overlay):
             return overlay.latest[key] is not NULL
-        return self._has_really(overlay.known, key)
+        return (type(key) is str and key in overlay.read) or self._has_really(overlay.known, key)
 
     def put(self, mapping: Any, key: Any, value: Any) -> None:
         """With `NULL`, remove a key that is there."""
@@ -171,6 +179,14 @@ class Mappings:
             return False
         return key is NULL or key in self.latest(overlay)
 
+    def has_written_any(self, mappings: Sequence[Any]) -> bool:
+        if (touched := self._outside.touched) is not None:
+            touched += mappings
+        for mapping in mappings:
+            if (overlay := self.overlays.get(id(mapping))) is not None and overlay.writes:
+                return True
+        return False
+
     def _overlay(self, mapping: Any) -> Overlay | None:
         if type(mapping) is types.MappingProxyType:
             (shown,) = gc.get_referents(mapping)
@@ -203,13 +219,15 @@ class Mappings:
         """Whether the key was there before the segment."""
         present = bool(base_of(known.value).__contains__(known.value, key))
         if (text := self._key_text(key)) is not None:
-            path = self._item_source(known, key, text).path
+            path = self._item_path(known, key, text)
             message = f"{path} is gone" if present else f"{path} now exists"
             self._outside.guards.forbid(self._membership(known, text, not present), message)
         return present
 
     def _key_text(self, key: Any) -> Any:
         """None for a fresh object, which no outside dictionary can hold."""
+        if type(key) is str:
+            return repr(key)
         if is_constant(key):
             return self._outside.guards.literal(key)
         if known := self._outside.find(key):
@@ -231,10 +249,14 @@ class Mappings:
         return f"dict.get({known.name}, {key}, NULL)"
 
     def _item_source(self, known: Known, key: Any, text: str) -> Source:
-        expression, path = self._item_text(known, text), known.path
+        expression = self._item_text(known, text)
+        return Source(expression, self._item_path(known, key, text), known.stability)
+
+    def _item_path(self, known: Known, key: Any, text: str) -> str:
+        path = known.path
         if type(key) is not str:
             other = self._outside.find(key)
-            return known.reaching(expression, f"[{other.path if other else text}]")
+            return f"{path}[{other.path if other else text}]".removeprefix(".")
         if path == "kwargs" or f".{path}".endswith(_MODULE_TABLES):
             path = path.rpartition(".")[0]
-        return Source(expression, f"{path}.{key}".removeprefix("."), known.stability)
+        return f"{path}.{key}".removeprefix(".")

@@ -9,6 +9,7 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.capture.guards.frozen import WeightCheck
+from thunder_like.capture.guards.misses import Change, Miss
 from thunder_like.capture.guards.outside import Known, Outside
 from thunder_like.capture.guards.prologue import Source, Stability
 from thunder_like.capture.guards.tensor_checks import (
@@ -19,7 +20,7 @@ from thunder_like.capture.guards.tensor_checks import (
     overlaps,
 )
 from thunder_like.capture.stops import Earlier
-from thunder_like.ir import Obstacle, Size, TensorProxy, Unsupported, builder
+from thunder_like.ir import IntegerProxy, Obstacle, Size, TensorProxy, Unsupported, builder
 from thunder_like.ir.numbers import hint
 from thunder_like.ops.recording import Recorder, TracedTensor
 
@@ -36,6 +37,7 @@ class Tensors:
         self.attributes: dict[int, dict[str, Any]] = {}  # those set on traced tensors
         self.weights: WeightCheck | None = None  # of those that are frozen
         self.gradients: dict[Known, Any] = {}  # what `.grad` has been set to
+        self._siblings_sizes: dict[str | None, IntegerProxy] = {}  # see `History.siblings`
 
     def wrapper(self, tensor: Any, step: int) -> TracedTensor:
         self._outside.touch(tensor)
@@ -163,7 +165,17 @@ class Tensors:
                 return value
             self._guards.forbid(f"{known.name}.ndim != {tensor.ndim}", describer([(known, tensor)]))
             source = source._replace(path=path.rpartition(" of")[0])
-            return self._outside.number(value, source, history.is_restless(path), 2)  # type: ignore[return-value]
+            siblings = None if forced else history.siblings(path, value)
+            if (twin := self._siblings_sizes.get(siblings)) is not None:
+                reason = f"{source.path} is no longer equal to {self._outside.numbers[twin]}"
+                self._guards.forbid(
+                    f"{source.expression} != {twin}", Miss(reason, Change.CONDITION)
+                )
+                return twin
+            size: Any = self._outside.number(value, source, history.is_restless(path), 2)
+            if siblings is not None:
+                self._siblings_sizes[siblings] = size
+            return size
 
         shape = [number("size", dim, size, dim in marked) for dim, size in enumerate(tensor.shape)]
         strides: list[Size] = list(tensor.stride())

@@ -7,6 +7,7 @@ a constant, and each new value then costs a compilation. A number that is on its
 that would is left to autograd. So the compilations end, whatever asked for the constant.
 """
 
+import re
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -17,6 +18,7 @@ from thunder_like.capture.values import differs
 
 _MOST_RECOMPILATIONS = 3  # for one cause that a break would remove
 _MOST_CONSTANTS = 2  # for one number. Two are common, as for a full batch and the last one
+_INNER_INDEX = re.compile(r"\[\d+\](?!\.(size|stride)\()")  # not that of a plain list of tensors
 
 
 @dataclass
@@ -66,10 +68,14 @@ class History:
         self._current: dict[str, Any] = {}
         self._changed: set[str] = set()
         self._restless: set[str] = set()
+        self._uneven: set[str] = set()  # see `siblings`
+        self._symbolic_sizes: set[int] = set()  # their values in this compilation
+        self._earlier_sizes: set[int] = set()  # and in the one before it
 
     def begin(self) -> None:
         """Values are compared between compilations, never within one."""
         self._current = {}
+        self._earlier_sizes, self._symbolic_sizes = self._symbolic_sizes, set()
 
     def expect_change(self, path: str) -> None:
         self._changed.add(path)
@@ -91,10 +97,29 @@ class History:
         if self.shared.handover.covers_number(source, value, is_new_size):
             self._changed.add(source.path)
             self._restless.add(source.path)
+        # A new input, such as a cache, may have a size that was symbolic in the call that made it.
+        if is_new_size and source.stability is Stability.FREE and value in self._earlier_sizes:
+            self._changed.add(source.path)
         if self.has_changed(source.path, value):
+            if is_size and value > 1:
+                self._symbolic_sizes.add(value)
             return True
         limit = Stability.IN_MODULE if type(value) is float else Stability.FREE
         return bool(self._dynamic) and type(value) in (int, float) and source.stability <= limit
+
+    def siblings(self, path: str, size: int) -> str | None:
+        """A name for the sizes that may share one symbol with this one, or None.
+
+        `cache.layers[0].keys` and `cache.layers[1].keys` are as long as each other. With one symbol
+        for both, their layers have the same lines and kernels. Once two differ, each has its own.
+        """
+        family = _INNER_INDEX.sub("[...]", path)
+        if self._dynamic or family == path or family in self._uneven:
+            return None
+        if self._current.setdefault(f"the siblings {family}", size) != size:
+            self._uneven.add(family)
+            return None
+        return family
 
     def is_restless(self, path: str) -> bool:
         """See Note [Restless numbers]."""

@@ -20,6 +20,7 @@ from thunder_like.ir.printing import Listing
 
 # What reading a missing item, attribute or cell raises, or arithmetic on unsuitable numbers.
 ABSENT = (LookupError, AttributeError, ValueError, ArithmeticError)
+_PLAINLY_SHOWN = (float, bool, types.NoneType)
 
 
 class Change(enum.Enum):
@@ -56,7 +57,7 @@ class Check(NamedTuple):
 
     statement: str
     site: Site | None
-    describe: Describe
+    describe: Describe | Miss | str
 
 
 def why_missed(prologues: Sequence[Listing], values: Sequence[Any]) -> Miss | None:
@@ -73,7 +74,7 @@ def why_missed(prologues: Sequence[Listing], values: Sequence[Any]) -> Miss | No
         return None
     _, check, names = max(reversed(failures), key=lambda failure: failure[0])
     failures.clear()  # the names hold the program's tensors
-    miss = check.describe(names)
+    miss = check.describe(names) if callable(check.describe) else check.describe
     miss = Miss(miss) if isinstance(miss, str) else miss
     location = check.site.location if check.site else None
     return Miss(shown(miss.reason), miss.change, location, miss.site or check.site)
@@ -93,19 +94,28 @@ def changed(
     source: Any, old: Any, change: Change | None = None
 ) -> Callable[[dict[str, Any]], Miss]:
     """Describes the value of a `Source`. By default the kind of change follows from the values."""
-    before, kind = brief(old), type(old)
+    return _Changed(source.expression, source.path, old, change)
 
-    def describe(names: dict[str, Any]) -> Miss:
+
+class _Changed:
+    """A model has thousands, and a closure would be many objects for the collector to visit."""
+
+    __slots__ = ("_before", "_change", "_expression", "_kind", "_path")
+
+    def __init__(self, expression: str, path: str, old: Any, change: Change | None) -> None:
+        self._expression, self._path, self._change = expression, path, change
+        self._kind = kind = type(old)
+        self._before = repr(old) if kind in _PLAINLY_SHOWN else brief(old)
+
+    def __call__(self, names: dict[str, Any]) -> Miss:
         try:
-            value = eval(source.expression, names)
+            value = eval(self._expression, names)
         except ABSENT:
-            return gone(source.path)
-        if (now := brief(value)) == before:
-            return Miss(f"{source.path} is another object", Change.OBJECT)
-        reason = f"{source.path} was {before}, and is now {now}"
-        return Miss(reason, change or _change_between(kind, type(value)))
-
-    return describe
+            return gone(self._path)
+        if (now := brief(value)) == self._before:
+            return Miss(f"{self._path} is another object", Change.OBJECT)
+        reason = f"{self._path} was {self._before}, and is now {now}"
+        return Miss(reason, self._change or _change_between(self._kind, type(value)))
 
 
 def gone(path: str) -> Miss:
@@ -142,6 +152,8 @@ def changed_keys(source: Any, subject: str, keys: list[str], change: Change) -> 
 
 def brief(value: Any) -> str:
     """Describe a value without running any code of its own."""
+    if type(value) is type:
+        return value.__qualname__
     if is_constant(value):
         return reprlib.repr(value) if type(value) is not torch.Size else repr(value)
     if issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType):

@@ -51,6 +51,7 @@ class Known:
     is_pinned: bool = False  # whether guards make sure that it is this very object
     is_compared: bool = False  # whether its identity has mattered
     is_changed: bool = False  # whether the segment changes it
+    namespace: Any = None  # its `__dict__`, once that is guarded
 
     def reaching(self, expression: str, step: str) -> Source:
         """The source of something inside it. `step` is what that adds to the path."""
@@ -135,7 +136,10 @@ class Outside:
         return self.pin(self._known[id(namespace)])
 
     def dict_of(self, value: Any) -> Any:
-        namespace, known = instance_dict(value), self.find(value)
+        known = self.find(value)
+        if known is not None and known.namespace is not None:
+            return known.namespace
+        namespace = instance_dict(value)
         if known is None:
             self.owners[id(namespace)] = value
         elif issubclass(type(value), types.ModuleType):
@@ -147,6 +151,7 @@ class Outside:
             if expression not in self._loaded:
                 self._loaded[expression] = namespace
                 self._add(namespace, known.reaching(expression, ""), f"{known.path}_attributes")
+            known.namespace = namespace
         return namespace
 
     def number(
@@ -257,9 +262,9 @@ class Outside:
                 self.guards.forbid(f"{source.expression} is not {known.name}", message)
             return known
         kind, stability, path = type(value), source.stability, source.path
-        name = self.guards.variable(source._replace(path=wish or path))
+        name = self.guards.variable(Source(source.expression, wish) if wish else source)
         if not wish:
-            self.guards.require_type(source._replace(expression=name), kind)
+            self.guards.require_type(Source(name, path), kind)
         if issubclass(kind, torch.nn.Module):
             own = kind.__module__.startswith("torch.")
             stability = Stability.IN_LIBRARY if own else Stability.IN_MODULE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import enum
+import functools
 import math
 import types
 from collections.abc import Callable, Sequence
@@ -89,11 +90,10 @@ class Guards:
             return source.expression
         if name or source.expression not in self._variables:
             name = self._variables[source.expression] = name or self.names.like(source.path)
-            self._add(f"{name} = {source.expression}", _saying(gone(source.path)))
+            self._add(f"{name} = {source.expression}", gone(source.path))
         return self._variables[source.expression]
 
     def forbid(self, condition: str, describe: str | Miss | Describe) -> None:
-        describe = describe if callable(describe) else _saying(describe)
         self._add(f"if {condition}: return miss()", describe)
 
     def retract(self, condition: str) -> None:
@@ -125,7 +125,7 @@ class Guards:
         statement = f"if {condition}: return miss()"
         self._checks[statement] = Check(statement, site, describe)
 
-    def _add(self, statement: str, describe: Describe) -> None:
+    def _add(self, statement: str, describe: str | Miss | Describe) -> None:
         if statement not in self._checks:
             self._checks[statement] = Check(statement, self.locate(), describe)
 
@@ -135,16 +135,13 @@ class Guards:
         text = [f"def prologue({', '.join(parameters)}):", "    try:"]
         origins: dict[int, Any] = {}
         location = None
+        comment = functools.cache(str)  # layers repeat the same few lines of source
         for check in self._checks.values():
             if check.site and check.site.location != location:
                 location = check.site.location
-                text.append(f"        # {location}")
+                text.append(f"        # {comment(location)}")
             text.append(f"        {check.statement}")
             origins[len(text)] = check
         text += ["    except Absent:", "        return miss()"]
         text.append(f"    return {tuple_text(inputs)}, {tuple_text(kept)}")
         return Listing("prologue", "\n".join(text) + "\n", self.namespace, origins)
-
-
-def _saying(miss: str | Miss) -> Describe:
-    return lambda names: miss

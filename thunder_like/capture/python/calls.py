@@ -46,11 +46,14 @@ _CONSTRUCTIBLE = (
 def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     kind = type(function)
     if kind is types.MethodType:
+        if not tracer.outside.knows(function):
+            return tracer.call(function.__func__, (function.__self__, *args), kwargs)
         instance = field(tracer, function, "__self__")
         return tracer.call(field(tracer, function, "__func__"), (instance, *args), kwargs)
-    if id(function) in HANDLERS:
-        _pin(tracer, function)
-        result = HANDLERS[id(function)][1](tracer, *args, **kwargs)
+    if (handler := HANDLERS.get(id(function))) is not None:
+        if kind is types.FunctionType and tracer.outside.knows(function):
+            _pin(tracer, function)
+        result = handler[1](tracer, *args, **kwargs)
         if result is not DECLINED:
             return result
     if kind is types.BuiltinFunctionType and isinstance(function.__self__, type):
@@ -98,7 +101,8 @@ def enter(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, 
     known = outside.find(function)
     is_own = id(function.__globals__) in OWN_NAMESPACES
     closure = list(function.__closure__ or ())
-    if known is not None and not (is_own and known.is_pinned):
+    if known is not None and not (is_own and known.is_pinned) and known not in tracer.entered:
+        tracer.entered.add(known)
         source = known.reaching(f"{known.name}.__code__", ".__code__")
         code_name = tracer.guards.constant(function.__code__, f"{name}_code")
         tracer.guards.require_identical(source, function.__code__, code_name)

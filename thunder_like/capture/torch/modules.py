@@ -13,7 +13,12 @@ from thunder_like.capture.polyfills import protocols, torch_parts
 from thunder_like.capture.python import ambient
 from thunder_like.capture.python.attributes import get_attribute
 from thunder_like.capture.tracer import Tracer
-from thunder_like.interpreter import NULL, Frame
+from thunder_like.interpreter import NULL, Frame, Raised
+
+_HAS_HOOKS = " or ".join(
+    [f"{{0}}[{table!r}]" for table in torch_internals.MODULE_HOOKS]
+    + [f"{part!r} in {{0}}" for part in torch_internals.MODULE_CALL_PARTS]
+)
 
 
 @handles(torch_internals.MODULE_CALL)
@@ -38,23 +43,19 @@ def _find_forward(tracer: Tracer, module: Any) -> Any:
     if known is None or ambient.ask(tracer, torch_internals.has_global_module_hooks):
         return NULL
     namespace = tracer.outside.dict_of(module)
-    tables = [namespace.get(name) for name in torch_internals.MODULE_HOOKS]
-    if (
-        any(tracer.classes.lookup(type(module), name) is not parts[name] for name in parts)
-        or any(
-            tracer.mappings.has_written(namespace, name)
-            for name in (*parts, *torch_internals.MODULE_HOOKS)
-        )
-        or any(name in namespace for name in parts)
-        or any(table is None or table or tracer.mappings.has_written(table) for table in tables)
+    tables = list(map(namespace.get, torch_internals.MODULE_HOOKS))
+    lookup, mappings = tracer.classes.lookup, tracer.mappings
+    for name, part in parts.items():
+        if name in namespace or lookup(type(module), name) is not part:
+            return NULL
+    if None in tables or any(tables) or mappings.has_written_any(tables):
+        return NULL
+    if mappings.has_written(namespace) and any(
+        mappings.has_written(namespace, name) for name in (*parts, *torch_internals.MODULE_HOOKS)
     ):
         return NULL
-    name = tracer.outside.find(namespace).name  # type: ignore[union-attr]
-    conditions = [f"{name}[{table!r}]" for table in torch_internals.MODULE_HOOKS]
-    conditions += [f"{part!r} in {name}" for part in parts]
-    tracer.guards.forbid(
-        " or ".join(conditions), Miss(f"{known.source.path} now has a hook", Change.OBJECT)
-    )
+    condition = _HAS_HOOKS.format(tracer.outside.find(namespace).name)  # type: ignore[union-attr]
+    tracer.guards.forbid(condition, Miss(f"{known.source.path} now has a hook", Change.OBJECT))
     return get_attribute(tracer, module, "forward")
 
 
@@ -63,17 +64,27 @@ def _get_member(tracer: Tracer, module: Any, name: Any) -> Any:
     """Torch keeps a name in only one of a module's tables, so the others need no guard."""
     namespace = tracer.outside.dict_of(module)
     known = tracer.outside.find(namespace)
-    if known is None or type(name) is not str:
+    if type(name) is not str:
         return DECLINED
-    tables = {key: namespace.get(key) for key in torch_internals.MODULE_TABLES}
-    has_written = tracer.mappings.has_written
-    for key, table in tables.items():
-        if type(table) is not dict or has_written(namespace, key) or has_written(table):
+    keys, mappings = torch_internals.MODULE_TABLES, tracer.mappings
+    tables = list(map(namespace.get, keys))
+    is_replaced = mappings.has_written(namespace) and any(
+        mappings.has_written(namespace, key) for key in keys
+    )
+    if known is not None and not is_replaced and not mappings.has_written_any(tables):
+        for key, table in zip(keys, tables, strict=True):
+            if type(table) is not dict:
+                return DECLINED
+            if name in table:
+                source = known.reaching(f"{known.name}[{key!r}][{name!r}]", f".{name}")
+                return tracer.outside.load(table[name], source)
+    for key in keys:
+        table = mappings.get(namespace, key)
+        if type(table) is not dict:
             return DECLINED
-        if name in table and not any(map(has_written, tables.values())):
-            source = known.reaching(f"{known.name}[{key!r}][{name!r}]", f".{name}")
-            return tracer.outside.load(table[name], source)
-    return DECLINED
+        if (found := mappings.get(table, name)) is not NULL:
+            return found
+    raise Raised(AttributeError(f"'{type(module).__name__}' object has no attribute '{name}'"))
 
 
 @handles_each(torch.nn.TransformerEncoder.forward)

@@ -59,8 +59,7 @@ class NumberProxy:
     def __repr__(self) -> str:
         return self.text
 
-    def __hash__(self) -> int:
-        return id(self) >> 4
+    __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, NumberProxy | numbers.Number) and self.environment.compare(
@@ -215,7 +214,9 @@ def same(left: Any, right: Any) -> bool:
     """Whether two numbers, or two sequences of them, are known to be equal. Never guards."""
     if left is right:
         return True
-    if isinstance(left, tuple | list):
+    if type(left) is int and type(right) is int:
+        return left == right
+    if isinstance(left, (tuple, list)):
         return len(left) == len(right) and all(map(same, left, right))
     for value in (left, right):
         if isinstance(value, NumberProxy):
@@ -224,12 +225,13 @@ def same(left: Any, right: Any) -> bool:
 
 
 def variables_in(values: Iterable[Any]) -> tuple[NumberProxy, ...]:
-    return _distinct(
+    found = [
         variable
         for value in values
-        if isinstance(value, NumberProxy)
+        if type(value) is not int and isinstance(value, NumberProxy)
         for variable in value.variables
-    )
+    ]
+    return _distinct(found) if found else ()
 
 
 def source(value: Any) -> str:
