@@ -51,16 +51,20 @@ def locate(frames: Sequence[Frame]) -> Location | None:
 
 def site_of(frames: Sequence[Frame]) -> Site | None:
     """That of the instruction that is running."""
-    if frames and _interest((frame := frames[-1]).code) == 2:
-        return _own_site(frame.code, frame.position)
-    location = locate(frames)
-    if location is None:
-        return None
-    frame = next(frame for frame in reversed(frames) if not is_own(frame.code))
-    return Site(location, (frame.code.original, frame.position - 1))
+    inner = None
+    for frame in reversed(frames):
+        interest = _interest(frame.code)
+        if interest and inner is None:
+            inner = frame
+        if interest == 2:
+            break
+    else:
+        frame = inner  # type: ignore[assignment]
+    return inner and _site(frame.code, frame.position, inner.code, inner.position)
 
 
 @functools.lru_cache(maxsize=8192)
-def _own_site(code: Code, position: int) -> Site:
-    line = code.instructions[max(position - 1, 0)].line
-    return Site(Location(code.original.co_filename, line), (code.original, position - 1))
+def _site(shown: Code, shown_position: int, code: Code, position: int) -> Site:
+    """Each layer of a model has guards at the same sites."""
+    line = shown.instructions[max(shown_position - 1, 0)].line
+    return Site(Location(shown.original.co_filename, line), (code.original, position - 1))

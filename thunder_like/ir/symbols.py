@@ -120,7 +120,7 @@ class BoundSymbol:
     executor: str = ""  # the one that claimed it
 
     def has(self, tags: Tag) -> bool:
-        return bool(self.symbol.tags._value_ & tags._value_)
+        return self.symbol.tags._value_ & tags._value_ != 0
 
     @property
     def is_plain_view(self) -> bool:

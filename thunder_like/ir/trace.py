@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -62,17 +62,38 @@ class Trace:
         return found
 
     @cached_property
+    def positions(self) -> dict[BoundSymbol, int]:
+        return {line: position for position, line in enumerate(self.lines)}
+
+    @cached_property
+    def random_lines(self) -> list[BoundSymbol]:
+        return [line for line in self.lines if line.has(Tag.RANDOM)]
+
+    @cached_property
     def _storages(self) -> dict[TensorProxy, TensorProxy]:
         owners: dict[TensorProxy, TensorProxy] = {}
+        shares = Tag.VIEW | Tag.WRITES
         for line in self.lines:
-            if line.has(Tag.VIEW | Tag.WRITES):
+            if line.has(shares):
                 base = line.inputs[0]
-                owners.update(dict.fromkeys(line.outputs, owners.get(base, base)))
+                for x in line.outputs:
+                    owners[x] = owners.get(base, base)
         return owners
 
     def storage(self, tensor: TensorProxy) -> TensorProxy:
         """The input or fresh result whose memory `tensor` shares."""
         return self._storages.get(tensor, tensor)
+
+    def cone(self, wanted: Iterable[Proxy], given: Container[Proxy]) -> list[BoundSymbol]:
+        """Like `dataflow.cone`, in a time that depends on the result and not on the whole trace."""
+        found: set[BoundSymbol] = set()
+        pending, producers = list(wanted), self.producers
+        while pending:
+            line = None if (proxy := pending.pop()) in given else producers.get(proxy)
+            if line is not None and line not in found:
+                found.add(line)
+                pending += line.uses
+        return sorted(found, key=self.positions.__getitem__)
 
     def __call__(self, *inputs: Any) -> Any:
         return self.function(*inputs)

@@ -96,9 +96,9 @@ def _from_remembered_formula(
     originals, lines, found = remembered[key]
     values = dict(zip(originals, places, strict=True))
     for original in lines:
-        values.update({x: x.aliased() for x in original.outputs})
-        args, kwargs, output = substitute((original.args, original.kwargs, original.output), values)
-        active.add(BoundSymbol(original.symbol, args, kwargs, output))
+        for x in original.outputs:
+            values[x] = x.renamed("")
+        active.add(original.with_tensors(values))
     return substitute(found, values)
 
 

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace, building
-from thunder_like.ir.dataflow import cone, free_proxies
+from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.printing import with_strides
 from thunder_like.ir.proxies import leaves
 from thunder_like.ops import aten
@@ -72,7 +72,9 @@ class Replay:
     def __init__(self, trace: Trace, node: Node, available: Collection[Proxy]) -> None:
         """`available` are the node's inputs that exist as real tensors."""
         self._trace, self._node = trace, node
-        self._lines = cone(trace.lines, node.outputs, available, always=Tag.RANDOM)
+        draws = trace.random_lines  # all of them, so that each finds the generator as it was
+        lines = trace.cone([*node.outputs, *(x for line in draws for x in line.uses)], available)
+        self._lines = sorted({*lines, *draws}, key=trace.positions.__getitem__)
         self.inputs = free_proxies(self._lines, node.inputs)
         self._tensor_count = sum(type(proxy) is TensorProxy for proxy in self.inputs)
 

@@ -109,6 +109,8 @@ class Tensors:
     def first_conflict(self) -> int | None:
         """The step from which a write to one input would have to show in another."""
         entries = list(self.inputs.values())
+        if all(entry.first_write is None for entry in entries):
+            return None
         steps = [
             max(written.first_write, other.first_use)
             for pair in overlaps([entry.known.value for entry in entries])

@@ -87,11 +87,11 @@ def describer(entries: Sequence[Any]) -> Describe:
     before = []
     for entry in entries:
         known, like = (entry.known, entry.proxy) if type(entry) is Input else entry
-        facts = _facts(known.value)
-        if type(like) is TensorProxy:
-            facts |= {"shape": like.shape, "stride()": like.strides}
+        facts = hints = _facts(known.value)
+        if type(like) is TensorProxy and like.variables:
+            facts = hints | {"shape": like.shape, "stride()": like.strides}
         site = entry.site if type(entry) is Input else None
-        before.append((known.name, known.path, facts, _facts(known.value), site))
+        before.append((known.name, known.path, facts, hints, site))
 
     def describe(names: dict[str, Any]) -> Miss:
         seen: dict[int, str] = {}

@@ -12,9 +12,9 @@ from thunder_like.interpreter import NULL
 
 
 def iterate_sequence(sequence: Any, base: Any) -> Iterator[Any]:
-    position = 0
-    while position < base.__len__(sequence):
-        yield base.__getitem__(sequence, position)
+    position, length, item = 0, base.__len__, base.__getitem__
+    while position < length(sequence):
+        yield item(sequence, position)
         position += 1
 
 
@@ -62,7 +62,17 @@ def next_or(iterator: Any, default: Any) -> Any:
 
 
 def enumerate_(iterable: Any, start: int = 0) -> Iterator[Any]:
-    return _zip([count(index(start)), iter(iterable)], False)
+    return _enumerate(index(start), iter(iterable))
+
+
+def _enumerate(position: int, iterator: Any) -> Iterator[Any]:
+    while True:
+        try:
+            item = next(iterator)
+        except StopIteration:
+            return
+        yield position, item
+        position += 1
 
 
 def zip_(*iterables: Any, strict: bool = False) -> Iterator[Any]:
