@@ -16,8 +16,8 @@ from tests.capture.scenarios import Holder
 from tests.checking import gradients
 from thunder_like.capture.tracer import Tracer
 
-LAYERS, ODD_ONE = 7, 5  # the first is only noticed, and the next two are taped
-REPLAYED = LAYERS - 3
+LAYERS, ODD_ONE = 7, 5
+REPLAYED = LAYERS - 2  # the first two are taped
 
 
 class Layer(nn.Module):
@@ -318,7 +318,7 @@ def test_shared_state_changes_between_layers(owner):
         model = jit(Changing(body))
         return [model(torch.ones(3, 4)) for _ in range(2)]
 
-    assert assert_replays_as_interpreted(scenario).finished >= ODD_ONE - 3
+    assert assert_replays_as_interpreted(scenario).finished >= ODD_ONE - 2
 
 
 def test_the_grad_mode_changes_between_layers():
@@ -351,6 +351,14 @@ def test_one_cell_is_called_at_each_time_step():
         return [function(torch.ones(LAYERS + 1, 3, 4)) for _ in range(2)]
 
     assert assert_replays_as_interpreted(scenario).finished >= REPLAYED
+
+
+def test_layers_inside_a_module_that_is_one_of_a_kind():
+    def scenario(jit):
+        model = jit(nn.Sequential(nn.Tanh(), Stack(plain)))
+        return [model(torch.ones(3, 4))[0] for _ in range(2)]
+
+    assert assert_replays_as_interpreted(scenario) == (REPLAYED - 1, 0)
 
 
 def test_each_layer_warns():

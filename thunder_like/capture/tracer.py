@@ -25,6 +25,7 @@ from thunder_like.interpreter import UNBOUND, Frame, Generator, Interpreter, sem
 from thunder_like.ir import BoundSymbol, Location, Unsupported
 from thunder_like.ir.symbols import Builder
 
+_truth = operator.truth
 _MATCHING = (
     semantics.exception_matches, semantics.read_global, semantics.build_tuple, getattr,
     operator.truth,
@@ -182,6 +183,8 @@ class Tracer(Interpreter):
         return False
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if function is _truth and len(args) == 1 and type(args[0]) is bool:  # as in most branches
+            return args[0]
         result = self.dispatch(self, function, args, kwargs)
         if self.observer is not None and type(result) is not Frame:
             self.observer(self, function, (*args, *kwargs.values()), result)

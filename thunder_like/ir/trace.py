@@ -11,6 +11,8 @@ from thunder_like.ir.printing import Listing, print_trace
 from thunder_like.ir.proxies import Proxy, TensorProxy
 from thunder_like.ir.symbols import BoundSymbol, Names, Tag
 
+_ABOUT_LINES = ("producers", "consumers", "positions", "_storages")
+
 
 @dataclass(eq=False, repr=False)
 class Trace:
@@ -30,7 +32,11 @@ class Trace:
     spent: frozenset[TensorProxy] = frozenset()  # inputs whose memory it may reuse for its results
 
     def derive(self, stage: str, lines: list[BoundSymbol], **changes: Any) -> Trace:
-        return replace(self, stage=stage, lines=lines, **changes)
+        derived = replace(self, stage=stage, lines=lines, **changes)
+        if lines == self.lines:  # as most passes leave most traces
+            known = vars(self)
+            vars(derived).update({name: known[name] for name in _ABOUT_LINES if name in known})
+        return derived
 
     @cached_property
     def listing(self) -> Listing:

@@ -23,18 +23,19 @@ def rewrite(trace: Trace, stage: str, rule: Rule) -> Trace:
     values: dict[TensorProxy, TensorProxy] = {}
     producers: dict[TensorProxy, BoundSymbol] = {}
     with building(trace.names) as built:
+        lines, unchanged = built.lines, values.keys().isdisjoint
         for original in trace.lines:
-            line = original.substitute(values)
-            start = len(built.lines)
+            line = original if unchanged(original.inputs) else original.substitute(values)
+            start = len(lines)
             built.follow(line)
             result = rule(line, producers)
             if result is None:
-                built.lines.append(line)
+                lines.append(line)
             else:
                 for old, new in zip(leaves(line.output), leaves(result), strict=True):
                     if old is not None and new is not old:
                         values[old] = _standing_for(new, old, line)
-            for added in built.lines[start:]:
+            for added in lines[start:]:
                 for x in added.outputs:
                     producers[x] = added
     output = substitute(trace.output, values)

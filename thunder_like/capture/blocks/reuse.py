@@ -17,6 +17,7 @@ from thunder_like.interpreter import Frame, Generator, Operation
 from thunder_like.ops.recording import TracedTensor
 
 _MOST_TAPES = 5  # of one family of layers
+_CALLS_OF_A_LOOP = 2
 _MOST_DIVERGENCES = 3  # in one segment. Each has it traced again
 _MOST_TAPED_CALLS = 50_000
 
@@ -36,6 +37,7 @@ class Exceptions:
 class _Family:
     """Modules that look alike, and are called from one place with arguments that look alike."""
 
+    calls: int = 0
     tapes: list[Tape] = field(default_factory=list)
     script: Script | None = None
 
@@ -46,7 +48,8 @@ class Blocks:
         self._families: dict[Any, _Family] = {}
         self._is_replaying = False
         self.tape: Tape | None = None
-        self._taped: tuple[_Family, Frame] | None = None
+        self._family = _Family()  # that of the module on the tape
+        self._frame: Frame | None = None  # and that of its `forward`
         tracer.call_block = self.call
 
     def call(self, module: Any, forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -57,10 +60,12 @@ class Blocks:
         place = tuple([(frame.code, frame.position, id(frame.handled)) for frame in tracer.frames])
         modes = tuple(tracer.modes.changes())
         key = place, modes, tuple(kwargs), tuple(map(_look, inputs)), _outline(module)
-        family = self._families.get(key)
-        if family is None:  # most modules are one of a kind, and taping them would be wasted
-            self._families[key] = _Family()
-            return tracer.call(forward, args, kwargs)
+        family = self._families.setdefault(key, _Family())
+        family.calls += 1
+        if self.tape is not None:
+            if family.calls < _CALLS_OF_A_LOOP:
+                return tracer.call(forward, args, kwargs)
+            self.stop()  # the module on the tape is unproven, and this one is sure to repeat
         if (script := family.script) is not None:
             if self._last_step is not None and tracer.steps + script.steps >= self._last_step:
                 return tracer.call(forward, args, kwargs)
@@ -68,33 +73,31 @@ class Blocks:
                 return self._replay(replay)
         if len(family.tapes) >= _MOST_TAPES:
             return tracer.call(forward, args, kwargs)
-        self.tape = Tape(tracer, inputs)
-        frame = tracer.call(forward, args, kwargs)
-        self._taped = family, frame
+        self.tape, self._family = Tape(tracer, inputs), family
+        self._frame = frame = tracer.call(forward, args, kwargs)
         return frame
 
     def after_step(self, frame: Frame, operation: Operation) -> None:
         """Called while there is a tape, with the instruction that has just run."""
-        tracer, tape, taped = self._tracer, self.tape, self._taped
+        tracer, tape = self._tracer, self.tape
         assert tape is not None
         if len(tracer.frames) > tape.depth and len(tape.calls) < _MOST_TAPED_CALLS:
             return
-        has_returned = taped is not None and frame is taped[1] and operation is Operation.RETURN
-        tape.stop(tracer.frames[-1].stack[-1] if has_returned else None)
-        self.tape = self._taped = None
-        if taped is not None:
-            tape.is_usable &= has_returned
-            self._learn(taped[0], tape)
+        has_returned = frame is self._frame and operation is Operation.RETURN
+        tape.is_usable &= has_returned
+        self.stop(tracer.frames[-1].stack[-1] if has_returned else None)
+        self._learn(self._family, tape)
 
-    def stop(self) -> None:
+    def stop(self, result: Any = None) -> None:
         if self.tape is not None:
-            self.tape.stop(None)
+            self.tape.stop(result)
+        self.tape = self._frame = None
 
     def _may_be_a_layer(self, module: Any) -> bool:
         tracer = self._tracer
-        if self.tape is not None or self._is_replaying or tracer.is_nested:
+        if self._is_replaying or tracer.is_nested or not instance_dict(module).get("_modules"):
             return False
-        if not instance_dict(module).get("_modules") or self._exceptions.covers(tracer.steps):
+        if (self.tape and self._family.calls > 1) or self._exceptions.covers(tracer.steps):
             return False
         return any(type(x) is Generator for frame in tracer.frames for x in frame.stack)  # a loop
 

@@ -135,7 +135,8 @@ class Tape:
             raise
         finally:
             self._current, call.ended = call.parent, len(self.calls)
-            outside.touched = call.parent.touched if call.parent else self.touched
+            if outside.touched is call.touched:  # or this call has stopped the tape
+                outside.touched = call.parent.touched if call.parent else self.touched
         call.outcome = outcome_of(tracer, result, generators)
         return result
 

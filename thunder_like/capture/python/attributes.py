@@ -43,6 +43,7 @@ _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType, _TupleField)
 _FORWARDING = (
     *weakref.ProxyTypes, types.GenericAlias, types.UnionType, types.FrameType, types.CellType,
 )  # fmt: skip
+_get_from_object = object.__getattribute__
 _ORDINARY_MODULES = {"builtins", "collections", "functools", "types", "_thread", "itertools",
                      "operator", "_contextvars", "re", "numpy", "torch", "weakref"}  # fmt: skip
 _CLASS_FACTS = ("__name__", "__qualname__", "__module__", "__flags__", "__mro__", "__bases__")
@@ -91,7 +92,9 @@ def _find(tracer: Tracer, value: Any, name: str) -> Any:
     kind, lookup = type_of(value), tracer.classes.lookup
     getter = lookup(kind, "__getattribute__")
     found: Any
-    if not is_native_slot(getter, "__getattribute__"):
+    if getter is _get_from_object and kind not in _FORWARDING:
+        found = _find_in_instance(tracer, value, name)
+    elif not is_native_slot(getter, "__getattribute__"):
         found = Pending(getter, (value, name))
     elif getter.__objclass__ is type or value is torch_internals.AttentionBackend:
         found = _find_in_class(tracer, value, name)
@@ -137,7 +140,7 @@ def _dict_of(tracer: Tracer, value: Any) -> Any:
 def _find_in_instance(tracer: Tracer, value: Any, name: str) -> Any:
     found = tracer.classes.lookup(type_of(value), name)
     # Checking each tensor for an attribute that hides a method would cost more than it is worth.
-    is_method = is_tensor(value) and type(found) in _BINDING and name not in vars(value)
+    is_method = type(found) in _BINDING and is_tensor(value) and name not in vars(value)
     if not is_method and _has_dict(value) and not _is_data_descriptor(tracer, found):
         own = tracer.mappings.get(_dict_of(tracer, value), name)
         if own is not NULL:
@@ -240,7 +243,7 @@ def _field_source(tracer: Tracer, known: Known, descriptor: Any, name: str) -> S
 
 @handles(getattr)
 def get_attribute(tracer: Tracer, value: Any, name: Any, *default: Any) -> Any:
-    name = _name(tracer, name)
+    name = name if type(name) is str else _name(tracer, name)
     found = _find(tracer, value, name)
     if found is NULL and not default:
         raise _absent(value, name)
