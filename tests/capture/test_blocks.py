@@ -85,7 +85,7 @@ def cached(self, x, state):
 def counting(self, x, state):
     self.shared.calls += 1
     self.shared.log.append(f"layer {self.index}: {self.shared.table[self.index]}")
-    state.total += self.index
+    state.total += 10
     state.seen.append({"index": self.index, "output": [self.first(x)]})
     return x * len(state.seen) + state.total
 
@@ -395,6 +395,14 @@ def test_an_error_in_one_layer_is_eagers_own():
     with pytest.raises(KeyError, match="5"):
         thunder_like.jit(model)(torch.ones(3, 4))
     assert model.shared.log == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_number_that_the_first_two_layers_happen_to_share():
+    def body(self, x, state):
+        state.total += self.index
+        return self.first(x) + state.total
+
+    assert check(body) == (REPLAYED - 1, 1)
 
 
 def test_layers_that_keep_diverging_end_the_replays():

@@ -51,16 +51,18 @@ def locate(frames: Sequence[Frame]) -> Location | None:
 
 def site_of(frames: Sequence[Frame]) -> Site | None:
     """That of the instruction that is running."""
-    inner = None
+    inner = shown = None
     for frame in reversed(frames):
         interest = _interest(frame.code)
         if interest and inner is None:
             inner = frame
         if interest == 2:
+            shown = frame
             break
-    else:
-        frame = inner  # type: ignore[assignment]
-    return inner and _site(frame.code, frame.position, inner.code, inner.position)
+    if inner is None:
+        return None
+    shown = shown or inner
+    return _site(shown.code, shown.position, inner.code, inner.position)
 
 
 @functools.lru_cache(maxsize=8192)

@@ -26,7 +26,7 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.capture.blocks.replay import Diverged
-from thunder_like.capture.blocks.reuse import Blocks, Exceptions
+from thunder_like.capture.blocks.reuse import Blocks
 from thunder_like.capture.epilogue import Epilogue
 from thunder_like.capture.guards.frozen import WeightCheck
 from thunder_like.capture.guards.history import History
@@ -102,12 +102,12 @@ def capture(
     register_imported()
     limit: tuple[int, Break] | None = None
     is_repeated = torch_internals.may_be_recomputed()  # see Note [Drawing twice]
-    exceptions = Exceptions()
+    diverged: list[int] = []
     while True:
         with building(Names()) as built, torch_internals.without_saved_tensor_hooks():
             built.draws_like_eager = exact or is_repeated
             tracer = Tracer(built, history, dispatch)
-            blocks = Blocks(tracer, exceptions, limit[0] if limit else None)
+            blocks = Blocks(tracer, diverged, limit[0] if limit else None)
             try:
                 captured = _capture(tracer, blocks, frames, limit, freeze)
                 if not exact:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,20 +18,9 @@ from thunder_like.interpreter import Frame, Generator, Operation
 from thunder_like.ops.recording import TracedTensor
 
 _MOST_TAPES = 5  # of one family of layers
-_CALLS_OF_A_LOOP = 2
+_CALLS_OF_A_LOOP = 2  # until then a family may be one module that is called once
 _MOST_DIVERGENCES = 3  # in one segment. Each has it traced again
 _MOST_TAPED_CALLS = 50_000
-
-
-@dataclass
-class Exceptions:
-    """What the attempts at one segment have learnt. Calls are known by their steps."""
-
-    diverged: list[int] = field(default_factory=list)
-
-    def covers(self, step: int) -> bool:
-        is_spent = len(self.diverged) >= _MOST_DIVERGENCES and step >= self.diverged[-1]
-        return is_spent or step in self.diverged
 
 
 @dataclass
@@ -43,8 +33,9 @@ class _Family:
 
 
 class Blocks:
-    def __init__(self, tracer: Tracer, exceptions: Exceptions, last_step: int | None) -> None:
-        self._tracer, self._exceptions, self._last_step = tracer, exceptions, last_step
+    def __init__(self, tracer: Tracer, diverged: list[int], last_step: int | None) -> None:
+        """`diverged` has the steps at which earlier attempts began a replay that failed."""
+        self._tracer, self._diverged, self._last_step = tracer, diverged, last_step
         self._families: dict[Any, _Family] = {}
         self._is_replaying = False
         self.tape: Tape | None = None
@@ -66,7 +57,7 @@ class Blocks:
             if family.calls < _CALLS_OF_A_LOOP:
                 return tracer.call(forward, args, kwargs)
             self.stop()  # the module on the tape is unproven, and this one is sure to repeat
-        if (script := family.script) is not None:
+        if (script := family.script) is not None and tracer.steps not in self._diverged:
             if self._last_step is not None and tracer.steps + script.steps >= self._last_step:
                 return tracer.call(forward, args, kwargs)
             if (replay := Replay(tracer, script)).accepts(inputs):
@@ -97,7 +88,9 @@ class Blocks:
         tracer = self._tracer
         if self._is_replaying or tracer.is_nested or not instance_dict(module).get("_modules"):
             return False
-        if (self.tape and self._family.calls > 1) or self._exceptions.covers(tracer.steps):
+        if self.tape is not None and self._family.calls >= _CALLS_OF_A_LOOP:
+            return False
+        if len(self._diverged) >= _MOST_DIVERGENCES and tracer.steps >= self._diverged[-1]:
             return False
         return any(type(x) is Generator for frame in tracer.frames for x in frame.stack)  # a loop
 
@@ -106,7 +99,7 @@ class Blocks:
         try:
             return replay.run()
         except Diverged:
-            self._exceptions.diverged.append(step)
+            self._diverged.append(step)
             raise
         finally:
             self._is_replaying = False
@@ -114,10 +107,8 @@ class Blocks:
     def _learn(self, family: _Family, tape: Tape) -> None:
         family.tapes.append(tape)
         if len(family.tapes) > 1 and tape.is_usable and family.tapes[-2].is_usable:
-            try:
+            with contextlib.suppress(Unrepeatable):  # an older script may still fit later layers
                 family.script = write_script(family.tapes[-2], tape, self._tracer.outside)
-            except Unrepeatable:
-                family.script = None
 
 
 def _outline(module: Any) -> tuple[Any, ...]:
