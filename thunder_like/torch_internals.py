@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -426,11 +426,43 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether a traced tensor can stand for it."""
     return (
         type(tensor).__torch_function__ is no_torch_function or type(tensor) is torch.Tensor
-    ) and (
+    ) and is_dense_data(tensor)
+
+
+def is_dense_data(tensor: torch.Tensor) -> bool:
+    return (
         tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
         and has_plain_memory(tensor)
     )
+
+
+no_torch_dispatch = _C._disabled_torch_dispatch_impl
+is_torch_function_enabled = torch._C._is_torch_function_enabled
+without_overrides = torch._C.DisableTorchFunctionSubclass
+without_overrides_or_modes = torch._C.DisableTorchFunction
+make_subclass: Any = torch.Tensor._make_subclass
+make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
+return_and_correct_aliasing = _python_dispatch.return_and_correct_aliasing
+current_backward = torch._C._current_graph_task_id
+
+
+def in_dispatch_order(operands: Sequence[Any], type_of: Callable[[Any], type]) -> list[Any]:
+    """The first operand of each class, as torch asks them: from the left, but subclasses first."""
+    ordered: list[Any] = []
+    for operand in operands:
+        kind, kinds = type_of(operand), list(map(type_of, ordered))
+        if kind not in kinds:
+            bases = (index for index, other in enumerate(kinds) if issubclass(kind, other))
+            ordered.insert(next(bases, len(ordered)), operand)
+    return ordered
+
+
+def run_backward(outputs: Any, cotangents: Any, inputs: Any) -> Any:
+    """`torch.autograd.grad` on this thread, without its checks, which import sympy."""
+    engine = torch.autograd.Variable._execution_engine
+    with torch.autograd.set_multithreading_enabled(False):
+        return engine.run_backward(outputs, cotangents, False, False, inputs, True, False)
 
 
 def active_bucket_bytes() -> int | None:
@@ -451,15 +483,17 @@ HIDING_WRAPPER = torch._compile._disable_dynamo(len).__code__
 def without_dynamo_tagging(function: Any) -> Any:
     """Once it has run, Dynamo wraps `Module.__init__` and `__setstate__` to date new modules.
 
-    It also hides each optimizer's `_init_group` from itself, which is no reason not to trace it.
+    It also hides each optimizer's `_init_group` from itself, and torchvision hides the function
+    that makes its tensor subclasses. That is no reason not to trace them.
     Return the method that such a wrapper calls, and None for any other Python function.
     """
     is_wrapper = function.__globals__.get("__name__") == "torch._dynamo.mutation_guard"
     if is_wrapper and function.__code__.co_freevars in (("init",), ("setstate",)):
         return function.__closure__[0].cell_contents
     hidden = vars(function).get("__wrapped__") if is_marked_native(function) else None
-    is_torchs = str(getattr(hidden, "__module__", "")).startswith("torch.optim.")
-    return hidden if is_torchs and function.__name__ == "_init_group" else None
+    package = ".".join(str(getattr(hidden, "__module__", "")).split(".")[:2])
+    traceable = ("torch.optim", "_init_group"), ("torchvision.tv_tensors", "wrap")
+    return hidden if (package, function.__name__) in traceable else None
 
 
 def is_boxed_number(placeholder: Any) -> bool:

@@ -17,6 +17,7 @@ from thunder_like.capture.torch import (  # noqa: F401
     modes,
     modules,
     optimizers,
+    overrides,
 )
 from thunder_like.capture.tracer import frame_key, slots
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from thunder_like.capture.effects import mappings, sequences
 from thunder_like.capture.effects.reaching import reachable
+from thunder_like.capture.effects.subclasses import write_plainly
 from thunder_like.capture.guards.outside import Known
 from thunder_like.capture.guards.prologue import Source
 from thunder_like.capture.polyfills import OWN_NAMESPACES
@@ -107,6 +108,8 @@ class Epilogue:
         self._alive.append(value)
         if kind is TracedTensor:
             return self._tensor(value)
+        if tracer.tensors.subclasses.is_stand_in(value):
+            return self._subclass(value)
         if id(value) in OWN_NAMESPACES:
             return self._constant(value)
         if kind in (list, dict):
@@ -143,12 +146,20 @@ class Epilogue:
             self._fillings.pop()()
 
     def _tensor(self, tensor: TracedTensor) -> str:
+        if tensor.alias.is_borrowed():
+            raise Unbuildable(tensor, "a tensor whose data has been replaced outlives the trace")
         name = self._names[id(tensor)] = self._tracer.guards.names.numbered("v")
         self.tensors.append(self._tracer.tensors.wrapper(tensor, self._tracer.steps))
         self._outputs.append(name)
         for attribute, item in self._tracer.tensors.attributes.get(id(tensor), {}).items():
             self._later(setattr, tensor, attribute, item)
         return name
+
+    def _subclass(self, stand_in: Any) -> str:
+        tensors = self._tracer.tensors
+        if attributes := tensors.attributes.get(id(stand_in)):
+            self._later(_set_attributes, stand_in, attributes)
+        return self._assign(stand_in, self._expression(*tensors.subclasses.recipe(stand_in)))
 
     def _display(self, container: Any) -> str:
         """A list or dictionary is written out, unless it turns out to contain itself."""
@@ -297,8 +308,13 @@ class Epilogue:
             self._call(types.MemberDescriptorType.__set__, slot, known.value, item)
         for (kind, name), item in tracer.classes.writes.items():
             self._call(type.__setattr__, kind, name, item)
+        for _, *call in tracer.tensors.actions:
+            self._call(*call)
         for known, item in tracer.tensors.gradients.items():
-            self._call(setattr, known.value, "grad", item)
+            is_subclass = tracer.tensors.subclasses.has_override(known.value)
+            self._call(write_plainly if is_subclass else setattr, known.value, "grad", item)
+        for switch in tracer.tensors.subclasses.switches:
+            self.value(switch)
         for _, token in tracer.modes.variables.values():
             self.value(token)
 

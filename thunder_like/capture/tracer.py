@@ -67,7 +67,7 @@ class Tracer(Interpreter):
         self.classes = Classes(self.outside)
         self.sequences = Sequences(self.outside)
         self.mappings = Mappings(self.outside, self.classes, self.sequences)
-        self.tensors = Tensors(self.outside)
+        self.tensors = Tensors(self.outside, self.classes)
         self.modes = Modes(self.guards)
         self.arrays = Arrays()
         self.calls: list[BoundSymbol] = []  # the torch calls, each with its lines

@@ -82,6 +82,12 @@ def is_tensor(value: Any) -> bool:
     return torch.Tensor in type(value).__mro__
 
 
+def has_plain_class(value: Any) -> bool:
+    """Whether it is a tensor whose class has no say in what is done with it."""
+    kind = type(value)
+    return kind is TracedTensor or kind is torch.nn.Parameter or kind is torch.Tensor
+
+
 DESCRIPTOR_TYPES = (
     types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType,
 )  # fmt: skip

@@ -34,6 +34,8 @@ def changes(tracer: Tracer) -> Iterator[str]:
             yield f"{kind.__name__}.{name}"
     for known in tracer.tensors.gradients:
         yield f"{known.path}.grad"
+    for path, *_ in tracer.tensors.actions:
+        yield path
     for known in tracer.generator_shadows:
         yield known.path
     for setter, *_ in tracer.modes.changes():

@@ -145,8 +145,7 @@ class Tape:
     ) -> Lines | None:
         tracer = self._tracer
         given = {id(x): x for x in call.touched if is_tensor(x)}
-        inputs = tracer.tensors.inputs
-        wrappers = [inputs[key].wrapper if key in inputs else x for key, x in given.items()]
+        wrappers = list(map(tracer.tensors.traced, given.values()))
         results = [x for x in call.outcome if type(x) is TracedTensor and id(x) not in given]
         if not all(map(has_plain_state, wrappers + results)) or any(map(_is_special, lines)):
             return None

@@ -89,6 +89,8 @@ class Mappings:
         known = self._outside.find(value)
         if is_singleton(value) or (kind is frozenset and known is None):
             return value
+        if kind is types.MethodWrapperType and known and known.is_pinned:  # `Tensor.shape.__get__`
+            return value
         if hasher not in (object.__hash__, torch.Tensor.__hash__, enum.Enum.__hash__):
             raise Unsupported(f"a {kind.__name__}, which defines its own hash, is used as a key")
         if known is not None:

@@ -84,6 +84,12 @@ class Modes:
         self._originals.setdefault((setter, *args[:-1]), before)
         return before
 
+    def remember(self) -> None:
+        """Before torch itself changes modes, and then calls traced code that may set them."""
+        grad = (torch_internals.set_grad_enabled,)
+        for setter, *args in (grad, *((torch.set_autocast_enabled, x) for x in ("cpu", "cuda"))):
+            self._originals.setdefault((setter, *args), SETTINGS[setter](*args))
+
     def changes(self) -> list[tuple[Any, ...]]:
         """The calls that lead from the original modes to the program's."""
         return [

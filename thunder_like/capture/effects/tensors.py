@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from thunder_like import torch_internals
+from thunder_like.capture.effects.classes import Classes
+from thunder_like.capture.effects.subclasses import Subclassed, Subclasses, read_plainly
 from thunder_like.capture.guards.frozen import WeightCheck
 from thunder_like.capture.guards.misses import Change, Miss
 from thunder_like.capture.guards.outside import Known, Outside
@@ -26,7 +28,7 @@ from thunder_like.ops.recording import Recorder, TracedTensor
 
 
 class Tensors:
-    def __init__(self, outside: Outside) -> None:
+    def __init__(self, outside: Outside, classes: Classes) -> None:
         self._outside, self._guards = outside, outside.guards
         self.recorder = Recorder()
         self.inputs: dict[int, Input] = {}  # by the identity of the real tensor
@@ -38,6 +40,9 @@ class Tensors:
         self.weights: WeightCheck | None = None  # of those that are frozen
         self.gradients: dict[Known, Any] = {}  # what `.grad` has been set to
         self._siblings_sizes: dict[str | None, IntegerProxy] = {}  # see `History.siblings`
+        self.subclasses = Subclasses(outside, classes)
+        # For the epilogue: what each changes, then a function and its arguments.
+        self.actions: list[tuple[Any, ...]] = []
 
     def wrapper(self, tensor: Any, step: int) -> TracedTensor:
         self._outside.touch(tensor)
@@ -45,24 +50,46 @@ class Tensors:
             if id(tensor) in self._superseded:
                 raise Earlier(*self._superseded[id(tensor)][1])
             return tensor
-        if id(tensor) not in self.inputs:
+        subclasses = self.subclasses
+        if subclasses.overrides(tensor) or subclasses.is_wrapper(tensor):
+            raise Subclassed(f"a {type(tensor).__name__} is used", Obstacle.UNUSUAL_TENSOR)
+        if id(tensor) not in self.inputs and subclasses.payload(tensor) is None:
             known = self._outside.find(tensor)
             if known is None:
                 raise Unsupported("a library function made a tensor behind the tracer's back")
-            if not torch_internals.is_ordinary(tensor):
+            is_tagged = subclasses.has_override(tensor)
+            is_leaf = self.read(known, "is_leaf") if is_tagged else tensor.is_leaf
+            if is_tagged:
+                known = subclasses.untagged(known)
+            elif not torch_internals.is_ordinary(tensor):
                 usable = f"{self._guards.constant(torch_internals.is_ordinary)}({known.name})"
                 self._guards.forbid(usable, f"{known.path} is now an ordinary tensor")
                 raise Unsupported(
-                    f"{known.path} is a subclass, or sparse, nested or the like",
-                    Obstacle.UNUSUAL_TENSOR,
+                    f"{known.path} is sparse, nested or the like", Obstacle.UNUSUAL_TENSOR
                 )
             proxy = self._proxy(known)
             site = self._guards.locate() if builder().lines else None
-            wrapper = self.recorder.add_input(proxy, tensor.is_leaf)
+            wrapper = self.recorder.add_input(proxy, is_leaf)
             entry = Input(known, proxy, wrapper, step, site)
             self.inputs[id(tensor)] = self._by_root[entry.wrapper.alias] = entry
             self.by_proxy[proxy] = entry
-        return self.inputs[id(tensor)].wrapper
+            if is_tagged:
+                subclasses.bind(tensor, wrapper)
+        return self.traced(tensor)
+
+    def traced(self, tensor: Any) -> Any:
+        """What torch is given for a tensor, or the tensor itself if it has not been used."""
+        if (payload := self.subclasses.payload(tensor)) is not None:
+            return payload
+        return self.inputs[id(tensor)].wrapper if id(tensor) in self.inputs else tensor
+
+    def read(self, known: Known, name: str) -> Any:
+        """Load a property of the real tensor, without running code of its class."""
+        expression = f"{known.name}.{name}"
+        if self.subclasses.has_override(known.value):
+            expression = f"{self._guards.constant(read_plainly)}({known.name}, {name!r})"
+        source = known.reaching(expression, f".{name}")
+        return self._outside.load(read_plainly(known.value, name), source)
 
     def supersede(self, old: Any, new: TracedTensor, undoing: tuple[int, str]) -> None:
         """Eager has one object for both. If the old one is used, the segment must end earlier."""
@@ -78,12 +105,14 @@ class Tensors:
 
     def visible(self, wrapper: TracedTensor) -> Any:
         """Frames hold an input itself, never its wrapper."""
+        if (holder := self.subclasses.holder(wrapper)) is not wrapper:
+            return holder
         entry = self._by_root.get(wrapper.alias)
         return entry.known.value if entry and entry.wrapper is wrapper else wrapper
 
     def write_count(self, tensor: Any) -> int:
         """How often the segment has written to the memory of a tensor, traced or outside."""
-        wrapper = self.inputs[id(tensor)].wrapper if id(tensor) in self.inputs else tensor
+        wrapper = self.traced(tensor)
         return wrapper.alias.root.writes if type(wrapper) is TracedTensor else 0
 
     def note_writes(self, before: dict[Any, TensorProxy], step: int) -> None:
@@ -151,9 +180,10 @@ class Tensors:
     def _can_freeze(self, entry: Input) -> bool:
         is_weight = entry.known.stability > Stability.FREE or _is_parameter(entry.known)
         is_trained = entry.proxy.requires_grad and torch.is_grad_enabled()
-        is_state = entry.first_write is not None or entry.proxy.variables
+        is_state = entry.first_write is not None or entry.proxy.variables or entry.known.is_changed
+        is_view = self.subclasses.holder(entry.wrapper) is not entry.wrapper  # new on each call
         is_unwatched = entry.known.value.is_inference()  # it has no version counter
-        return is_weight and not (is_trained or is_state or is_unwatched)
+        return is_weight and not (is_trained or is_state or is_view or is_unwatched)
 
     def _proxy(self, known: Known) -> TensorProxy:
         tensor, history = known.value, self._outside.history

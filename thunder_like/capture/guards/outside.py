@@ -75,6 +75,7 @@ class Outside:
         self._known: dict[int, Known] = {}
         self._loaded: dict[str, Any] = {}
         self.owners: dict[int, Any] = {}  # the fresh object that each fresh `__dict__` is of
+        self.alive: list[Any] = []  # fresh objects that some table knows by their identity
         self.touched: list[Any] | None = None  # see Note [Touching]. None while nobody asks
 
     def touch(self, value: Any) -> None:

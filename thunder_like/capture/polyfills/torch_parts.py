@@ -16,6 +16,14 @@ def give_up(error: BaseException) -> None:
     raise error
 
 
+def call_on_subclasses(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def access_on_subclass(tensor: Any, name: str, *value: Any) -> Any:
+    return (setattr if value else getattr)(tensor, name, *value)
+
+
 class FunctionContext:
     """The `ctx` of an autograd function that is traced."""
 

@@ -14,7 +14,7 @@ from thunder_like.capture.effects.classes import IMMUTABLE_FLAG
 from thunder_like.capture.guards.outside import UNTRACKED, Known
 from thunder_like.capture.guards.prologue import Source
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, substitute
-from thunder_like.capture.polyfills import protocols
+from thunder_like.capture.polyfills import protocols, torch_parts
 from thunder_like.capture.pure import plain
 from thunder_like.capture.recording import tensor_methods
 from thunder_like.capture.stops import Failed, Unbuildable, natively
@@ -211,6 +211,8 @@ def _read_field(tracer: Tracer, descriptor: Any, value: Any) -> Any:
     if name == "__dict__" and not is_instance(value, type):
         return _dict_of(tracer, value)
     if is_tensor(value):
+        if tracer.tensors.subclasses.overrides(value):
+            return tracer.call(torch_parts.access_on_subclass, (value, name), {})
         return tensor_methods.read_property(tracer, value, name)
     if is_symbolic(value):
         value = plain(tracer, value)
@@ -374,7 +376,9 @@ def _write_field(tracer: Tracer, descriptor: Any, value: Any, item: Any) -> None
     is_slot = type(descriptor) is types.MemberDescriptorType and (
         "__slots__" in vars(descriptor.__objclass__)
     )
-    if is_tensor(value):
+    if is_tensor(value) and tracer.tensors.subclasses.overrides(value):
+        tracer.call(torch_parts.access_on_subclass, (value, name, item), {})
+    elif is_tensor(value):
         tensor_methods.write_property(tracer, value, name, item)
     elif (
         name in ("__class__", "__dict__") or is_constant(value) or type_of(value) is not type(value)

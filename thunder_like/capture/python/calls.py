@@ -11,6 +11,8 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from thunder_like import torch_internals
 from thunder_like.capture.handlers import DECLINED, HANDLERS, handles, handles_each
 from thunder_like.capture.polyfills import OWN_NAMESPACES, protocols
@@ -21,7 +23,7 @@ from thunder_like.capture.python.libraries import obstacle_of, runs_natively
 from thunder_like.capture.recording.torch_calls import call_torch, is_torch_operation
 from thunder_like.capture.stops import NotPlain, natively
 from thunder_like.capture.tracer import Tracer
-from thunder_like.capture.values import DESCRIPTOR_TYPES, is_singleton, type_of
+from thunder_like.capture.values import DESCRIPTOR_TYPES, is_singleton, is_tensor, type_of
 from thunder_like.interpreter import (
     NULL,
     Frame,
@@ -50,7 +52,8 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
             return tracer.call(function.__func__, (function.__self__, *args), kwargs)
         instance = field(tracer, function, "__self__")
         return tracer.call(field(tracer, function, "__func__"), (instance, *args), kwargs)
-    if (handler := HANDLERS.get(id(function))) is not None:
+    handler = HANDLERS.get(id(function))
+    if handler is not None and not _is_overridden(tracer, function, args):
         if kind is types.FunctionType and tracer.outside.knows(function):
             _pin(tracer, function)
         result = handler[1](tracer, *args, **kwargs)
@@ -88,6 +91,13 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
     if kind is types.BuiltinFunctionType or kind in DESCRIPTOR_TYPES:
         raise Unsupported(f"{function.__qualname__} is native code", obstacle_of(function))
     return call_special(tracer, function, "__call__", *args, **kwargs)
+
+
+def _is_overridden(tracer: Tracer, function: Any, args: Sequence[Any]) -> bool:
+    """Whether a subclass gets a torch function before the handler for plain tensors does."""
+    if not is_torch_operation(function) or function is torch.Tensor.as_subclass:
+        return False
+    return any(is_tensor(x) and tracer.tensors.subclasses.overrides(x) for x in args)
 
 
 def _pin(tracer: Tracer, function: Any) -> None:
@@ -162,7 +172,8 @@ def _instantiate(tracer: Tracer, kind: type, /, *args: Any, **kwargs: Any) -> An
     if lookup(kind, "__del__") is not NULL:
         raise Unsupported(f"a {kind.__name__}, which has a finalizer, is made")
     allocator = lookup(kind, "__new__")
-    if type(allocator) is types.BuiltinFunctionType and allocator is not tuple.__new__:
+    is_handled = allocator is tuple.__new__ or allocator is torch_internals.TensorBase.__new__
+    if type(allocator) is types.BuiltinFunctionType and not is_handled:
         _require_constructible(allocator.__self__)
         is_inherited = lookup(kind, "__init__") is lookup(_first_built_in(kind), "__init__")
         if is_inherited and issubclass(kind, BaseException):

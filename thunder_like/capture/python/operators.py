@@ -23,6 +23,7 @@ from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
     Varying,
+    has_plain_class,
     is_constant,
     is_instance,
     is_singleton,
@@ -117,7 +118,10 @@ def _compare(tracer: Tracer, function: Any, left: Any, right: Any) -> Any:
 
 
 def _is_tensor_operation(left: Any, right: Any) -> bool:
-    return (is_tensor(left) and is_operand(right)) or (is_tensor(right) and is_operand(left))
+    """A subclass may have operators of its own."""
+    if has_plain_class(left):
+        return has_plain_class(right) or (is_operand(right) and not is_tensor(right))
+    return has_plain_class(right) and is_operand(left) and not is_tensor(left)
 
 
 def _attempts(tracer: Tracer, left: Any, name: str, right: Any, reflection: str) -> list[Any]:
@@ -217,7 +221,7 @@ def _unary(tracer: Tracer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _on_numbers(tracer, function, *args)
     if not args or is_instance(args[0], (int, float, str, bytes)) or _is_array_like(args[0]):
         return call_pure(tracer, function, args, kwargs)
-    if is_tensor(args[0]):
+    if has_plain_class(args[0]):
         return call_torch(tracer, function, args, kwargs)
     if tracer.classes.lookup(type_of(args[0]), _UNARY[function]) is NULL:
         return call_pure(tracer, function, args, kwargs)

@@ -11,9 +11,10 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, substitute
 from thunder_like.capture.polyfills import iterators
+from thunder_like.capture.recording.assigning import assign_data
 from thunder_like.capture.recording.torch_calls import call_torch, require_no_offset
 from thunder_like.capture.tracer import Tracer
-from thunder_like.capture.values import is_tensor, type_of
+from thunder_like.capture.values import is_tensor
 from thunder_like.interpreter import NULL
 from thunder_like.ir import Obstacle, Unsupported
 from thunder_like.ops.recording import constants, unwrap
@@ -32,13 +33,11 @@ def read_property(tracer: Tracer, tensor: Any, name: str) -> Any:
         return tracer.tensors.gradients[known]
     if known and name in ("grad", "is_leaf"):
         _require_unchanged_history(tracer, tensor)
-        is_leaf = tracer.outside.load(
-            tensor.is_leaf, known.reaching(f"{known.name}.is_leaf", ".is_leaf")
-        )
+        is_leaf = tracer.tensors.read(known, "is_leaf")
         if name == "is_leaf":
             return is_leaf
         if is_leaf:
-            return tracer.outside.load(tensor.grad, known.reaching(f"{known.name}.grad", ".grad"))
+            return tracer.tensors.read(known, "grad")
     elif name in _TRACED_PROPERTIES or name.startswith("is_"):
         return call_torch(tracer, _getter(name), (tensor,), {})
     elif name in ("grad", "grad_fn") and not read_property(tracer, tensor, "requires_grad"):
@@ -56,6 +55,8 @@ def write_property(tracer: Tracer, tensor: Any, name: str, value: Any) -> None:
     known = tracer.outside.find(tensor)
     if name == "requires_grad":
         _require_gradient(tracer, tensor, value)
+    elif name == "data" and is_tensor(value):
+        assign_data(tracer, tensor, value)
     elif (
         name == "grad"
         and known
@@ -120,21 +121,6 @@ def _construct(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _has_legacy_type(tracer: Tracer, kind: Any, value: Any) -> Any:
     name = f"{kind.__module__}.{kind.__name__}"
     return is_tensor(value) and call_torch(tracer, torch.Tensor.type, (value,), {}) == name
-
-
-@handles(torch.overrides.has_torch_function_unary, torch.overrides.has_torch_function_variadic)
-def _has_override(tracer: Tracer, *values: Any) -> bool:
-    """A default device is a mode, but one that the recorder's torch calls obey anyway."""
-    plain = (NULL, torch_internals.no_torch_function)
-    return any(
-        kind is not torch.Tensor and tracer.classes.lookup(kind, "__torch_function__") not in plain
-        for kind in map(type_of, values)
-    )
-
-
-@handles(torch.overrides.has_torch_function)
-def _any_has_override(tracer: Tracer, values: Any) -> bool:
-    return _has_override(tracer, *tracer.sequences.items(values))
 
 
 # Torch's own versions expect their own symbolic types, and import sympy.

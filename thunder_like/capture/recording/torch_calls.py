@@ -6,12 +6,15 @@ import contextlib
 import functools
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from thunder_like import torch_internals
+from thunder_like.capture.effects.subclasses import Shell, Subclassed
 from thunder_like.capture.guards.prologue import Source
+from thunder_like.capture.polyfills import torch_parts
 from thunder_like.capture.pure import call_pure, plain
 from thunder_like.capture.stops import Failed, NotPlain
 from thunder_like.capture.tracer import Tracer
@@ -35,7 +38,7 @@ from thunder_like.ops.symbolic import SYMBOLIC_TYPES, from_torch, to_torch
 
 # These use a tensor's memory, identity or place in autograd's graph, of which a trace has none.
 _NATIVE = {
-    "apply_", "as_subclass", "backward", "const_data_ptr", "data_ptr", "detach_", "from_file",
+    "apply_", "backward", "const_data_ptr", "data_ptr", "detach_", "from_file",
     "frombuffer", "is_pinned", "is_set_to", "is_shared", "is_inference", "map2_", "map_",
     "module_load", "numpy", "pin_memory", "record_stream", "register_hook",
     "register_post_accumulate_grad_hook", "retain_grad", "set_", "share_memory_", "storage",
@@ -114,21 +117,28 @@ def _symbol(function: Any) -> Symbol | None:
     )
 
 
-class _Arguments:
+class Arguments:
     """Turns what frames hold into what torch's own code can take."""
 
-    def __init__(self, tracer: Tracer, name: str) -> None:
-        self._tracer = tracer
+    def __init__(
+        self, tracer: Tracer, name: str, payload: Callable[[Any], Any] | None = None
+    ) -> None:
+        self._tracer, self._payload = tracer, payload
         # To the others a NumPy number is just a number.
         self._sees_dtypes = name in ("tensor", "as_tensor", "asarray")
         self.arrays: list[Any] = []
         self.wrappers: list[TracedTensor] = []
+
+    def convert_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        return list(map(self.convert, args)), {key: self.convert(x) for key, x in kwargs.items()}
 
     def convert(self, value: Any) -> Any:
         tracer, kind = self._tracer, type(value)
         if is_constant(value):
             return value
         if is_tensor(value):
+            if self._payload is not None:
+                return self._payload(value)
             self.wrappers.append(tracer.tensors.wrapper(value, tracer.steps))
             return self.wrappers[-1]
         if issubclass(kind, NumberProxy):
@@ -159,7 +169,7 @@ class _Arguments:
         raise NotPlain(f"a {type_of(value).__name__} is given to a torch function")
 
 
-def _result(tracer: Tracer, value: Any) -> Any:
+def for_frames(tracer: Tracer, value: Any) -> Any:
     kind = type(value)
     if kind is TracedTensor:
         visible = tracer.tensors.visible(value)
@@ -171,12 +181,14 @@ def _result(tracer: Tracer, value: Any) -> Any:
         ):
             raise Unsupported("a new leaf tensor requires a gradient")
         return visible
+    if kind is Shell and (holder := tracer.tensors.subclasses.holder(value)) is not value:
+        return holder
     if kind in SYMBOLIC_TYPES:
         return from_torch(value)
     if kind is torch.Size:
         return make_size([from_torch(size) for size in value])
     if issubclass(kind, list | tuple):
-        return kind([_result(tracer, item) for item in value])
+        return kind([for_frames(tracer, item) for item in value])
     if not is_constant(value):
         raise Unsupported(f"a torch function returned a {kind.__name__} that cannot be traced")
     return value
@@ -191,7 +203,11 @@ def _is_opened(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def call_torch(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return (tracer.dispatch_torch or trace_torch_call)(tracer, function, args, kwargs)
+    try:
+        return (tracer.dispatch_torch or trace_torch_call)(tracer, function, args, kwargs)
+    except Subclassed:
+        pass
+    return tracer.call(torch_parts.call_on_subclasses, (function, tuple(args), kwargs), {})
 
 
 def trace_torch_call(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -202,16 +218,15 @@ def trace_torch_call(tracer: Tracer, function: Any, args: Any, kwargs: dict[str,
         raise NotPlain(f"{name} is stepped through")
     if "attention" in name:
         tracer.modes.guard_attention()
-    arguments, built, recorder = _Arguments(tracer, name), tracer.builder, tracer.tensors.recorder
-    args = [arguments.convert(argument) for argument in args]
-    kwargs = {key: arguments.convert(argument) for key, argument in kwargs.items()}
+    arguments, built, recorder = Arguments(tracer, name), tracer.builder, tracer.tensors.recorder
+    args, kwargs = arguments.convert_call(args, kwargs)
     built.location, writes = tracer.location(), recorder.writes
     try:
         operands = map_leaves(unwrap, (args, kwargs))
         roots = {x.alias.root: x.alias.root.read() for x in arguments.wrappers}
         start = len(built.lines)
         result = recorder.run(function, args, kwargs)
-        visible = _result(tracer, result)
+        visible = for_frames(tracer, result)
     except Unsupported as error:
         if name in _READ_VALUES:
             raise Unsupported(

@@ -29,6 +29,7 @@ from thunder_like.capture.python.attributes import get_attribute
 from thunder_like.capture.recording.tensor_methods import read_property
 from thunder_like.capture.recording.torch_calls import call_torch
 from thunder_like.capture.stops import Earlier
+from thunder_like.capture.torch.statistics import Statistics
 from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import is_constant, is_instance, is_singleton, is_tensor
 from thunder_like.interpreter import NULL, semantics
@@ -66,7 +67,7 @@ def finish_call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Any 
 
 @handles(torch_parts.give_up)
 def _give_up(tracer: Tracer, error: BaseException) -> None:
-    raise Unsupported(f"it raises {type(error).__name__}")
+    raise Unsupported(f"it raises {type(error).__name__}", Obstacle.RAISES)
 
 
 def _effects(tracer: Tracer) -> list[Any]:
@@ -90,7 +91,13 @@ def _effects(tracer: Tracer) -> list[Any]:
         tracer.tensors.gradients,
     )
     identities = [list(map(id, writes.values())) for writes in others]
-    return [written, contents, identities, len(tracer.generator_shadows)]
+    return [
+        written,
+        contents,
+        identities,
+        len(tracer.generator_shadows),
+        len(tracer.tensors.actions),
+    ]
 
 
 @contextlib.contextmanager
@@ -140,12 +147,20 @@ def _checkpoint(
             if use_reentrant
             else None
         )
-        with without_effects(tracer):
+        statistics, updated = Statistics(tracer), list[TensorProxy]()
+        with without_effects(tracer, updated):
             result = finish_call(tracer, function, args, kwargs)
+            updated += statistics.accept(lambda: _differentiable(tracer, result))
         if snapshot and (snapshot.has_changed() or _hides_a_history(tracer, result)):
             raise Unsupported("it is reentrant, and so only its own results get a history")
         built.recompute = outer
+        statistics.repeat_in_backward()
         return result
+
+
+def _differentiable(tracer: Tracer, result: Any) -> list[TensorProxy]:
+    found = reachable(tracer.outside, result)
+    return [proxy_of(tracer, x) for x in found if _needs_gradient(tracer, x)]
 
 
 def _hides_a_history(tracer: Tracer, result: Any) -> bool:
@@ -178,6 +193,7 @@ def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         for position, x in enumerate(given):
             is_shared = is_tensor(x) and (id(x) in arguments or _needs_gradient(tracer, x))
             if position not in positions and is_shared:
+                proxy_of(tracer, x)  # which refuses a subclass, whose `detach` eager never calls
                 results[position] = call_torch(tracer, torch.Tensor.detach, (x,), {})
         if positions:
             _attach(tracer, kind, context, inputs, given, results, positions)
@@ -217,23 +233,18 @@ def _attach(
     positions: list[int],
 ) -> None:
     """Replace the results at `positions` by ones whose gradient is the user's backward."""
-    lines = tracer.builder.lines
     if not context.materializes and len(given) > 1:
         raise Unsupported("its backward asks which gradients are absent")
     values = tuple(proxy_of(tracer, given[position]) for position in positions)
-    with tracking(True):
-        outputs = with_backward(values, inputs)
-    index, calls = len(lines) - 1, len(tracer.calls)
-    for position, output in zip(positions, outputs, strict=True):
+    line = WithBackward(tracer, values, inputs)
+    for position, output in zip(positions, line.outputs, strict=True):
         results[position] = computed(output)
     later = {id(given[position]): results[position] for position in positions}
     context.saved_tensors = tuple(
         later[id(x)] if id(x) in later and proxy_of(tracer, x) not in inputs else x
         for x in context.to_save
     )
-    cotangents = [x.fresh(strides=dense_strides(x)) for x in outputs]
-    for cotangent in cotangents:
-        cotangent.name = tracer.builder.names.numbered("t")
+    cotangents = line.cotangents
     arriving = dict(zip(positions, map(wrap, cotangents), strict=True))
     held = [later.get(id(x), x) for x in reachable(tracer.outside, context)]
     snapshot = Snapshot(tracer.outside, tracer.tensors, context, *held)
@@ -244,19 +255,43 @@ def _attach(
     tracer.contexts.append(
         (snapshot, _undoing(tracer, kind.__name__, "what its ctx holds can change"))
     )
-    added = lines[index + 1 :]
-    if any(line.has(Tag.RANDOM | Tag.EFFECT) for line in added):
-        raise Unsupported("its backward draws random numbers or has effects")
-    body = live_lines(added, gradients)
-    own = {*cotangents, *outputs, *(x for line in body for x in line.outputs)}
-    free = tensors_in(([line.inputs for line in body], gradients))
-    saved = tuple(x for x in dict.fromkeys(free) if x not in own)
-    numbers = tuple(tracer.outside.numbers)
-    parameters = [*cotangents, *outputs, *saved, *numbers]
-    backward = CustomBackward(Trace("backward", parameters, body, gradients, tracer.builder.names))
-    line = replace(lines[index], args=(values, inputs, saved, numbers, backward))
-    lines[index:] = [line, *_views_of_forward(added, cotangents)]
-    del tracer.calls[calls:]
+    line.finish(gradients)
+
+
+class WithBackward:
+    """A line that gives `values` a backward: all that is traced from now until `finish`."""
+
+    def __init__(
+        self, tracer: Tracer, values: tuple[TensorProxy, ...], inputs: tuple[TensorProxy, ...]
+    ) -> None:
+        with tracking(True):
+            self.outputs: tuple[TensorProxy, ...] = with_backward(values, inputs)
+        self._tracer, self._calls = tracer, len(tracer.calls)
+        self.index = len(tracer.builder.lines) - 1
+        self.cotangents = [x.fresh(strides=dense_strides(x)) for x in self.outputs]
+        for cotangent in self.cotangents:
+            cotangent.name = tracer.builder.names.numbered("t")
+
+    def finish(self, gradients: tuple[TensorProxy | None, ...]) -> tuple[TensorProxy, ...]:
+        """Return what the backward needs of the forward."""
+        tracer, index, cotangents, outputs = self._tracer, self.index, self.cotangents, self.outputs
+        lines = tracer.builder.lines
+        added = lines[index + 1 :]
+        if any(line.has(Tag.RANDOM | Tag.EFFECT) for line in added):
+            raise Unsupported("its backward draws random numbers or has effects")
+        body = live_lines(added, gradients)
+        own = {*cotangents, *outputs, *(x for line in body for x in line.outputs)}
+        free = tensors_in(([line.inputs for line in body], gradients))
+        saved = tuple(x for x in dict.fromkeys(free) if x not in own)
+        numbers = tuple(tracer.outside.numbers)
+        parameters = [*cotangents, *outputs, *saved, *numbers]
+        backward = CustomBackward(
+            Trace("backward", parameters, body, gradients, tracer.builder.names)
+        )
+        line = replace(lines[index], args=(*lines[index].args, saved, numbers, backward))
+        lines[index:] = [line, *_views_of_forward(added, cotangents)]
+        del tracer.calls[self._calls :]
+        return saved
 
 
 @contextlib.contextmanager
@@ -313,6 +348,10 @@ def _forbid_late_reads(tracer: Tracer, function: Any, args: Sequence[Any], resul
     """Guards run before the forward, and so cannot tell what the backward will find."""
     if function is torch_internals.set_grad_enabled or function is torch.is_grad_enabled:
         raise Unsupported("its backward uses the grad mode, which `create_graph=True` changes")
+    if function is torch_parts.call_on_subclasses:
+        raise Unsupported("its backward uses a tensor subclass")
+    if tracer.frames[-1].globals is vars(torch.amp.autocast_mode):
+        return  # `custom_bwd` and `autocast` read only what they were made with
     for value in args:
         known = tracer.outside.find(value)
         if known and _may_change(value, function, args, result):

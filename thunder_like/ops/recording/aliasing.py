@@ -63,6 +63,22 @@ class Alias:
     def is_in_piece(self) -> bool:
         return bool(self.pieces) or (self.parent is not None and self.parent.is_in_piece())
 
+    def detached(self) -> Alias:
+        has_history = self._view is not None and self._view[0] is structure.keep_history
+        return Alias(None, self.parent if has_history else self, (aten.detach.default, ()), False)
+
+    def is_borrowed(self) -> bool:
+        """Whether it has one tensor's memory and another's history, as after `x.data = y`."""
+        if self.parent is None or self._view is None:
+            return False
+        return self._view[0] is structure.keep_history or self.parent.is_borrowed()
+
+    def is_same_as(self, other: Alias) -> bool:
+        """Whether it is the other, or was only detached from it."""
+        if self is other or self.parent is None or self._view is None:
+            return self is other
+        return self._view[0] is aten.detach.default and self.parent.is_same_as(other)
+
     def is_conjugated(self) -> bool:
         if self.parent is None or self._view is None:
             return False
@@ -119,6 +135,8 @@ class Alias:
         assert self.parent is not None and self._view is not None
         base = self.parent.read()
         symbol, arguments = self._view
+        if symbol is structure.keep_history:
+            return value
         if symbol in views.SCATTERS:
             return views.SCATTERS[symbol](base, value, *arguments)
         if symbol in views.RESHAPES or symbol in (aten.expand.default, views.same_elements):

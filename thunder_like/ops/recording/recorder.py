@@ -239,7 +239,7 @@ class Recorder(torch_internals.DispatchMode):
     def _detach(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Autograd detaches all that it saves, so the line is left until the result is read."""
         (source,) = args
-        return wrap(unwrap(source), Alias(None, source.alias, (aten.detach.default, ()), False))
+        return wrap(unwrap(source), source.alias.detached())
 
     def _plain_sizes(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Older releases ask this when C++ needs the sizes of a wrapper that was ever symbolic."""
@@ -298,7 +298,7 @@ class Recorder(torch_internals.DispatchMode):
         return self._become(wrapper, self._call(_ops.as_strided.default, wrapper, shape, strides))
 
     def _become(self, wrapper: TracedTensor, other: TracedTensor) -> TracedTensor:
-        if wrapper.alias in self.inputs:
+        if wrapper.alias in self.inputs or wrapper.alias.is_borrowed():
             raise Unsupported("a change to the shape or strides of a tensor from outside the trace")
         self.writes += 1
         torch_internals.replace_metadata(wrapper, other)

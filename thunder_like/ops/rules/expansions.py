@@ -62,6 +62,22 @@ def _one_hot(input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
 SUBSTITUTES[F.one_hot] = _one_hot
 
 
+def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: Any = False) -> torch.Tensor:
+    """Torch writes through `as_strided`, which a trace cannot undo."""
+    is_cube = x.ndim == 2 or (x.ndim > 2 and all(size == x.shape[0] for size in x.shape))
+    wraps = wrap and x.ndim == 2 and x.shape[0] > x.shape[1] + 1
+    if not is_cube or isinstance(fill_value, torch.Tensor) or (wraps and not x.is_contiguous()):
+        return x.fill_diagonal_(fill_value, wrap)
+    diagonal = x.view(-1)[:: x.shape[1] + 1] if wraps else x
+    while diagonal.ndim > 1:
+        diagonal = diagonal.diagonal()
+    diagonal.fill_(fill_value)
+    return x
+
+
+SUBSTITUTES[torch.Tensor.fill_diagonal_] = _fill_diagonal
+
+
 @expansion(aten.glu.default)
 def _glu(x: torch.Tensor, dim: int = -1) -> Any:
     if x.dtype not in FLOATS or x.numel() == 0 or not x.ndim or x.shape[dim] % 2:
