@@ -125,7 +125,7 @@ def test_one_tensor_in_two_places_is_two_arguments_unless_the_program_asks(expor
         ((torch.ones(2), [1, 2]), {}, ValueError, r"x has the shape \[2\], but 2 dimensions"),
         ((torch.ones(2, 3).double(), [1, 2]), {}, TypeError, "x has the dtype.*64, but.*32"),
         ((torch.ones(2, 3, device="meta"), [1, 2]), {}, TypeError, "x is on the device meta"),
-        ((torch.ones(2, 3).to_sparse(), [1, 2]), {}, TypeError, "x is sparse"),
+        ((torch.ones(2, 3).to_sparse(), [1, 2]), {}, TypeError, "x is a subclass, or sparse"),
         ((None, [1, 2]), {}, TypeError, "x is a NoneType, but a tensor"),
         ((torch.ones(2, 3), [1, 2.0]), {}, ValueError, r"n\[1\] is 2.0, but.*the constant 2"),
         ((torch.ones(2, 3), [1]), {}, ValueError, "n has 1 items, but 2"),

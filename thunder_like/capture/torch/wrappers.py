@@ -104,7 +104,9 @@ def _arguments(tracer: Tracer, has_overrides: bool = True) -> Arguments:
 def call_on_wrappers(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = _arguments(tracer).convert_call(args, kwargs)
     tracer.modes.remember()
-    operands: dict[int, Any] = {id(x): x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+    operands: dict[int, Any] = {
+        id(x): x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)
+    }
     needing = [x for x in operands.values() if x.requires_grad and torch.is_grad_enabled()]
     # Leaves of their own keep the backward from going on into the lines that made them.
     own = {id(x): wrap(resolve(x), requires_grad=True) for x in needing if type(x) is TracedTensor}
