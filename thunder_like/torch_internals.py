@@ -24,6 +24,7 @@ without_current_modes = _python_dispatch._disable_current_modes
 python_dispatcher = torch._C._EnablePythonDispatcher
 # In older releases, only the Python version of `matmul` takes symbolic sizes.
 NEEDS_PYTHON_COMPOSITES = torch.__version__ < "2.14"  # it compares as a version
+assert_later = torch._assert_async  # an operator that raises unless its tensor is true
 SCAN = torch._higher_order_ops.scan
 # Older releases leave the stacked outputs along the first dimension.
 SCAN_RESTORES_DIM = torch.__version__ >= "2.14"
@@ -38,6 +39,10 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 def schema(operator: Any) -> Any:
     return operator._schema
+
+
+def has_onednn() -> bool:
+    return bool(_C._has_mkldnn and _C._get_mkldnn_enabled())
 
 
 def fast_callable(operator: Any) -> Any:

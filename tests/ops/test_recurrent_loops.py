@@ -87,6 +87,32 @@ def test_the_loop_leaves_packing_and_the_weights_gradients_outside():
         assert [name for name in names if name.startswith("cpu")] == ["cpu_packed_mm"]
 
 
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_packed_sequences(kind):
+    def scenario(jit):
+        layer, results = kind(3, 4, 2, bidirectional=True), []
+        f = jit(layer)
+        for lengths in ([2, 5, 3], [4, 1, 4], [2, 6, 2]):
+            x = leaf(max(lengths), 3, 3)
+            packed, last = f(nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+            sum((y * torch.rand(y.shape)).sum() for y in leaves((packed.data, last))).backward()
+            results.append((tuple(packed), last, x.grad, gradients(layer)))
+        return results
+
+    assert loops(assert_like_eager(scenario)) == ["cpu_scan"] * 4
+
+
+def test_a_wide_batch_in_inference_takes_any_length():
+    def scenario(jit):
+        f = jit(nn.LSTM(3, 4, bidirectional=True, batch_first=True))
+        with torch.no_grad():
+            return [f(torch.randn(64, length, 3)) for length in (3, 4, 5, 6)]
+
+    jitted = assert_like_eager(scenario, fullgraph=True)
+    assert thunder_like.cache_misses(jitted) == 2
+    assert bool(loops(jitted)) != torch.backends.mkldnn.is_available()
+
+
 def test_frozen_weights():
     def scenario(jit):
         f = jit(nn.LSTM(3, 16).eval())
