@@ -76,7 +76,7 @@ def _suits_library(x: Any, others: Sequence[Any]) -> bool:
 def _library_lstm(x: Any, state: Sequence[Any], weights: Sequence[Any], reverse: bool) -> Any:
     """Unlike `torch.lstm`, its operator for one layer takes a symbolic length."""
     operands = [t.contiguous() for t in (x, *weights, *state)]
-    settings = [], _LSTM_MODE, state[0].shape[1], 1, True, False, False, False
+    settings: Any = [], _LSTM_MODE, state[0].shape[1], 1, True, False, False, False
     with torch.no_grad():
         outputs, hidden, cell, _ = torch.ops.aten.mkldnn_rnn_layer(*operands, reverse, *settings)
     return hidden, cell, outputs
