@@ -251,6 +251,16 @@ def test_a_jitted_function_may_call_a_loaded_program(exported):
     check(thunder_like.jit(lambda x: loaded(x + 1) * 2), lambda x: model(x + 1) * 2, x)
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_torch_compile_leaves_a_loaded_program_alone(exported):
+    model, x = small_network().requires_grad_(False), torch.randn(2, 3)
+    loaded = exported(model, x)
+    compiled = torch.compile(lambda x: loaded(x + 1) * 2, backend="eager")
+    for _ in range(2):
+        assert_same(compiled(x), model(x + 1) * 2)
+    assert compiled_lines(loaded)
+
+
 def branches(x):
     y = x + 1
     return y if y.sum() > 0 else x

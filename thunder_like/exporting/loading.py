@@ -61,11 +61,12 @@ class LoadedProgram:
         self._jit_compiler = Compiler(Options(freeze=True))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run(self._signature.leaves(args, kwargs))
+        if torch.compiler.is_dynamo_compiling():  # or it would trace our compiler
+            return torch.compiler.disable(self._call)(args, kwargs)
+        return self._call(args, kwargs)
 
-    def run(self, leaves: list[Any]) -> Any:
-        """A call, given as the values of the signature's arguments."""
-        compiler = self._jit_compiler
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        compiler, leaves = self._jit_compiler, self._signature.leaves(args, kwargs)
         was_enabled = torch.is_grad_enabled()
         torch_internals.set_grad_enabled(False)
         try:
