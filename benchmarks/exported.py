@@ -83,8 +83,10 @@ def measure(name: str, workload: Workload, folder: Path) -> list[list[str]]:
     for shape in workload.shapes:
         inputs = {key: x.clone() for key, x in workload.inputs(*shape).items()}
         torch.save((inputs, plain(model(**inputs))), call)
-        with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-            starts = [pool.submit(first_answer, file, call).result() for _ in range(STARTS)]
+        starts = []
+        for _ in range(STARTS):
+            with ProcessPoolExecutor(1, spawn) as pool:
+                starts.append(pool.submit(first_answer, file, call).result())
         # A new `jit` for each shape, so that it compiles for that shape alone.
         candidates = {"loaded": loaded, "jit": thunder_like.jit(model, freeze=True)}
         steps = {key: functools.partial(f, **inputs) for key, f in candidates.items()}

@@ -39,9 +39,12 @@ def add_to(path: Path) -> None:
         return  # the executable is an application, and no Python
     before = path.stat().st_size
     package_folder = str(Path(__file__).parents[2])
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([package_folder, *map(str, sys.path)])
-    }
+    # Threads that spin while they wait make this several times slower on a busy machine.
+    environment = (
+        {"OMP_WAIT_POLICY": "passive"}
+        | os.environ
+        | {"PYTHONPATH": os.pathsep.join([package_folder, *map(str, sys.path)])}
+    )
     command = [sys.executable, "-P", "-c", _COMMAND, str(path), str(torch.get_num_threads())]
     try:
         subprocess.run(command, env=environment, capture_output=True, check=True)
