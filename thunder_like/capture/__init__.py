@@ -3,6 +3,9 @@
 The modules of `python` and `torch` are imported here because that registers their handlers.
 """
 
+import importlib
+import sys
+
 from thunder_like.capture.guards.history import Handover, History, SharedHistory
 from thunder_like.capture.guards.misses import Change, Miss, why_missed
 from thunder_like.capture.handlers import handles, substitute
@@ -20,6 +23,10 @@ from thunder_like.capture.torch import (  # noqa: F401
     overrides,
 )
 from thunder_like.capture.tracer import frame_key, slots
+
+# Last, since its handlers go before the others. Torch has imported NumPy if that is installed.
+if sys.modules.get("numpy"):
+    importlib.import_module(f"{__name__}.numpy")
 
 __all__ = [
     "Break",

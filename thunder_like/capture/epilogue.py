@@ -21,6 +21,7 @@ from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
     SymbolicSize,
+    TracedArray,
     Varying,
     View,
     instance_dict,
@@ -161,6 +162,10 @@ class Epilogue:
             self._later(_set_attributes, stand_in, attributes)
         return self._assign(stand_in, self._expression(*tensors.subclasses.recipe(stand_in)))
 
+    def _array(self, array: TracedArray) -> str:
+        element = "" if array.kind.__name__ == "ndarray" else "[()]"
+        return self._assign(array, f"{self.value(array.tensor)}.numpy(){element}")
+
     def _display(self, container: Any) -> str:
         """A list or dictionary is written out, unless it turns out to contain itself."""
         is_list = type(container) is list
@@ -249,6 +254,8 @@ class Epilogue:
 
     def _instance(self, value: Any) -> str:
         kind = type(value)
+        if adopted := self._tracer.arrays.adopted.get(id(value)):
+            return self.value(adopted[1])
         if (
             issubclass(kind, numpy_types("ndarray"))
             and value.base is None
@@ -372,6 +379,7 @@ _RULES: dict[type, Callable[[Epilogue, Any], str]] = {
     tuple: Epilogue._tuple,
     SymbolicSize: Epilogue._size,
     View: Epilogue._view,
+    TracedArray: Epilogue._array,
     types.CellType: Epilogue._cell,
     types.FunctionType: Epilogue._function,
     Frame: Epilogue._frame,

@@ -15,6 +15,8 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 # By identity, since not every callable can be hashed. The entry keeps the function alive.
 HANDLERS: dict[int, tuple[Any, Callable[..., Any]]] = {}
+# By the type of an object, a handler for the attributes that it keeps in C. It takes their name.
+FIELD_READERS: dict[type, Callable[[Tracer, Any, str], Any]] = {}
 # The identities of the functions whose handlers depend only on the objects that they touch, and on
 # the calls that they make. See Note [Touching].
 ON_OBJECTS: set[int] = set()
@@ -63,6 +65,33 @@ def register_imported() -> None:
         function = getattr(sys.modules.get(module), name, None)
         if getattr(function, "__globals__", {}).get("__name__") == module:  # it is not a patch
             handles(function)(_WAITING.pop((module, name)))
+
+
+def precedes(*functions: Any) -> Callable[[Handler], Handler]:
+    """Like `handles_each`, but if it declines, the handler that the function had is asked.
+
+    It must touch `UNTRACKED` whenever it does not decline. See Note [Touching].
+    """
+
+    def register(handler: Handler) -> Handler:
+        for function in functions:
+            if id(function) in HANDLERS:
+                chained = _chained(handler, function, HANDLERS[id(function)][1])
+            else:
+                chained = _given(handler, function)
+                ON_OBJECTS.add(id(function))
+            HANDLERS[id(function)] = function, chained
+        return handler
+
+    return register
+
+
+def _chained(first: Callable[..., Any], function: Any, second: Any) -> Callable[..., Any]:
+    def handler(tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+        result = first(tracer, function, *args, **kwargs)
+        return second(tracer, *args, **kwargs) if result is DECLINED else result
+
+    return handler
 
 
 def _register(function: Any, handler: Callable[..., Any], module: str) -> None:

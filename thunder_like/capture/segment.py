@@ -58,6 +58,7 @@ from thunder_like.ir.verify import is_strict
 
 MOST_OPERATORS = 50_000
 MOST_STEPS_WITHOUT_OPERATORS = 300_000
+MOST_ARRAY_ELEMENTS = 256  # that are read or written one by one
 
 
 class BreakKind(enum.Enum):
@@ -85,6 +86,7 @@ class Capture:
     stop: Break | None
     catches: bool  # whether the program would catch what some operator raises
     draws_like_eager: bool
+    is_trivial: bool  # whether it works only on single elements of NumPy arrays
     # Passes can still add guards, so the prologue is written after them.
     write_prologue: Callable[[], Listing]
 
@@ -189,6 +191,7 @@ def _capture(
         stop,
         tracer.catches,
         tracer.builder.draws_like_eager,
+        bool(tracer.arrays.element_steps) and not (tracer.arrays.has_array_work or tracer.calls),
         write_prologue,
     )
 
@@ -197,6 +200,7 @@ def _run(tracer: Tracer, blocks: Blocks, limit: tuple[int, Break] | None) -> Bre
     lines, recorder, outside = tracer.builder.lines, tracer.tensors.recorder, tracer.outside
     entered: list[int] = []  # the step that pushed each frame
     productive, native_steps = 0, outside.history.shared.native_steps
+    elements = tracer.arrays.element_steps
     # Where a break would be an error, it is worth waiting longer.
     patience = MOST_STEPS_WITHOUT_OPERATORS * (4 if outside.history.fullgraph else 1)
     frames, last_step = tracer.frames, limit[0] if limit else math.inf
@@ -221,6 +225,8 @@ def _run(tracer: Tracer, blocks: Blocks, limit: tuple[int, Break] | None) -> Bre
             stop = Break(reason, None, BreakKind.STEP, Obstacle.LONG_TRACE)
         elif tracer.steps - productive > patience:
             stop = _busy_loop(entered, (tracer.steps + productive) // 2)
+        elif len(elements) > MOST_ARRAY_ELEMENTS and not outside.history.fullgraph:
+            stop = _busy_loop(entered, elements[len(elements) // 2])
         else:
             try:
                 tracer.step()

@@ -43,6 +43,19 @@ class Varying:
     is_restless: bool = False  # see Note [Restless numbers]
 
 
+class TracedArray:
+    """A NumPy array or scalar whose elements the trace computes."""
+
+    __slots__ = ("kind", "tensor")
+
+    def __init__(self, tensor: Any, kind: type) -> None:
+        self.tensor, self.kind = tensor, kind
+
+    def __hash__(self) -> int:
+        """It has one of its own, so that the tracer never takes it for a key by identity."""
+        return id(self)
+
+
 @dataclass(eq=False)
 class View:
     """The keys, values or items of a dictionary."""
@@ -65,7 +78,7 @@ def type_of(value: Any) -> type:
     kind = type(value)
     if kind is Varying:
         return type(value.hint)
-    return value.kind if kind is View else _REAL_TYPES.get(kind, kind)
+    return value.kind if kind is View or kind is TracedArray else _REAL_TYPES.get(kind, kind)
 
 
 def is_instance(value: Any, kinds: Any) -> bool:
@@ -135,8 +148,12 @@ def is_singleton(value: Any) -> bool:
     return (
         issubclass(kind, _SINGLETON_TYPES)
         or module == "typing"
-        or (module == "numpy" and callable(value) and not hasattr(value, "shape"))
+        or (module == "numpy" and callable(value) and not _has_numpy_state(value))
     )
+
+
+def _has_numpy_state(value: Any) -> bool:
+    return hasattr(value, "shape") or hasattr(value, "__enter__")  # as an `errstate` has
 
 
 def is_constant(value: Any) -> bool:

@@ -248,7 +248,7 @@ class _Call:
     def _watch_for_idling(self, segment: Segment | None) -> None:
         """A loop of breaks with no tensor work between them is far slower than CPython."""
         frames = self._interpreter.frames
-        if segment is None or segment.program is not None:
+        if segment is None or (segment.program is not None and not segment.is_trivial):
             self._idle_segments = 0
             return
         self._idle_depth = (

@@ -56,8 +56,8 @@ class GraphBreakError(RuntimeError):
 
 class Segment:
     __slots__ = (
-        "alone", "catches", "compilation", "epilogue", "guards", "location", "program", "prologue",
-        "run", "stop", "weights",
+        "alone", "catches", "compilation", "epilogue", "guards", "is_trivial", "location",
+        "program", "prologue", "run", "stop", "weights",
     )  # fmt: skip
 
     def __init__(
@@ -75,6 +75,7 @@ class Segment:
             capture(frames, history, freeze, options.exact) as captured,
         ):
             self.stop = stop = captured.stop
+            self.is_trivial = captured.is_trivial
             self.catches, self.weights = captured.catches, captured.weights
             if stop and options.fullgraph:
                 if stop.kind in (BreakKind.STEP, BreakKind.FRAME):

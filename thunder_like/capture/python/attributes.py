@@ -13,8 +13,8 @@ from thunder_like import torch_internals
 from thunder_like.capture.effects.classes import IMMUTABLE_FLAG
 from thunder_like.capture.guards.outside import UNTRACKED, Known
 from thunder_like.capture.guards.prologue import Source
-from thunder_like.capture.handlers import DECLINED, handles, handles_each, substitute
 from thunder_like.capture.polyfills import protocols, torch_parts
+from thunder_like.capture.handlers import DECLINED, FIELD_READERS, handles, handles_each, substitute
 from thunder_like.capture.pure import plain
 from thunder_like.capture.recording import tensor_methods
 from thunder_like.capture.stops import Failed, Unbuildable, natively
@@ -214,6 +214,9 @@ def _read_field(tracer: Tracer, descriptor: Any, value: Any) -> Any:
         if tracer.tensors.subclasses.overrides(value):
             return tracer.call(torch_parts.access_on_subclass, (value, name), {})
         return tensor_methods.read_property(tracer, value, name)
+    read = FIELD_READERS.get(type(value))
+    if read is not None and (found := read(tracer, value, name)) is not DECLINED:
+        return found
     if is_symbolic(value):
         value = plain(tracer, value)
     known = tracer.outside.find(value)
@@ -381,7 +384,10 @@ def _write_field(tracer: Tracer, descriptor: Any, value: Any, item: Any) -> None
     elif is_tensor(value):
         tensor_methods.write_property(tracer, value, name, item)
     elif (
-        name in ("__class__", "__dict__") or is_constant(value) or type_of(value) is not type(value)
+        name in ("__class__", "__dict__")
+        or is_constant(value)
+        or type_of(value) is not type(value)
+        or id(value) in tracer.arrays.adopted
     ):
         raise Unsupported(f"{name} of a {type_of(value).__name__} is written")
     elif known is None:

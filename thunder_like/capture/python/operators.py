@@ -22,6 +22,7 @@ from thunder_like.capture.stops import NotPlain, natively
 from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import (
     DESCRIPTOR_TYPES,
+    TracedArray,
     Varying,
     has_plain_class,
     is_constant,
@@ -175,6 +176,8 @@ def _unordered(tracer: Tracer, left: Any, right: Any) -> Any:
 def _is(tracer: Tracer, left: Any, right: Any) -> bool:
     if left is right or type_of(left) is not type_of(right):
         return left is right
+    if TracedArray in (type(left), type(right)) and is_instance(left, numpy_types("ndarray")):
+        return False
     if type(left) is not type_of(left) and not is_tensor(left):
         left = plain(tracer, left)
     if type(right) is not type_of(right) and not is_tensor(right):
@@ -369,9 +372,11 @@ def _iterate(tracer: Tracer, iterable: Any, *sentinel: Any) -> Frame | Any:
         return tracer.call(iterators.iterate_calls, (iterable, *sentinel), {})
     if kind is Generator:
         return iterable
-    is_fresh_array = kind in numpy_types("ndarray") and not tracer.outside.find(iterable)
+    is_fresh_array = type(iterable) in numpy_types("ndarray") and not tracer.outside.find(iterable)
     is_indexed = lookup(kind, "__iter__") is NULL and lookup(kind, "__getitem__") is not NULL
-    if is_indexed or (is_fresh_array and iterable.ndim):  # the loop may write to the array
+    if is_fresh_array and iterable.ndim:  # the loop may write to the array
+        return tracer.call(iterators.iterate_sequence, (iterable, kind), {})
+    if is_indexed:
         return tracer.call(iterators.iterate_by_index, (iterable,), {})
     return call_special(tracer, iterable, "__iter__")
 
