@@ -62,11 +62,17 @@ def adopt(tracer: Tracer, array: Any) -> None:
     """Make data of a constant that is about to be written, with all that shares its memory."""
     if type(array) is not np.ndarray or tracer.outside.find(array) or data_of(tracer, array):
         return
+    _require_outer_trace(tracer)
     whole = owner(tracer.arrays.use(array))
     if whole.base is not None or not whole.flags.writeable:
         raise refusal("an array that does not own its memory is written")
     tensor = constant_tensor(tracer, tracer.arrays.use(whole))
     tracer.arrays.adopted[id(whole)] = whole, TracedArray(tensor, np.ndarray)
+
+
+def _require_outer_trace(tracer: Tracer) -> None:
+    if tracer.is_nested:  # as in a branch, whose values the rest of the trace cannot see
+        raise refusal("data is written to a constant array in a function that is traced apart")
 
 
 def _in_adopted_memory(tracer: Tracer, array: Any) -> TracedArray | None:
@@ -76,6 +82,7 @@ def _in_adopted_memory(tracer: Tracer, array: Any) -> TracedArray | None:
             return None
         if array.dtype != whole.dtype or tensor_over(array) is None:
             raise Unbuildable(array, "a tensor cannot stand for a view of a NumPy array")
+        _require_outer_trace(tracer)
         strides = [stride // array.itemsize for stride in array.strides]
         offset = (array.ctypes.data - whole.ctypes.data) // array.itemsize
         args = adopted[id(whole)][1].tensor, array.shape, strides, offset
