@@ -28,6 +28,7 @@ from thunder_like import torch_internals
 from thunder_like.capture.blocks.replay import Diverged
 from thunder_like.capture.blocks.reuse import Blocks
 from thunder_like.capture.epilogue import Epilogue
+from thunder_like.capture.guards.checks import Prologue
 from thunder_like.capture.guards.frozen import WeightCheck
 from thunder_like.capture.guards.history import History
 from thunder_like.capture.guards.misses import Change, Miss
@@ -88,7 +89,7 @@ class Capture:
     draws_like_eager: bool
     is_trivial: bool  # whether it works only on single elements of NumPy arrays
     # Passes can still add guards, so the prologue is written after them.
-    write_prologue: Callable[[], Listing]
+    write_prologue: Callable[[], Prologue]
 
 
 def entry_frame(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame:
@@ -178,7 +179,7 @@ def _capture(
     tracer.outside.guard_distinctness()
     frozen = tracer.tensors.add_guards(freeze)
 
-    def write_prologue() -> Listing:
+    def write_prologue() -> Prologue:
         tracer.outside.guard_numbers()
         inputs = [proxy.name for proxy in trace.inputs] if trace else []
         return tracer.guards.listing(parameters, inputs, kept)

@@ -32,8 +32,9 @@ def partition(trace: Trace, can_fuse: Callable[[BoundSymbol], bool]) -> list[Bou
     fusible = {line for line in trace.lines if can_fuse(line)}
     if not fusible:
         return list(trace.lines)
-    floating = {x: line for line in fusible if _floats(line) for x in line.outputs}
-    anchored = [line for line in trace.lines if line not in fusible or not _floats(line)]
+    floats = set(filter(_floats, fusible))
+    floating = {x: line for line in floats for x in line.outputs}
+    anchored = [line for line in trace.lines if line not in floats]
     scan = _Scan(trace, fusible, _dependencies(trace, anchored, floating))
     for line in anchored:
         scan.place(line)
@@ -41,8 +42,9 @@ def partition(trace: Trace, can_fuse: Callable[[BoundSymbol], bool]) -> list[Bou
 
 
 def _floats(line: BoundSymbol) -> bool:
-    fills = line.has(Tag.CHEAP) and not line.inputs and not line.has(Tag.RANDOM)
-    return fills or line.has(Tag.VIEW)
+    return line.has(Tag.VIEW) or (
+        not line.inputs and line.has(Tag.CHEAP) and not line.has(Tag.RANDOM)
+    )
 
 
 def _dependencies(

@@ -12,7 +12,6 @@ from thunder_like.executors.base import Executor
 from thunder_like.executors.selection import name_if_built_in, resolve
 from thunder_like.interpreter import Frame
 from thunder_like.ir import Location
-from thunder_like.ir.printing import Listing
 from thunder_like.runtime.pipeline import Compilation, Transform
 from thunder_like.runtime.program import Program
 
@@ -88,7 +87,7 @@ class Segment:
                 self.compilation.bucket_bytes = torch_internals.active_bucket_bytes()
                 self.program = Program(captured.trace, self.compilation)
                 self.run, self.compilation.frozen = self.program.function, {}
-            self.guards: Listing = captured.write_prologue()
+            self.guards = captured.write_prologue()
             self.prologue = self.guards.function
             is_usable = captured.epilogue is not None and not (stop and options.fullgraph)
             self.epilogue: Any = (

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thunder_like.capture.guards.checks import Check, Prologue
 from thunder_like.capture.guards.naming import shown
 from thunder_like.capture.locations import Site
 from thunder_like.capture.values import is_constant
 from thunder_like.interpreter import NULL
 from thunder_like.ir import Location
-from thunder_like.ir.printing import Listing
 
 # What reading a missing item, attribute or cell raises, or arithmetic on unsuitable numbers.
 ABSENT = (LookupError, AttributeError, ValueError, ArithmeticError)
@@ -52,15 +52,7 @@ class Miss(NamedTuple):
 Describe = Callable[[dict[str, Any]], str | Miss]
 
 
-class Check(NamedTuple):
-    """A line of the prologue."""
-
-    statement: str
-    site: Site | None
-    describe: Describe | Miss | str
-
-
-def why_missed(prologues: Sequence[Listing], values: Sequence[Any]) -> Miss | None:
+def why_missed(prologues: Sequence[Prologue], values: Sequence[Any]) -> Miss | None:
     """Run prologues again, to find the failing check of the one that comes closest to passing.
 
     The others may differ in more, such as the grad mode, although that is not what is new.
@@ -74,20 +66,32 @@ def why_missed(prologues: Sequence[Listing], values: Sequence[Any]) -> Miss | No
         return None
     _, check, names = max(reversed(failures), key=lambda failure: failure[0])
     failures.clear()  # the names hold the program's tensors
-    miss = check.describe(names) if callable(check.describe) else check.describe
+    miss = gone(check.describe) if check.variable else check.describe
+    miss = miss(names) if callable(miss) else miss
     miss = Miss(miss) if isinstance(miss, str) else miss
     location = check.site.location if check.site else None
     return Miss(shown(miss.reason), miss.change, location, miss.site or check.site)
 
 
-def _noting(prologue: Listing, failures: list[Any]) -> Callable[[], None]:
+def _noting(prologue: Prologue, failures: list[Any]) -> Callable[[], None]:
     def miss() -> None:
         frame = sys._getframe(1)
         traceback = getattr(sys.exception(), "__traceback__", None)
         line = traceback.tb_lineno if traceback and traceback.tb_frame is frame else frame.f_lineno
-        failures.append((line, prologue.origins[line], {**prologue.namespace, **frame.f_locals}))
+        names = {**prologue.namespace, **frame.f_locals}
+        *others, last = prologue.checks_on(line)
+        position = next((x for x in others if _fails(prologue.checks[x], names)), last)
+        failures.append((position, prologue.checks[position], names))
 
     return miss
+
+
+def _fails(check: Check, names: dict[str, Any]) -> bool:
+    try:
+        value = eval(check.expression, names)
+    except ABSENT:
+        return True
+    return not check.variable and bool(value)
 
 
 def changed(

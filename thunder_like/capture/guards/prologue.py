@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import enum
-import functools
 import math
 import types
 from collections.abc import Callable, Sequence
@@ -12,14 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_like.capture.guards.misses import ABSENT, Change, Check, Describe, Miss, changed, gone
+from thunder_like.capture.guards.checks import Check, Prologue
+from thunder_like.capture.guards.misses import ABSENT, Change, Describe, Miss, changed
 from thunder_like.capture.locations import Site
 from thunder_like.capture.values import differs, instance_dict
 from thunder_like.interpreter import NULL
 from thunder_like.interpreter.semantics import class_attribute
 from thunder_like.ir import Names
 from thunder_like.ir.numbers import source as number_source
-from thunder_like.ir.printing import Listing, tuple_text
+from thunder_like.ir.printing import tuple_text
 
 _HELPERS = {
     "torch": torch,
@@ -90,15 +90,16 @@ class Guards:
             return source.expression
         if name or source.expression not in self._variables:
             name = self._variables[source.expression] = name or self.names.like(source.path)
-            self._add(f"{name} = {source.expression}", gone(source.path))
+            self._checks[f"{name} ="] = Check(name, source.expression, self.locate(), source.path)
         return self._variables[source.expression]
 
     def forbid(self, condition: str, describe: str | Miss | Describe) -> None:
-        self._add(f"if {condition}: return miss()", describe)
+        if condition not in self._checks:
+            self._checks[condition] = Check("", condition, self.locate(), describe)
 
     def retract(self, condition: str) -> None:
         """Drop a check that a later one implies."""
-        self._checks.pop(f"if {condition}: return miss()", None)
+        self._checks.pop(condition, None)
 
     def require_identical(self, source: Source, value: Any, name: str) -> None:
         if source.expression != name:
@@ -122,26 +123,10 @@ class Guards:
         self.require_identical(subject, kind, self.constant(kind))
 
     def add_located(self, condition: str, site: Site | None, describe: Describe) -> None:
-        statement = f"if {condition}: return miss()"
-        self._checks[statement] = Check(statement, site, describe)
-
-    def _add(self, statement: str, describe: str | Miss | Describe) -> None:
-        if statement not in self._checks:
-            self._checks[statement] = Check(statement, self.locate(), describe)
+        self._checks[condition] = Check("", condition, site, describe)
 
     def listing(
         self, parameters: Sequence[str], inputs: Sequence[str], kept: Sequence[str]
-    ) -> Listing:
-        text = [f"def prologue({', '.join(parameters)}):", "    try:"]
-        origins: dict[int, Any] = {}
-        location = None
-        comment = functools.cache(str)  # layers repeat the same few lines of source
-        for check in self._checks.values():
-            if check.site and check.site.location != location:
-                location = check.site.location
-                text.append(f"        # {comment(location)}")
-            text.append(f"        {check.statement}")
-            origins[len(text)] = check
-        text += ["    except Absent:", "        return miss()"]
-        text.append(f"    return {tuple_text(inputs)}, {tuple_text(kept)}")
-        return Listing("prologue", "\n".join(text) + "\n", self.namespace, origins)
+    ) -> Prologue:
+        result = f"{tuple_text(inputs)}, {tuple_text(kept)}"
+        return Prologue(list(self._checks.values()), ", ".join(parameters), result, self.namespace)

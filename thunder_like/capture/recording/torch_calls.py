@@ -284,7 +284,14 @@ def grouped_by_call(trace: Trace, calls: list[BoundSymbol]) -> Trace:
     returned = set(tensors_in(trace.output))
     parents: dict[BoundSymbol, BoundSymbol] = {}
     for call in calls:
-        inside = set(call.children)
+        inside = call.children
+        if (
+            len(inside) == 1
+            and call.outputs == inside[0].outputs
+            and call.inputs == inside[0].inputs
+        ):
+            parents[inside[0]] = call  # the commonest case, in which nothing is hidden
+            continue
         made = {x for child in call.children for x in child.outputs}
         hidden = made.difference(call.outputs)
         is_closed = made.issuperset(call.outputs) and returned.isdisjoint(hidden)
@@ -294,7 +301,7 @@ def grouped_by_call(trace: Trace, calls: list[BoundSymbol]) -> Trace:
         if (
             is_closed
             and is_uniform
-            and all(inside.issuperset(trace.consumers.get(x, ())) for x in hidden)
+            and all(set(inside).issuperset(trace.consumers.get(x, ())) for x in hidden)
         ):
             parents.update(dict.fromkeys(call.children, call))
     lines = list(dict.fromkeys(parents.get(line, line) for line in trace.lines))
