@@ -481,6 +481,7 @@ FUNCTION_APPLY = getattr(FUNCTION_APPLY, "__func__", FUNCTION_APPLY)  # Python, 
 group_tensors = torch._C._group_tensors_by_device_and_dtype
 optimizer_scalar = sys.modules["torch.optim.optimizer"]._get_value
 check = torch._check
+LazyPropertyOfClass: Any = torch.distributions.utils._lazy_property_and_property
 # The wrapper with which torch hides a few of its own functions from Dynamo.
 HIDING_WRAPPER = torch._compile._disable_dynamo(len).__code__
 
@@ -526,3 +527,55 @@ def process_group_getters() -> list[Any]:
         c10d._get_group_size_by_name,
         c10d._resolve_process_group,
     ]
+
+
+def saved_tensor_names(kind: type) -> list[str]:
+    """The attributes that give what a kind of autograd node has saved."""
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    """Or anything else that makes a tensor's gradient more than what autograd computes."""
+    has_hooks = tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor.retains_grad
+    is_converted = tensor.is_leaf and getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype
+    return bool(has_hooks or is_converted)
+
+
+def has_node_hooks(tensor: torch.Tensor) -> bool:
+    """Whether Python hooks wait on the node that receives a tensor's gradient."""
+    with compiler_context(), torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(tensor).node
+    handles = [register(print) for register in (node.register_hook, node.register_prehook)]
+    counts = [len(handle.hooks_dict_ref() or ()) for handle in handles]
+    for handle in handles:
+        handle.remove()
+    return max(counts) > 1
+
+
+are_transforms_active = torch._C._are_functorch_transforms_active
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+one_level_down = torch._C._functorch.get_unwrapped
+
+
+def without_transforms() -> contextlib.AbstractContextManager[Any]:
+    if not are_transforms_active():
+        return contextlib.nullcontext()
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+_TRANSFORM_MODULES = ("torch._functorch.apis", "torch._functorch.eager_transforms")
+# These only make the function that does the work.
+TRANSFORM_MAKERS = ("vmap", "grad", "grad_and_value", "jacrev", "jacfwd", "hessian")
+
+
+def is_transform(function: Any) -> bool:
+    """Whether calling a Python function runs one of `torch.func`'s transforms."""
+    if function.__globals__.get("__name__") not in _TRANSFORM_MODULES:
+        return False
+    maker, *rest = function.__code__.co_qualname.split(".")
+    return maker in (*TRANSFORM_MAKERS, "_vjp_with_argnums") if rest else maker in ("vjp", "jvp")
+
+
+def is_tree_node(kind: type) -> bool:
+    """Whether torch's own code looks inside values of this type."""
+    return kind in torch.utils._pytree.SUPPORTED_NODES

@@ -14,13 +14,16 @@ from thunder_like.capture.python import containers, copying, operators, type_che
 from thunder_like.capture.segment import Break, BreakKind, Capture, capture, entry_frame
 from thunder_like.capture.torch import (  # noqa: F401
     autograd,
+    backward,
     control_flow,
     distributed,
+    distributions,
     flex_attention,
     modes,
     modules,
     optimizers,
     overrides,
+    transforms,
 )
 from thunder_like.capture.tracer import frame_key, slots
 

@@ -10,7 +10,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from thunder_like.capture.effects import mappings, sequences
+from thunder_like.capture.effects.histories import as_spent
 from thunder_like.capture.effects.reaching import reachable
 from thunder_like.capture.effects.subclasses import write_plainly
 from thunder_like.capture.guards.outside import Known
@@ -32,8 +35,12 @@ from thunder_like.capture.values import (
     numpy_types,
 )
 from thunder_like.interpreter import NULL, UNBOUND, Deferred, Frame, Generator, semantics
+from thunder_like.ir import FloatProxy, NumberProxy
+from thunder_like.ir.numbers import current, is_found, source
 from thunder_like.ir.printing import Listing, tuple_text
-from thunder_like.ops.recording import TracedTensor
+from thunder_like.ops import structure
+from thunder_like.ops.recording import TracedTensor, wrap
+from thunder_like.ops.recording.aliasing import tracking
 
 _BASES = (
     collections.OrderedDict, collections.defaultdict, collections.deque, dict, list, set, tuple,
@@ -52,6 +59,7 @@ class Epilogue:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._constant = tracer, tracer.guards.constant
         self.tensors: list[TracedTensor] = []
+        self.spent: set[int] = set()  # the identities of those whose history has been freed
         self.kept: dict[str, None] = {}  # the prologue's variables that it needs
         self._outputs: list[str] = []
         self._lines: list[str] = []
@@ -96,9 +104,11 @@ class Epilogue:
             return tracer.guards.literal(value)
         if kind is Deferred:
             return self._keep(value.origin)
+        if is_found(value):
+            return self._found(current(value))
         if is_symbolic(value):
             return self._keep(
-                Source(value.expression if kind is Varying else value.text, "computed")
+                Source(value.expression if kind is Varying else source(current(value)), "computed")
             )
         if known := tracer.outside.find(value):
             return self._known(known)
@@ -127,6 +137,19 @@ class Epilogue:
         self.kept[name] = None
         return name
 
+    def _found(self, number: NumberProxy) -> str:
+        """The trace hands each of its variables over in a tensor."""
+        for x in number.variables:
+            if not is_found(x):
+                self.kept[x.name] = None
+            elif not self.makes(x):
+                dtype = torch.float64 if isinstance(x, FloatProxy) else torch.int64
+                with tracking(False):
+                    holder = wrap(structure.filled((), (), x, dtype, torch.device("cpu")))
+                self._lines.append(f"{x.name} = {self.value(holder)}.item()")
+                self._names[id(x)] = x.name
+        return f"({number.text})"
+
     def _assign(self, value: Any, expression: str) -> str:
         if id(value) not in self._names:  # a cycle may have led back to it in the meantime
             name = self._names[id(value)] = self._tracer.guards.names.numbered("v")
@@ -152,6 +175,9 @@ class Epilogue:
         name = self._names[id(tensor)] = self._tracer.guards.names.numbered("v")
         self.tensors.append(self._tracer.tensors.wrapper(tensor, self._tracer.steps))
         self._outputs.append(name)
+        if self._tracer.histories.is_spent(tensor):
+            self.spent.add(id(tensor))
+            self._lines.append(f"{name} = {self._constant(as_spent)}({name})")
         for attribute, item in self._tracer.tensors.attributes.get(id(tensor), {}).items():
             self._later(setattr, tensor, attribute, item)
         return name
@@ -322,6 +348,8 @@ class Epilogue:
             self._call(write_plainly if is_subclass else setattr, known.value, "grad", item)
         for switch in tracer.tensors.subclasses.switches:
             self.value(switch)
+        for tensor, (method, *rest), *_ in tracer.histories.lasting_requests():
+            self._call(tracer.outside.trust(method).value, tensor, *rest)
         for _, token in tracer.modes.variables.values():
             self.value(token)
 

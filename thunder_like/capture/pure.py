@@ -30,7 +30,7 @@ from thunder_like.capture.values import (
 )
 from thunder_like.interpreter import NULL
 from thunder_like.ir import NumberProxy, Obstacle
-from thunder_like.ir.numbers import current, hint, specialize
+from thunder_like.ir.numbers import current, hint, is_found, specialize
 from thunder_like.ir.printing import tuple_text
 
 _TYPES = (
@@ -187,6 +187,8 @@ def spelled(tracer: Tracer, values: Any, symbols: list[Any]) -> tuple[list[str],
         kind = type(value)
         if is_constant(value):
             expression = tracer.guards.literal(value)
+        elif is_found(value):
+            raise NotPlain("the prologue cannot compute with a tensor's values")
         elif is_symbolic(value):
             symbols.append(value)
             expression, value = (

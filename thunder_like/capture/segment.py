@@ -38,7 +38,7 @@ from thunder_like.capture.handlers import register_imported
 from thunder_like.capture.polyfills import protocols
 from thunder_like.capture.python.calls import dispatch
 from thunder_like.capture.recording.torch_calls import grouped_by_call
-from thunder_like.capture.stops import Earlier, Failed, Unbuildable, Unreadable
+from thunder_like.capture.stops import Earlier, Failed, Unbuildable, Unreadable, WithoutReplay
 from thunder_like.capture.tracer import Tracer, slots
 from thunder_like.capture.values import is_symbolic
 from thunder_like.interpreter import Frame, Operation, decode
@@ -106,11 +106,12 @@ def capture(
     limit: tuple[int, Break] | None = None
     is_repeated = torch_internals.may_be_recomputed()  # see Note [Drawing twice]
     diverged: list[int] = []
+    may_replay = True
     while True:
         with building(Names()) as built, torch_internals.without_saved_tensor_hooks():
             built.draws_like_eager = exact or is_repeated
             tracer = Tracer(built, history, dispatch)
-            blocks = Blocks(tracer, diverged, limit[0] if limit else None)
+            blocks = Blocks(tracer, diverged, (limit[0] if limit else None) if may_replay else 0)
             try:
                 captured = _capture(tracer, blocks, frames, limit, freeze)
                 if not exact:
@@ -122,6 +123,10 @@ def capture(
                 tracer.close()
                 continue
             except Diverged:  # see Note [Replaying a block]
+                tracer.close()
+                continue
+            except WithoutReplay:
+                may_replay = False
                 tracer.close()
                 continue
             except BaseException:
@@ -304,7 +309,7 @@ def _busy_loop(entered: list[int], halfway: int) -> Break:
 def _trace(tracer: Tracer, epilogue: Epilogue) -> Trace:
     built, tensors = tracer.builder, tracer.tensors
     built.location = None
-    output = tuple(tensors.recorder.finish(epilogue.tensors))
+    output = tuple(tensors.recorder.finish(epilogue.tensors, epilogue.spent))
     used = {*(x for line in built.lines for x in line.inputs), *tensors_in(output)}
     inputs = [entry.proxy for entry in tensors.inputs.values() if entry.proxy in used]
     numbers = list(tracer.outside.numbers) if built.lines else []

@@ -21,6 +21,10 @@ class Earlier(Exception):
         self.step, self.obstacle, self.failed = step, obstacle, failed
 
 
+class WithoutReplay(Exception):
+    """Tracing must start again and step through every layer, to get autograd's whole graph."""
+
+
 class NotPlain(Unsupported):
     """Native code could run the program's own code on this value, or would see a stand-in."""
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from thunder_like.capture.effects.arrays import Arrays
 from thunder_like.capture.effects.classes import Classes
+from thunder_like.capture.effects.histories import Histories
 from thunder_like.capture.effects.mappings import Mappings
 from thunder_like.capture.effects.modes import Modes
 from thunder_like.capture.effects.reaching import Snapshot
@@ -59,6 +60,7 @@ class Tracer(Interpreter):
         # Given a module, its `forward` and the arguments. See Note [Replaying a block].
         self.call_block: Callable[[Any, Any, Sequence[Any], dict[str, Any]], Any]
         self.is_nested = False  # whether a handler is running frames to their end
+        self.has_replayed = False
         self.steps = 0
         self.guards = Guards(builder.names, self.site)
         self.outside = Outside(self.guards, history)
@@ -67,7 +69,8 @@ class Tracer(Interpreter):
         self.classes = Classes(self.outside)
         self.sequences = Sequences(self.outside)
         self.mappings = Mappings(self.outside, self.classes, self.sequences)
-        self.tensors = Tensors(self.outside, self.classes)
+        self.tensors = Tensors(self.outside, self.classes, self.note_assumption)
+        self.histories = Histories()
         self.modes = Modes(self.guards)
         self.arrays = Arrays()
         self.calls: list[BoundSymbol] = []  # the torch calls, each with its lines
@@ -169,6 +172,11 @@ class Tracer(Interpreter):
 
     def site(self) -> Site | None:
         return site_of(self.frames)
+
+    def note_assumption(self) -> None:
+        """The running step adds a check. If that keeps failing, the step must run natively."""
+        if site := self.site():
+            self.outside.history.shared.assuming.setdefault(site.location, set()).add(site.step)
 
     def stop_locating(self) -> None:
         """Guards that are added from now on belong to no line."""

@@ -51,18 +51,22 @@ def _dependencies(
     trace: Trace, lines: Sequence[BoundSymbol], floating: dict[TensorProxy, BoundSymbol]
 ) -> dict[BoundSymbol, list[BoundSymbol]]:
     """The lines that each must follow, for their values or for their effects."""
-    origins: dict[Proxy, BoundSymbol] = {}
+    origins: dict[Proxy, list[BoundSymbol]] = {}
+
+    def origins_of(line: BoundSymbol) -> list[BoundSymbol]:
+        return [origin for proxy in line.uses for origin in origins.get(proxy, ())]
+
     for line in trace.lines:
-        if not line.outputs or line.outputs[0] not in floating:
-            origins.update(dict.fromkeys(line.defines, line))
-        elif line.inputs and line.inputs[0] in origins:
-            origins.update(dict.fromkeys(line.outputs, origins[line.inputs[0]]))
+        floats = line.outputs and line.outputs[0] in floating
+        origins.update(
+            dict.fromkeys(line.defines, [*dict.fromkeys(origins_of(line))] if floats else [line])
+        )
     found: dict[BoundSymbol, list[BoundSymbol]] = {}
     readers: dict[TensorProxy, list[BoundSymbol]] = {}
     fallible: list[BoundSymbol] = []
     ordered: list[BoundSymbol] = []
     for line in lines:
-        needs = found[line] = [origins[proxy] for proxy in line.uses if proxy in origins]
+        needs = found[line] = origins_of(line)
         for part in line.children or (line,):
             if part.has(Tag.WRITES):
                 needs += readers.pop(trace.storage(part.inputs[0]), []) + fallible

@@ -8,6 +8,7 @@ class Obstacle(enum.Enum):
     TRUTH = enum.auto()  # Python asks whether a tensor is true
     VALUE = enum.auto()  # Python needs a tensor's values
     SHAPE = enum.auto()  # a result's shape depends on values
+    UNEXPECTED = enum.auto()  # a tensor's values are not as the trace assumes
     REAL_TENSOR = enum.auto()  # a tensor's memory, or its place in autograd's graph, is needed
     UNUSUAL_TENSOR = enum.auto()
     SHARED_MEMORY = enum.auto()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from thunder_like.ir.numbers import Size, hint, maximum, same
+from thunder_like.ir.numbers import Size, hint, is_loose, maximum, same, usual_sizes
 
 Shape: TypeAlias = tuple[Size, ...]
 
@@ -16,7 +16,9 @@ def strides_in_order(shape: Sequence[Size], order: Sequence[int]) -> Shape:
     for dim in reversed(order):
         strides[dim] = step
         size = shape[dim]
-        step = step * ((size or 1) if isinstance(size, int) else maximum(size, 1))
+        # An empty tensor's strides mean nothing, so a loose size need not be kept from 0.
+        is_plain = isinstance(size, int)
+        step = step * ((size or 1) if is_plain else size if is_loose(size) else maximum(size, 1))
     return tuple(strides)
 
 
@@ -73,6 +75,7 @@ def broadcast_strides(shape: Sequence[Size], strides: Sequence[Size], target: Sh
     )
 
 
+@usual_sizes()
 def iteration_order(shape: Sequence[Size], operands: Sequence[Sequence[Size]]) -> list[int]:
     """The order, outermost first, that eager's pointwise kernels give their result.
 
@@ -103,6 +106,7 @@ def iteration_order(shape: Sequence[Size], operands: Sequence[Sequence[Size]]) -
     return order[::-1]
 
 
+@usual_sizes()
 def view_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
     """Strides that show a tensor with the shape `target`, or None if that needs a copy."""
     if not shape:

@@ -61,6 +61,7 @@ class Tag(enum.Flag):
     MAY_RAISE = enum.auto()  # can fail for some tensor values, as an index out of range does
     EFFECT = enum.auto()  # must run, in order, even if its results are unused
     EXACT_LAYOUT = enum.auto()  # `function` is sure to return the strides that `infer` gives
+    UNFINISHED = enum.auto()  # a pass spells it out, and until then it runs only under autograd
     CONSTANT = enum.auto()  # gives one tensor on every call, which must not be written or escape
 
     # A flag's own versions are Python, and passes combine tags for every line.
@@ -145,10 +146,11 @@ class BoundSymbol:
     @lazy
     def uses(self) -> list[Proxy]:
         """Its tensor arguments, and each number variable in its arguments or in any layout."""
-        if isinstance(self.output, NumberProxy):  # reading a size must not need that size
-            return list(self.inputs)
         sizes = [number for tensor in self.outputs for number in tensor.variables]
         found = proxies_in((*self.args, *self.kwargs.values(), *sizes))
+        if self.has(Tag.EFFECT) or isinstance(self.output, NumberProxy):  # it may define a size
+            own = set(self.defines)
+            return [proxy for proxy in found if proxy not in own]
         return self.inputs if len(found) == len(self.inputs) else found  # type: ignore[return-value]
 
     def substitute(self, replacements: Mapping[Any, Any]) -> BoundSymbol:

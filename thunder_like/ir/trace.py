@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from thunder_like.ir.numbers import NumberProxy
 from thunder_like.ir.printing import Listing, print_trace
 from thunder_like.ir.proxies import Proxy, TensorProxy
 from thunder_like.ir.symbols import BoundSymbol, Names, Tag
@@ -54,6 +55,16 @@ class Trace:
     @cached_property
     def producers(self) -> dict[Proxy, BoundSymbol]:
         return {proxy: line for line in self.lines for proxy in line.defines}
+
+    @cached_property
+    def found_numbers(self) -> list[NumberProxy]:
+        """Those that its lines define. See Note [Found numbers]."""
+        finding = [line for line in self.lines if line.has(Tag.EFFECT)]
+        return [x for line in finding for x in line.defines if isinstance(x, NumberProxy)]
+
+    @property
+    def numbers(self) -> list[NumberProxy]:
+        return [*(x for x in self.inputs if isinstance(x, NumberProxy)), *self.found_numbers]
 
     @cached_property
     def consumers(self) -> dict[TensorProxy, list[BoundSymbol]]:

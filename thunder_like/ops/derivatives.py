@@ -19,7 +19,7 @@ from thunder_like.ir import (
     Unsupported,
     builder,
 )
-from thunder_like.ir.numbers import SealedError
+from thunder_like.ir.numbers import SealedError, usual_sizes
 from thunder_like.ir.proxies import leaves, map_leaves, structure_key
 from thunder_like.ir.strides import broadcast_shapes
 from thunder_like.ir.symbols import substitute
@@ -229,6 +229,7 @@ def _run_under_autograd(
     return [gradient.to_dense().resolve_conj().resolve_neg().clone() for gradient in found]
 
 
+@usual_sizes()
 def _fitted(gradient: TensorProxy, operand: TensorProxy) -> TensorProxy:
     """What autograd's engine does to the results of a formula."""
     if gradient.ndim != operand.ndim or gradient.shape != operand.shape:

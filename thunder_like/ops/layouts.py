@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from thunder_like.ir import Shape, Size, TensorProxy
-from thunder_like.ir.numbers import same
+from thunder_like.ir.numbers import is_loose, same, usual_sizes
 from thunder_like.ir.strides import (
     broadcast_strides,
     channels_last_strides,
@@ -12,6 +12,11 @@ from thunder_like.ir.strides import (
     iteration_order,
     strides_in_order,
 )
+
+
+def is_empty(x: TensorProxy) -> bool:
+    """For a rule that leaves empty tensors to torch, but is right for one that only may be."""
+    return same(x.numel, 0) if is_loose(x.numel) else x.numel == 0
 
 
 def preserved_strides(x: TensorProxy) -> Shape:
@@ -40,6 +45,7 @@ def pointwise_strides(
     return strides_in_order(shape, iteration_order(shape, aligned))
 
 
+@usual_sizes()
 def looks_channels_last(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
     """Whether eager takes a tensor for channels-last, which it decides from the strides' order."""
     if len(shape) not in (4, 5) or strides[1] == 0:

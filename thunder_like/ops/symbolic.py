@@ -81,7 +81,7 @@ def _comparison(name: str, swap: bool = False, negate: bool = False) -> Callable
         function = numbers.COMPARISONS[name]
         proxies = numbers.variables_in(values)
         known = proxies[0].environment.settled(name, *values) if proxies else function(*values)
-        condition = _Condition(lambda: function(*values), known)
+        condition = _Condition(lambda: function(*values), known, any(map(numbers.is_loose, values)))
         return condition.sym_not() if negate else condition
 
     return compare
@@ -136,6 +136,7 @@ class _Number(_Node):
     def is_non_overlapping_and_dense(
         self, shape: list[_Number], strides: list[_Number]
     ) -> _Condition:
+        @numbers.usual_sizes()
         def decide() -> bool:
             dims = [(b.value, a.value) for a, b in zip(shape, strides, strict=True) if a.value > 1]
             dims.sort(key=lambda dim: numbers.hint(dim[0]))
@@ -150,8 +151,10 @@ class _Number(_Node):
 class _Condition(_Node):
     """A question that leaves a guard only when torch asks for its answer."""
 
-    def __init__(self, decide: Callable[[], bool], known: bool | None) -> None:
-        self._decide, self._known = decide, known
+    def __init__(
+        self, decide: Callable[[], bool], known: bool | None, is_loose: bool = False
+    ) -> None:
+        self._decide, self._known, self._is_loose = decide, known, is_loose
 
     def is_bool(self) -> bool:
         return True
@@ -159,8 +162,14 @@ class _Condition(_Node):
     def guard_bool(self, *where: Any) -> bool:
         return self._decide() if self._known is None else self._known
 
-    bool_ = expect_true = guard_size_oblivious = guard_or_false = guard_or_true = guard_bool
-    evaluate = guard_bool
+    bool_ = expect_true = guard_size_oblivious = evaluate = guard_bool
+
+    def guard_or_false(self, *where: Any) -> bool:
+        """Torch asks so if it has a way that is right for either answer."""
+        return not (self._is_loose and self._known is None) and self.guard_bool()
+
+    def guard_or_true(self, *where: Any) -> bool:
+        return not self.sym_not().guard_or_false()
 
     @property
     def expr(self) -> bool:
@@ -174,14 +183,15 @@ class _Condition(_Node):
 
     def sym_not(self) -> _Condition:
         known = None if self._known is None else not self._known
-        return _Condition(lambda: not self.guard_bool(), known)
+        return _Condition(lambda: not self.guard_bool(), known, self._is_loose)
 
     def sym_and(self, other: _Condition) -> _Condition:
         if self._known is False or other._known is True:
             return self
         if self._known is True or other._known is False:
             return other
-        return _Condition(lambda: self.guard_bool() and other.guard_bool(), None)
+        is_loose = self._is_loose or other._is_loose
+        return _Condition(lambda: self.guard_bool() and other.guard_bool(), None, is_loose)
 
     def sym_or(self, other: _Condition) -> _Condition:
         return self.sym_not().sym_and(other.sym_not()).sym_not()

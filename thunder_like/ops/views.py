@@ -310,6 +310,21 @@ def _run_restride(x: torch.Tensor, shape: Any, strides: Any, shift: int) -> torc
 # wherever that operand is placed.
 restride = Symbol("prims.restride", _run_restride, TensorProxy.viewed, tags=VIEW)
 
+
+def _run_restride_scatter(x: torch.Tensor, value: torch.Tensor, *view: Any) -> torch.Tensor:
+    result = x.new_empty_strided(x.shape, x.stride()).copy_(x)
+    _run_restride(result, *view).copy_(value)
+    return result
+
+
+# A dense tensor, with the elements that `restride` shows replaced.
+restride_scatter = Symbol(
+    "prims.restride_scatter",
+    _run_restride_scatter,
+    lambda x, *rest: x.fresh(strides=x.strides),
+    tags=Tag.EXACT_LAYOUT,
+)
+
 # Changes the strides of dimensions of size 1, which is how pooling keeps a channels-last format.
 same_elements = Symbol(
     "prims.same_elements",

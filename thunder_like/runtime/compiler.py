@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import time
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from types import CodeType
 from typing import Any
@@ -31,6 +32,7 @@ from thunder_like.capture import (
 from thunder_like.interpreter import IS_SUPPORTED, Frame, Interpreter
 from thunder_like.ir import Location, Obstacle, Tag
 from thunder_like.ir.verify import is_strict
+from thunder_like.ops.finding import CheckFailed
 from thunder_like.runtime.lock import compiler_lock
 from thunder_like.runtime.logs import log
 from thunder_like.runtime.places import Place
@@ -38,6 +40,7 @@ from thunder_like.runtime.segments import GraphBreakError, Options, Segment
 
 MOST_IDLE_SEGMENTS = 500
 MOST_NATIVE_STEPS = 8  # that are set aside because what they read keeps changing
+MOST_SURPRISES, RARELY = 1, 20  # a check may fail once, and then in one call of so many
 # Every break compares with these, and looking up a member of an enumeration is slow.
 _FRAME, _BACKWARD, _FAULT = BreakKind.FRAME, Obstacle.BACKWARD, Obstacle.FAULT
 
@@ -67,6 +70,7 @@ class Compiler:
         self.entry = self.new_place()
         self.places: dict[Any, Place] = {}
         self.calls = self.misses = 0
+        self.surprises: Counter[Location | None] = Counter()  # how often each check has failed
         self.is_inlined = False  # whether another jitted object has traced a call of this one
         self.latest: Sequence[Segment] = ()  # those that the latest call ran
         self.native: dict[Break, None] = {}  # why calls, or parts of them, were not compiled
@@ -99,7 +103,7 @@ class Compiler:
                 return segment.epilogue(outputs, found[1])
             self.latest = run = Run(segment.alone)
             result = run.natively(function, *args, **kwargs)
-            self.note(failure, warns=failure.obstacle is Obstacle.FAULT)
+            self.note_failure(failure)
             return result
         segment = None  # type: ignore[assignment]  # so that compiling can free it
         return _Call(self, function, args, kwargs).run(None, None)
@@ -110,9 +114,25 @@ class Compiler:
         self.note(Break(reason, None, obstacle=Obstacle.SWITCHED_OFF))
         return function(*args, **kwargs)
 
+    def note_failure(self, failure: Break) -> None:
+        """A segment has failed, and then run natively without an error."""
+        if failure.obstacle is not Obstacle.UNEXPECTED:
+            self.note(failure, warns=failure.obstacle is Obstacle.FAULT)
+            return
+        self.note(failure, warns=self.options.fullgraph)
+        self.surprises[failure.location] += 1
+        is_common = self.surprises[failure.location] > MOST_SURPRISES + self.calls // RARELY
+        steps = self.shared.assuming.get(failure.location) if failure.location else None
+        if is_common and steps and not self.options.fullgraph:
+            self.shared.native_steps |= dict.fromkeys(steps, "what it finds keeps changing")
+            self.entry, self.places = self.new_place(), {}
+
     def note(self, stop: Break, warns: bool = False, what: str = "") -> None:
         """Record why something was not compiled. Each reason is told once."""
-        if stop.obstacle is Obstacle.FAULT:  # its message may quote values that keep changing
+        if stop.obstacle in (
+            Obstacle.FAULT,
+            Obstacle.UNEXPECTED,
+        ):  # its message may quote values that keep changing
             same = (
                 x for x in self.native if (x.location, x.obstacle) == (stop.location, stop.obstacle)
             )
@@ -153,6 +173,8 @@ def _failure(segment: Segment, error: Exception) -> Break | None:
     line = segment.program.failed_line(error) if segment.program else None
     if line is None:
         return None
+    if isinstance(error, CheckFailed):
+        return Break(str(error), line.location, obstacle=Obstacle.UNEXPECTED)
     may_raise = any(part.has(Tag.MAY_RAISE) for part in (line, *line.children))
     if is_strict() and not may_raise:
         return None
@@ -242,7 +264,7 @@ class _Call:
 
     def _finished(self, result: Any) -> Any:
         for failure in self._failures:
-            self._compiler.note(failure, warns=failure.obstacle is Obstacle.FAULT)
+            self._compiler.note_failure(failure)
         return result
 
     def _watch_for_idling(self, segment: Segment | None) -> None:

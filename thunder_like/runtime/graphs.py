@@ -26,6 +26,7 @@ from thunder_like import torch_internals
 from thunder_like.ir import Location, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import same
 from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
+from thunder_like.ops import finding
 from thunder_like.ops.registry import aten, named_arguments
 from thunder_like.ops.rules.control_flow import kind_of
 from thunder_like.ops.structure import copy_span
@@ -71,6 +72,8 @@ def _obstacle(trace: Trace) -> tuple[str, Location | None] | None:
             return f"{name} uses a tensor on {other}", line.location
         if kind_of(line):
             return f"{name} chooses on the host which kernels run", line.location
+        if line.symbol in (*finding.FINDING, finding.check):
+            return "Python needs a tensor's values in the middle of it", line.location
         if line.symbol.is_foreign:
             return f"{name} may do work that a graph would not repeat", line.location
         if any(isinstance(leaf, torch.Generator) for leaf in leaves((line.args, line.kwargs))):

@@ -23,8 +23,10 @@ from thunder_like.runtime.lock import compiler_lock
 from thunder_like.runtime.logs import log
 from thunder_like.transforms.autodiff.control_flow import merge_scans
 from thunder_like.transforms.autodiff.grad import Node, differentiate
+from thunder_like.transforms.autodiff.pullback import expand_gradients
 from thunder_like.transforms.autodiff.split import are_separable, read_by_backward, split
 from thunder_like.transforms.bodies import change_bodies, claim_bodies
+from thunder_like.transforms.checks import add_checks
 from thunder_like.transforms.memory.edges import Edge, flatten, own_memory, peel
 from thunder_like.transforms.memory.writes import add_writes, fill_in_place
 from thunder_like.transforms.simplify import settle_numbers, simplify
@@ -118,6 +120,7 @@ class Traces:
 
     forward: Trace  # as it runs; without `nodes` it returns just the owners of `edge`
     edge: Edge
+    numbers: list[NumberProxy]  # found ones that the forward returns after the owners
     differentiated: Trace  # the core that `nodes` describe
     nodes: list[Node]
     backwards: list[Trace]  # not yet claimed, since they may never run
@@ -144,9 +147,9 @@ def run_passes(captured: Trace, compilation: Compilation) -> Traces:
         passes = [step for executor in chain for step in executor.passes()]
         core = compilation.run_in_bodies(passes, Phase.BEFORE_GRAD, core, context)
         core = compilation.run(passes, Phase.BEFORE_GRAD, core, context)
-        core = _with_distinct_owners(core, edge)
     with compilation.timing("grad"):
-        joint, nodes = _outside_backward(lambda: _joint(core, edge, compilation.bucket_bytes))
+        core = _with_distinct_owners(keep(_differentiating(expand_gradients, core)), edge)
+        joint, nodes = _differentiating(_joint, core, edge, compilation.bucket_bytes)
     with compilation.timing("passes"):
         joint = compilation.run_in_bodies(passes, Phase.AFTER_GRAD, keep(joint), context)
         safe = _safe_to_save(joint, nodes, edge)
@@ -157,13 +160,14 @@ def run_passes(captured: Trace, compilation: Compilation) -> Traces:
         if joint is not plain:
             joint = keep(simplify(joint) if are_separable(joint, nodes) else plain)
         joint = settle_numbers(change_bodies(joint, lambda body, _: settle_numbers(body)))
-        for number in captured.inputs:
-            if isinstance(number, NumberProxy):
-                number.environment.sealed = True
+        for number in captured.numbers:
+            number.environment.sealed = True
+        joint = keep(add_checks(joint))
     with compilation.timing("split"):
-        forward, backwards = _split(joint, nodes, edge, safe, chain)
+        numbers = joint.found_numbers if nodes or edge.tail else []
+        forward, backwards = _split(joint, nodes, edge, safe, chain, numbers)
     forward = keep(compilation.claim(keep(forward)))
-    return Traces(forward, edge, core, nodes, backwards)
+    return Traces(forward, edge, numbers, core, nodes, backwards)
 
 
 def _transformed(trace: Trace, transform: Transform) -> Trace:
@@ -188,8 +192,13 @@ def _with_distinct_owners(core: Trace, edge: Edge) -> Trace:
     return core.derive(core.stage, core.lines + built.lines, output=tuple(output))
 
 
-def _outside_backward(work: Callable[[], Any]) -> Any:
+def _differentiating(function: Callable[..., Any], *args: Any) -> Any:
     """During a backward, derivative formulas skip the gradients that *that* one does not need."""
+
+    def work() -> Any:
+        with torch_internals.compiler_context(), torch_internals.without_saved_tensor_hooks():
+            return function(*args)
+
     if not torch_internals.is_in_backward():
         return work()
     with ThreadPoolExecutor(1) as thread:
@@ -202,8 +211,7 @@ def _joint(core: Trace, edge: Edge, bucket_bytes: int | None) -> tuple[Trace, li
     bases = {*results, *core.inputs}
     views = [x for x in core.output[kept:] if x not in bases and core.storage(x) in bases]
     values = core.derive(core.stage, core.lines, output=core.output[:kept])
-    with torch_internals.compiler_context(), torch_internals.without_saved_tensor_hooks():
-        return differentiate(values, results, [*results, *views], bucket_bytes)
+    return differentiate(values, results, [*results, *views], bucket_bytes)
 
 
 def _safe_to_save(joint: Trace, nodes: list[Node], edge: Edge) -> set[TensorProxy]:
@@ -215,7 +223,12 @@ def _safe_to_save(joint: Trace, nodes: list[Node], edge: Edge) -> set[TensorProx
 
 
 def _split(
-    joint: Trace, nodes: list[Node], edge: Edge, safe: set[TensorProxy], chain: Sequence[Executor]
+    joint: Trace,
+    nodes: list[Node],
+    edge: Edge,
+    safe: set[TensorProxy],
+    chain: Sequence[Executor],
+    numbers: list[NumberProxy],
 ) -> tuple[Trace, list[Trace]]:
     values, gradients = joint.output
     count = len(edge.owners)
@@ -231,6 +244,6 @@ def _split(
     if is_strict():
         for index, backward in enumerate(backwards):
             verify_pair(forward, checked(backward), index)
-    returned = (tuple(owned), *forward.output[1:]) if nodes else tuple(owned)
+    returned = ((*owned, *numbers), *forward.output[1:]) if nodes else (*owned, *numbers)
     forward = forward.derive(forward.stage, forward.lines, output=returned)
     return add_writes(forward, edge.writes, values[count:]), backwards

@@ -9,11 +9,12 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, Proxy, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.dataflow import free_proxies
+from thunder_like.ops.recording.generators import generators_of
 from thunder_like.runtime.bridge import Backward, attach
 from thunder_like.runtime.lock import compiler_lock
 from thunder_like.runtime.pipeline import Compilation, run_passes
 from thunder_like.runtime.profiling import with_named_regions
-from thunder_like.runtime.replay import Replay, generators_of
+from thunder_like.runtime.replay import Replay
 
 Pick = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -51,8 +52,9 @@ class Program:
         self._forward = compilation.function_of(self.forward, saved)
         self.backwards: list[Backward] = []
 
-        # The slots of a call's values: inputs, owners, and then all that is made afterwards.
-        self._slots: dict[Proxy, int] = {x: i for i, x in enumerate(captured.inputs + edge.owners)}
+        # The slots of a call's values: inputs, what the forward gives, and all that comes later.
+        given = [*captured.inputs, *edge.owners, *compiled.numbers]
+        self._slots: dict[Proxy, int] = {x: i for i, x in enumerate(given)}
         self._size = len(self._slots)
         kept = len(edge.owners) + len(edge.writes)
         outside: dict[Any, Any] = dict(zip(core.output[kept:], edge.views, strict=True))

@@ -6,9 +6,8 @@ the same inputs and random state, and autograd differentiates that.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,14 +15,12 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from thunder_like import torch_internals
-from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace, building
+from thunder_like.ir import Proxy, Tag, TensorProxy, Trace, building
 from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.printing import with_strides
-from thunder_like.ir.proxies import leaves
 from thunder_like.ops import aten
+from thunder_like.ops.recording.generators import RandomState, rewound
 from thunder_like.transforms.autodiff.grad import Node
-
-RandomState = list[tuple[torch.Generator, torch.Tensor]]
 
 
 class Held(NamedTuple):
@@ -73,7 +70,8 @@ class Replay:
         """`available` are the node's inputs that exist as real tensors."""
         self._trace, self._node = trace, node
         draws = trace.random_lines  # all of them, so that each finds the generator as it was
-        lines = trace.cone([*node.outputs, *(x for line in draws for x in line.uses)], available)
+        given = {*available, *trace.found_numbers}
+        lines = trace.cone([*node.outputs, *(x for line in draws for x in line.uses)], given)
         self._lines = sorted({*lines, *draws}, key=trace.positions.__getitem__)
         self.inputs = free_proxies(self._lines, node.inputs)
         self._tensor_count = sum(type(proxy) is TensorProxy for proxy in self.inputs)
@@ -88,7 +86,7 @@ class Replay:
                 "inplace operation: a differentiable backward needs all of a jitted call's inputs"
             )
         create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch_internals.without_autocast(), _rewound(held.random_state):
+        with torch.enable_grad(), torch_internals.without_autocast(), rewound(held.random_state):
             outputs, inputs = self._program(*held.values)
         pairs = [
             (output, cotangent)
@@ -127,25 +125,3 @@ class Replay:
         output = (tuple(self._node.outputs), tuple(aliases[x] for x in self._node.inputs))
         changes = {"inputs": self.inputs, "output": output, "differentiable": True}
         return self._trace.derive("Replayed under autograd", built.lines, **changes)
-
-
-def generators_of(lines: Sequence[BoundSymbol]) -> list[torch.Generator]:
-    found: dict[torch.Generator, None] = {}
-    for line in lines:
-        if line.has(Tag.RANDOM):
-            given = [x for x in leaves((line.args, line.kwargs)) if isinstance(x, torch.Generator)]
-            default = None if given else torch_internals.default_generator(line.outputs[0].device)
-            found.update(dict.fromkeys(given if default is None else [default]))
-    return list(found)
-
-
-@contextlib.contextmanager
-def _rewound(states: RandomState) -> Iterator[None]:
-    present = [(generator, generator.get_state()) for generator, _ in states]
-    for generator, state in states:
-        generator.set_state(state)
-    try:
-        yield
-    finally:
-        for generator, state in present:
-            generator.set_state(state)

@@ -17,6 +17,10 @@ _OBSTACLES = {
     Obstacle.TRUTH: "Keep the answer as a tensor, and select with `torch.where`.",
     Obstacle.VALUE: "Keep the value as a tensor, or return it and read it after the call.",
     Obstacle.SHAPE: "Keep the size fixed: use `torch.where` or `masked_fill`, or pad to a length.",
+    Obstacle.UNEXPECTED: (
+        "Nothing is lost if this is rare. If it is not, the line becomes a break, unless "
+        "`fullgraph=True`."
+    ),
     Obstacle.REAL_TENSOR: "Do this before or after the jitted call.",
     Obstacle.UNUSUAL_TENSOR: "Pass a plain, dense tensor, or jit the parts that get one.",
     Obstacle.SHARED_MEMORY: "Clone the tensor before writing to it.",

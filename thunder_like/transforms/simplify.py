@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from thunder_like.ir import BoundSymbol, NumberProxy, Size, Symbol, Tag, TensorProxy, Trace
+from thunder_like.ir import BoundSymbol, Size, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import current, same
 from thunder_like.ir.proxies import map_leaves, structure_key, tensors_in
 from thunder_like.ir.strides import view_strides
@@ -45,7 +45,7 @@ def simplify(trace: Trace) -> Trace:
 
 def settle_numbers(trace: Trace) -> Trace:
     """Apply the equalities that guards have established, so that equal sizes read the same."""
-    changed = {x for x in trace.inputs if isinstance(x, NumberProxy) and current(x) is not x}
+    changed = {x for x in trace.numbers if current(x) is not x}
     if not changed:
         return trace
 

@@ -34,7 +34,10 @@ class _Family:
 
 class Blocks:
     def __init__(self, tracer: Tracer, diverged: list[int], last_step: int | None) -> None:
-        """`diverged` has the steps at which earlier attempts began a replay that failed."""
+        """`diverged` has the steps at which earlier attempts began a replay that failed.
+
+        No replay goes as far as `last_step`.
+        """
         self._tracer, self._diverged, self._last_step = tracer, diverged, last_step
         self._families: dict[Any, _Family] = {}
         self._is_replaying = False
@@ -96,6 +99,7 @@ class Blocks:
 
     def _replay(self, replay: Replay) -> Any:
         step, self._is_replaying = self._tracer.steps, True
+        self._tracer.has_replayed = True
         try:
             return replay.run()
         except Diverged:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,14 +24,18 @@ from thunder_like.capture.guards.tensor_checks import (
 )
 from thunder_like.capture.stops import Earlier
 from thunder_like.ir import IntegerProxy, Obstacle, Size, TensorProxy, Unsupported, builder
-from thunder_like.ir.numbers import hint
+from thunder_like.ir.numbers import hint, is_loose
 from thunder_like.ops.recording import Recorder, TracedTensor
+from thunder_like.ops.recording.finding import Finder
 
 
 class Tensors:
-    def __init__(self, outside: Outside, classes: Classes) -> None:
+    def __init__(
+        self, outside: Outside, classes: Classes, before_finding: Callable[[], None]
+    ) -> None:
         self._outside, self._guards = outside, outside.guards
-        self.recorder = Recorder()
+        self.finder = Finder(outside.environment, before_finding)
+        self.recorder = Recorder(self.finder)
         self.inputs: dict[int, Input] = {}  # by the identity of the real tensor
         self.by_proxy: dict[Any, Input] = {}
         self.overwritten: list[TensorProxy] = []  # every value that a write has replaced
@@ -72,7 +77,7 @@ class Tensors:
             wrapper = self.recorder.add_input(proxy, is_leaf)
             entry = Input(known, proxy, wrapper, step, site)
             self.inputs[id(tensor)] = self._by_root[entry.wrapper.alias] = entry
-            self.by_proxy[proxy] = entry
+            self.by_proxy[proxy], self.finder.examples.fixed[proxy] = entry, known.value
             if is_tagged:
                 subclasses.bind(tensor, wrapper)
         return self.traced(tensor)
@@ -193,18 +198,23 @@ class Tensors:
         def number(method: str, dim: int, value: int, forced: bool = False) -> Size:
             path = f"{known.path}.{method}({dim}) of {tensor.ndim}"
             source = Source(f"{known.name}.{method}({dim})", path, stability)
-            if not (history.is_symbolic(source, value, is_size=True) or forced) or value < 2:
+            if not (history.is_symbolic(source, value, is_size=True) or forced):
+                return value
+            lowest = 2
+            if method == "size" and history.tolerates_small_sizes(path, value):
+                lowest = 0 if dim == 0 and tensor.is_contiguous() else 1  # no stride depends on it
+            if value < lowest:
                 return value
             self._guards.forbid(f"{known.name}.ndim != {tensor.ndim}", describer([(known, tensor)]))
             source = source._replace(path=path.rpartition(" of")[0])
-            siblings = None if forced else history.siblings(path, value)
+            siblings = None if forced or lowest < 2 else history.siblings(path, value)
             if (twin := self._siblings_sizes.get(siblings)) is not None:
                 reason = f"{source.path} is no longer equal to {self._outside.numbers[twin]}"
                 self._guards.forbid(
                     f"{source.expression} != {twin}", Miss(reason, Change.CONDITION)
                 )
                 return twin
-            size: Any = self._outside.number(value, source, history.is_restless(path), 2)
+            size: Any = self._outside.number(value, source, history.is_restless(path), lowest)
             if siblings is not None:
                 self._siblings_sizes[siblings] = size
             return size
@@ -218,7 +228,7 @@ class Tensors:
                 strides[dim] = reaches[stride]
             elif stride:
                 strides[dim] = number("stride", dim, stride)
-            if hint(shape[dim]) > 1:
+            if hint(shape[dim]) > 1 or is_loose(shape[dim]):
                 reaches[stride * hint(shape[dim])] = strides[dim] * shape[dim]
         metadata = shape, tensor.dtype, tensor.device, strides
         return TensorProxy(*metadata, requires_grad=tensor.requires_grad, name=known.name)

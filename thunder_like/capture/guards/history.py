@@ -15,6 +15,7 @@ from typing import Any
 from thunder_like.capture.guards.prologue import Source, Stability
 from thunder_like.capture.locations import Step
 from thunder_like.capture.values import differs
+from thunder_like.ir import Location
 
 _MOST_RECOMPILATIONS = 3  # for one cause that a break would remove
 _MOST_CONSTANTS = 2  # for one number. Two are common, as for a full batch and the last one
@@ -53,6 +54,7 @@ class SharedHistory:
 
     native_code: set[CodeType] = field(default_factory=set)  # functions not worth tracing
     native_steps: dict[Step, str] = field(default_factory=dict)  # each with the reason
+    assuming: dict[Location, set[Step]] = field(default_factory=dict)  # the steps with checks
     handover: Handover = field(default_factory=Handover)  # a new one for each call
 
 
@@ -71,11 +73,19 @@ class History:
         self._uneven: set[str] = set()  # see `siblings`
         self._symbolic_sizes: set[int] = set()  # their values in this compilation
         self._earlier_sizes: set[int] = set()  # and in the one before it
+        self._small_sizes: list[set[str]] = []  # for each compilation, the paths of those that vary
 
     def begin(self) -> None:
         """Values are compared between compilations, never within one."""
         self._current = {}
         self._earlier_sizes, self._symbolic_sizes = self._symbolic_sizes, set()
+        self._small_sizes = [*filter(None, self._small_sizes), set()]
+
+    def tolerates_small_sizes(self, path: str, value: int) -> bool:
+        """For a size that varies. Code for 0 and 1 is quicker, until they multiply compilations."""
+        if value < 2:
+            self._small_sizes[-1].add(path)
+        return len(self._small_sizes) > _MOST_RECOMPILATIONS + 1 and path in self._changed
 
     def expect_change(self, path: str) -> None:
         self._changed.add(path)

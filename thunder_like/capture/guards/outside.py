@@ -34,9 +34,11 @@ from thunder_like.capture.values import (
 )
 from thunder_like.interpreter import UNBOUND, Deferred, Generator
 from thunder_like.interpreter.semantics import class_attribute
-from thunder_like.ir import NumberProxy, Obstacle
-from thunder_like.ir.numbers import Environment
+from thunder_like.ir import IntegerProxy, NumberProxy, Obstacle, Unsupported
+from thunder_like.ir.numbers import Environment, bounds, is_found
 
+# A loop over so few things that data chooses, such as the experts with tokens, is unrolled.
+_MOST_ASSUMED_ROUNDS = 512
 _COMPOUND = (tuple, torch.Size, slice)
 _BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
 UNTRACKED = object()  # see Note [Touching]
@@ -66,6 +68,7 @@ class Outside:
     def __init__(self, guards: Guards, history: History) -> None:
         self.guards, self.history = guards, history
         self.environment = Environment()
+        guards.is_unknown = self.environment.mentions_found
         self.fixed: list[NumberProxy | Varying] = []  # the symbols that have become constants
         self.fixed_restless: list[NumberProxy | Varying] = []
         self.environment.before_fixing = self._note_fixed
@@ -194,13 +197,27 @@ class Outside:
         return self.environment.is_restless(symbol)
 
     def _note_fixed(self, symbol: NumberProxy | Varying) -> None:
+        self._require_known(symbol)
         self.fixed.append(symbol)
         if self.is_restless(symbol):
             self.fixed_restless.append(symbol)
 
     def unrolling(self) -> AbstractContextManager[None]:
         """For the count of a loop. After a break it would be compiled for each value just so."""
-        return self.environment.watching(self.fixed.append)
+
+        def note(count: NumberProxy) -> None:
+            if not (isinstance(count, IntegerProxy) and bounds(count)[1] <= _MOST_ASSUMED_ROUNDS):
+                self._require_known(count)
+            self.fixed.append(count)
+
+        return self.environment.watching(note)
+
+    @staticmethod
+    def _require_known(symbol: NumberProxy | Varying) -> None:
+        if is_found(symbol):
+            raise Unsupported(
+                "Python needs a number that depends on a tensor's values", Obstacle.VALUE
+            )
 
     def specialize(self, value: Varying) -> Any:
         self._note_fixed(value)

@@ -14,10 +14,11 @@ import torch
 from thunder_like.capture.guards.checks import Check, Prologue
 from thunder_like.capture.guards.misses import ABSENT, Change, Describe, Miss, changed
 from thunder_like.capture.locations import Site
+from thunder_like.capture.stops import Unreadable
 from thunder_like.capture.values import differs, instance_dict
 from thunder_like.interpreter import NULL
 from thunder_like.interpreter.semantics import class_attribute
-from thunder_like.ir import Names
+from thunder_like.ir import Names, Obstacle
 from thunder_like.ir.numbers import source as number_source
 from thunder_like.ir.printing import tuple_text
 
@@ -60,6 +61,7 @@ class Guards:
         self._constants: dict[int, str] = {id(x): name for name, x in _HELPERS.items()}
         self._checks: dict[str, Check] = {}
         self._variables: dict[str, str] = {}
+        self.is_unknown: Callable[[str], bool] = lambda code: False  # until the trace has run
 
     def constant(self, value: Any, wish: str = "") -> str:
         """An expression for this very object, which the segment then keeps alive."""
@@ -90,12 +92,12 @@ class Guards:
             return source.expression
         if name or source.expression not in self._variables:
             name = self._variables[source.expression] = name or self.names.like(source.path)
-            self._checks[f"{name} ="] = Check(name, source.expression, self.locate(), source.path)
+            self._add(f"{name} =", name, source.expression, source.path)
         return self._variables[source.expression]
 
     def forbid(self, condition: str, describe: str | Miss | Describe) -> None:
         if condition not in self._checks:
-            self._checks[condition] = Check("", condition, self.locate(), describe)
+            self._add(condition, "", condition, describe)
 
     def retract(self, condition: str) -> None:
         """Drop a check that a later one implies."""
@@ -124,6 +126,11 @@ class Guards:
 
     def add_located(self, condition: str, site: Site | None, describe: Describe) -> None:
         self._checks[condition] = Check("", condition, site, describe)
+
+    def _add(self, key: str, variable: str, expression: str, describe: Any) -> None:
+        if self.is_unknown(expression):
+            raise Unreadable("Python needs a number from a tensor", Obstacle.VALUE)
+        self._checks[key] = Check(variable, expression, self.locate(), describe)
 
     def listing(
         self, parameters: Sequence[str], inputs: Sequence[str], kept: Sequence[str]

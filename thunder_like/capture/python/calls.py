@@ -19,7 +19,7 @@ from thunder_like.capture.polyfills import OWN_NAMESPACES, protocols
 from thunder_like.capture.pure import call_pure, is_pure, plain
 from thunder_like.capture.python import ambient
 from thunder_like.capture.python.attributes import call_special, field, get_attribute
-from thunder_like.capture.python.libraries import obstacle_of, runs_natively
+from thunder_like.capture.python.libraries import obstacle_of, run_transform, runs_natively
 from thunder_like.capture.recording.torch_calls import call_torch, is_torch_operation
 from thunder_like.capture.stops import NotPlain, natively
 from thunder_like.capture.tracer import Tracer
@@ -69,6 +69,8 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
     if kind is types.FunctionType and (inner := torch_internals.without_dynamo_tagging(function)):
         _pin(tracer, function)
         return tracer.call(tracer.outside.trust(inner).value, args, kwargs)
+    if kind is types.FunctionType and torch_internals.is_transform(function):
+        return tracer.call(run_transform, (function, args, kwargs), {})
     if is_torch_operation(function):
         _pin(tracer, function)
         try:

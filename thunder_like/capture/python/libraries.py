@@ -28,6 +28,12 @@ _TRACED_FUNCTIONS = (
     "inspect.Signature.return_annotation", "logging.Logger.debug", "logging.Logger.info",
     "os._Environ.", "os._createenviron.", "os._create_environ_mapping.", "os.getenv.",
     "torch._dynamo.decorators.graph_break", "torch.utils.checkpoint.checkpoint_sequential.",
+    "torch._functorch.functional_call.functional_call.", "torch._functorch.vmap._check_randomness",
+    "torch._functorch.apis._wraps_without_dynamo_attrs.",
+    *(
+        f"torch._functorch.{module}.{name}."
+        for module in ("apis", "eager_transforms") for name in torch_internals.TRANSFORM_MAKERS
+    ),
 )  # fmt: skip
 # What calls of native functions are for, by the beginnings of their qualified names.
 _PURPOSES = {
@@ -62,3 +68,8 @@ def obstacle_of(function: Any) -> Obstacle:
     name = f"{getattr(function, '__module__', None) or owner.__module__}.{function.__qualname__}."
     purposes = (purpose for purpose, starts in _PURPOSES.items() if name.startswith(starts))
     return next(purposes, Obstacle.NATIVE_CODE)
+
+
+def run_transform(function: Any, args: Any, kwargs: Any) -> Any:
+    """Every call of a transform of `torch.func` is traced as a call of this."""
+    return function(*args, **kwargs)

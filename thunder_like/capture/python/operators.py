@@ -17,6 +17,7 @@ from thunder_like.capture.polyfills import iterators, protocols
 from thunder_like.capture.pure import call_pure, computed, plain
 from thunder_like.capture.python.attributes import call_special
 from thunder_like.capture.python.containers import ready_items
+from thunder_like.capture.recording import branches
 from thunder_like.capture.recording.torch_calls import call_torch, is_operand
 from thunder_like.capture.stops import NotPlain, natively
 from thunder_like.capture.tracer import Tracer
@@ -103,7 +104,7 @@ def _arithmetic(tracer: Tracer, function: Any, left: Any, right: Any) -> Any:
 @handles_each(*_operators(*_COMPARISONS))
 def _compare(tracer: Tracer, function: Any, left: Any, right: Any) -> Any:
     if type(left) in _NUMBER_TYPES and type(right) in _NUMBER_TYPES:
-        return function(left, right)
+        return branches.compare(tracer, function, left, right)
     if _is_tensor_operation(left, right):
         return call_torch(tracer, function, (left, right), {})
     is_numpy = _is_array_like(left) or _is_array_like(right)
@@ -197,7 +198,9 @@ def _is_not(tracer: Tracer, left: Any, right: Any) -> bool:
 @handles(operator.truth, bool)
 def _truth(tracer: Tracer, value: Any = False) -> Any:
     if type(value) in _NUMBER_TYPES or value is None:
-        return bool(value)
+        return value is not None and branches.compare(tracer, operator.ne, value, 0)
+    if type_of(value) is torch.Tensor and (truth := branches.truth_of(tracer, value)) is not None:
+        return truth
     if type(value) is Varying:
         return call_pure(tracer, bool, (value,), {})
     method = tracer.classes.lookup(type_of(value), "__bool__")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -11,13 +12,14 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.capture.handlers import DECLINED, handles, handles_each, substitute
 from thunder_like.capture.polyfills import iterators
+from thunder_like.capture.recording import branches
 from thunder_like.capture.recording.assigning import assign_data
 from thunder_like.capture.recording.torch_calls import call_torch, require_no_offset
 from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import is_tensor
 from thunder_like.interpreter import NULL
 from thunder_like.ir import Obstacle, Unsupported
-from thunder_like.ops.recording import constants, unwrap
+from thunder_like.ops.recording import TracedTensor, constants, unwrap
 
 _TRACED_PROPERTIES = {
     "shape", "ndim", "dtype", "device", "layout", "requires_grad", "itemsize", "nbytes", "data",
@@ -38,11 +40,19 @@ def read_property(tracer: Tracer, tensor: Any, name: str) -> Any:
             return is_leaf
         if is_leaf:
             return tracer.tensors.read(known, "grad")
+    elif name == "grad" and _has_own_gradient(tracer, tensor):
+        return tensor.grad
     elif name in _TRACED_PROPERTIES or name.startswith("is_"):
         return call_torch(tracer, _getter(name), (tensor,), {})
     elif name in ("grad", "grad_fn") and not read_property(tracer, tensor, "requires_grad"):
         return None
     raise Unsupported(f"{name} of a tensor is read", Obstacle.REAL_TENSOR)
+
+
+def _has_own_gradient(tracer: Tracer, tensor: Any) -> bool:
+    """Whether it is a traced tensor that keeps its gradient."""
+    is_leaf = id(tensor) in tracer.histories.new_leaves
+    return is_leaf or (type(tensor) is TracedTensor and tensor.retains_grad)
 
 
 def _require_unchanged_history(tracer: Tracer, tensor: Any) -> None:
@@ -64,6 +74,12 @@ def write_property(tracer: Tracer, tensor: Any, name: str, value: Any) -> None:
     ):
         known.is_changed = True
         tracer.tensors.gradients[known] = None if value is NULL else value
+    elif (
+        name == "grad"
+        and id(tensor) in tracer.histories.new_leaves
+        and (value is None or (type(value) is TracedTensor and _fits(tracer, tensor, value)))
+    ):
+        tensor.grad = value
     else:
         raise Unsupported(f"{name} of a tensor is written", Obstacle.REAL_TENSOR)
 
@@ -77,8 +93,18 @@ def _fits(tracer: Tracer, tensor: Any, gradient: Any) -> bool:
 
 @handles(torch.Tensor.requires_grad_)
 def _require_gradient(tracer: Tracer, tensor: Any, requires_grad: Any = True) -> Any:
-    if read_property(tracer, tensor, "requires_grad") is not requires_grad:
+    if read_property(tracer, tensor, "requires_grad") is requires_grad:
+        return tensor
+    is_float = type(tensor) is TracedTensor and (tensor.is_floating_point() or tensor.is_complex())
+    is_possible = is_float and tensor.is_leaf and not tensor.is_inference()
+    if (
+        not is_possible
+        or type(requires_grad) is not bool
+        or torch_internals.are_transforms_active()
+    ):
         raise Unsupported("requires_grad of a tensor is changed", Obstacle.REAL_TENSOR)
+    tensor.requires_grad = requires_grad
+    tracer.histories.add_leaf(tensor, tracer.steps)
     return tensor
 
 
@@ -107,9 +133,24 @@ def _iterate(tracer: Tracer, tensor: Any) -> Any:
 def _to_list(tracer: Tracer, tensor: Any) -> Any:
     wrapper = tracer.tensors.wrapper(tensor, tracer.steps)
     values = None if wrapper.is_conj() else constants.evaluate([unwrap(wrapper)])
-    if values is None:
-        raise Unsupported("tolist() needs a tensor's values", Obstacle.VALUE)
-    return values[0].tolist()
+    if values is not None:
+        return values[0].tolist()
+    x, tracer.builder.location = unwrap(wrapper), tracer.location()
+    try:
+        nested: list[Any] = tracer.tensors.finder.values(x)
+    except Unsupported:
+        raise Unsupported("tolist() needs a tensor's values", Obstacle.VALUE) from None
+    for dim in reversed(range(x.ndim)):
+        size, count = int(x.shape[dim]), int(math.prod(x.shape[:dim]))
+        nested = [nested[row * size : (row + 1) * size] for row in range(count)]
+    return nested[0]
+
+
+@handles(torch.Tensor.item)
+def _item(tracer: Tracer, tensor: Any) -> Any:
+    is_flag = read_property(tracer, tensor, "dtype") is torch.bool
+    truth = branches.truth_of(tracer, tensor) if is_flag else None
+    return DECLINED if truth is None else truth
 
 
 @handles_each(torch.Tensor, *(getattr(torch, f"{name}Tensor") for name in _LEGACY_TYPES))

@@ -32,7 +32,8 @@ from thunder_like.capture.values import (
 )
 from thunder_like.ir import BoundSymbol, NumberProxy, Obstacle, Symbol, Trace, Unsupported
 from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
-from thunder_like.ops.recording import TracedTensor, unwrap
+from thunder_like.ops.finding import FINDING
+from thunder_like.ops.recording import TracedTensor, transformed_base, unwrap
 from thunder_like.ops.registry import OPENED, OPENED_FOR_NUMBERS
 from thunder_like.ops.symbolic import SYMBOLIC_TYPES, from_torch, to_torch
 
@@ -128,6 +129,7 @@ class Arguments:
         self._sees_dtypes = name in ("tensor", "as_tensor", "asarray")
         self.arrays: list[Any] = []
         self.wrappers: list[TracedTensor] = []
+        self.is_transformed = torch_internals.are_transforms_active()
 
     def convert_call(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         return list(map(self.convert, args)), {key: self.convert(x) for key, x in kwargs.items()}
@@ -137,6 +139,10 @@ class Arguments:
         if is_constant(value):
             return value
         if is_tensor(value):
+            if base := transformed_base(value):
+                self.wrappers += base
+                self.is_transformed = True
+                return value
             if self._payload is not None:
                 return self._payload(value)
             self.wrappers.append(tracer.tensors.wrapper(value, tracer.steps))
@@ -179,10 +185,12 @@ def for_frames(tracer: Tracer, value: Any) -> Any:
             and value.alias.parent is None
             and value.is_leaf
         ):
-            raise Unsupported("a new leaf tensor requires a gradient")
+            tracer.histories.add_leaf(value, tracer.steps)
         return visible
     if kind is Shell and (holder := tracer.tensors.subclasses.holder(value)) is not value:
         return holder
+    if transformed_base(value):
+        return value
     if kind in SYMBOLIC_TYPES:
         return from_torch(value)
     if kind is torch.Size:
@@ -222,7 +230,7 @@ def trace_torch_call(tracer: Tracer, function: Any, args: Any, kwargs: dict[str,
     args, kwargs = arguments.convert_call(args, kwargs)
     built.location, writes = tracer.location(), recorder.writes
     try:
-        operands = map_leaves(unwrap, (args, kwargs))
+        operands = () if arguments.is_transformed else map_leaves(unwrap, (args, kwargs))
         roots = {x.alias.root: x.alias.root.read() for x in arguments.wrappers}
         start = len(built.lines)
         result = recorder.run(function, args, kwargs)
@@ -249,9 +257,14 @@ def trace_torch_call(tracer: Tracer, function: Any, args: Any, kwargs: dict[str,
     recorder.placed.clear()
     if recorder.writes != writes:
         tracer.tensors.note_writes(roots, tracer.steps)
-    elif len(built.lines) > start and not torch_internals.is_any_autocast_enabled():
+    elif operands and len(built.lines) > start and not torch_internals.is_any_autocast_enabled():
         children = tuple(built.lines[start:])
-        if (symbol := _symbol(function)) and all(type(x) is TracedTensor for x in leaves(result)):
+        is_plain = not any(child.symbol in FINDING for child in children)
+        if (
+            is_plain
+            and (symbol := _symbol(function))
+            and all(type(x) is TracedTensor for x in leaves(result))
+        ):
             output = map_leaves(unwrap, result)
             line = BoundSymbol(
                 symbol, tuple(operands[0]), operands[1], output, children, built.location

@@ -37,7 +37,7 @@ from thunder_like.ir import BoundSymbol, Obstacle, Tag, TensorProxy, Trace, Unsu
 from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ops.layouts import dense_strides
-from thunder_like.ops.recording import computed, resolve, wrap
+from thunder_like.ops.recording import computed, graphs, resolve, wrap
 from thunder_like.ops.recording.aliasing import tracking
 from thunder_like.ops.rules.custom_gradient import CustomBackward, with_backward
 
@@ -174,8 +174,12 @@ def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     with as_a_whole(tracer, kind.__name__):
         if kwargs:
             raise Unsupported("it is given keyword arguments")
+        if torch_internals.are_transforms_active():
+            raise Unsupported("it is inside a transform of torch.func")
         needs = tuple([_needs_gradient(tracer, argument) for argument in args])
-        inputs = tuple(proxy_of(tracer, x) for x, need in zip(args, needs, strict=True) if need)
+        watched = [x for x, need in zip(args, needs, strict=True) if need]
+        inputs = tuple(proxy_of(tracer, x) for x in watched)
+        parents = [graphs.node_of(tracer.tensors.wrapper(x, tracer.steps)) for x in watched]
         context = torch_parts.FunctionContext(needs)
         with _switched_off(tracer, (torch_internals.set_grad_enabled,)):
             result = _forward(tracer, kind, context, args)
@@ -196,7 +200,7 @@ def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
                 proxy_of(tracer, x)  # which refuses a subclass, whose `detach` eager never calls
                 results[position] = call_torch(tracer, torch.Tensor.detach, (x,), {})
         if positions:
-            _attach(tracer, kind, context, inputs, given, results, positions)
+            _attach(tracer, kind, context, inputs, parents, given, results, positions)
         for position in positions:
             if id(given[position]) not in arguments:
                 why = "its forward keeps a tensor that it returns"
@@ -228,6 +232,7 @@ def _attach(
     kind: Any,
     context: Any,
     inputs: tuple[TensorProxy, ...],
+    parents: list[Any],
     given: list[Any],
     results: list[Any],
     positions: list[int],
@@ -255,6 +260,9 @@ def _attach(
     tracer.contexts.append(
         (snapshot, _undoing(tracer, kind.__name__, "what its ctx holds can change"))
     )
+    receivers = [x for x, gradient in zip(parents, gradients, strict=True) if gradient is not None]
+    for position in positions:
+        results[position].grad_fn.parents = receivers or None
     line.finish(gradients)
 
 
@@ -283,7 +291,7 @@ class WithBackward:
         own = {*cotangents, *outputs, *(x for line in body for x in line.outputs)}
         free = tensors_in(([line.inputs for line in body], gradients))
         saved = tuple(x for x in dict.fromkeys(free) if x not in own)
-        numbers = tuple(tracer.outside.numbers)
+        numbers = (*tracer.outside.numbers, *tracer.outside.environment.found)
         parameters = [*cotangents, *outputs, *saved, *numbers]
         backward = CustomBackward(
             Trace("backward", parameters, body, gradients, tracer.builder.names)

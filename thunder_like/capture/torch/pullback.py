@@ -14,18 +14,11 @@ from thunder_like.capture.recording.torch_calls import call_torch
 from thunder_like.capture.torch.autograd import as_a_whole, finish_call, proxy_of
 from thunder_like.capture.tracer import Tracer
 from thunder_like.ir import BoundSymbol, TensorProxy, Unsupported
-from thunder_like.ir.proxies import tensors_in
 from thunder_like.ops import aten, prims, structure
 from thunder_like.ops.layouts import dense_strides
 from thunder_like.ops.recording import computed, wrap
 from thunder_like.ops.recording.aliasing import tracking
 from thunder_like.transforms.autodiff.pullback import pull_back, reached_from
-
-# The derivatives of these backwards already allow for how those arguments depend on the input.
-_STATISTICS = {
-    aten.native_layer_norm_backward.default: slice(3, 5),
-    aten.native_batch_norm_backward.default: slice(5, 7),
-}
 
 
 def run_and_pull_back(run: Callable[..., Any], primals: Sequence[torch.Tensor]) -> Any:
@@ -123,7 +116,4 @@ def _tracked(line: BoundSymbol) -> BoundSymbol:
     # A saved result gets its history back when it is used, and every write is watched.
     if line.symbol in (aten.detach.default, structure.keep_history):
         line = replace(line, symbol=aten.alias.default, args=line.args[:1])
-    with tracking(False):
-        statistics = tensors_in(line.args[_STATISTICS.get(line.symbol, slice(0))])
-        line = line.substitute({x: aten.detach.default(x) for x in statistics})
     return replace(line, tracked=True)

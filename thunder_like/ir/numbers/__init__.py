@@ -9,7 +9,7 @@ Equal expressions are one object, so proxies can be dictionary keys.
 """
 
 from thunder_like.ir.numbers.arithmetic import apply, maximum, minimum
-from thunder_like.ir.numbers.environment import Environment, SealedError
+from thunder_like.ir.numbers.environment import Environment, SealedError, usual_sizes
 from thunder_like.ir.numbers.values import (
     COMPARISONS,
     FUNCTIONS,
@@ -22,6 +22,8 @@ from thunder_like.ir.numbers.values import (
     bounds,
     current,
     hint,
+    is_found,
+    is_loose,
     same,
     source,
     specialize,
@@ -43,10 +45,13 @@ __all__ = [
     "bounds",
     "current",
     "hint",
+    "is_found",
+    "is_loose",
     "maximum",
     "minimum",
     "same",
     "source",
     "specialize",
+    "usual_sizes",
     "variables_in",
 ]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,6 +39,22 @@ class SealedError(RuntimeError):
     """A question about a symbolic number needed a guard after the guards were written."""
 
 
+_are_sizes_usual = contextvars.ContextVar("are_sizes_usual", default=False)
+
+
+@contextlib.contextmanager
+def usual_sizes() -> Iterator[None]:
+    """Inside, a loose size compares as if it were 2 or more, and that leaves no guard or check.
+
+    It is for questions of layout, where the usual answer is right for sizes 0 and 1 too.
+    """
+    token = _are_sizes_usual.set(True)
+    try:
+        yield
+    finally:
+        _are_sizes_usual.reset(token)
+
+
 class Environment:
     """The symbolic numbers of one compilation, and what has been assumed about them."""
 
@@ -44,11 +62,16 @@ class Environment:
         self.atoms: list[Atom] = []
         self.atom_variables: dict[int, tuple[NumberProxy, ...]] = {}
         self.guards: dict[str, Any] = {}  # Python conditions, in order, each with its location
+        # See Note [Found numbers]. The variables are in order, and checks are like guards.
+        self.found: dict[NumberProxy, None] = {}
+        self.checks: dict[str, None] = {}
+        self.loose: set[NumberProxy] = set()  # the variables that may be sizes of 0 or 1
         self.locate: Callable[[], Any] = lambda: None
         self.sealed = False
         self.restless: set[NumberProxy] = set()  # variables; see Note [Restless numbers]
         self.before_fixing: Callable[[NumberProxy], None] = lambda value: None
         self.sizes: set[NumberProxy] = set()
+        self._found_names: set[str] = set()
         self._interned: dict[Any, Any] = {}
         self._known_bounds: dict[IntegerProxy, Bounds] = {}
         self._answers: dict[Any, bool] = {}
@@ -62,14 +85,30 @@ class Environment:
         variable = self._integer_atom(Atom(name, hint, bounds=(lower, math.inf)))
         if lower > -math.inf:
             self.sizes.add(variable)
+        if -math.inf < lower < 2:
+            self.loose.add(variable)
         return variable
 
     def float(self, name: str, hint: Any) -> FloatProxy:
         return FloatProxy(self, Atom(name, hint))
 
+    def find(self, name: str, hint: Any, limits: Bounds = UNBOUNDED) -> NumberProxy:
+        """Make a variable that a line of the trace defines."""
+        atom = Atom(name, hint, bounds=limits)
+        variable = self._integer_atom(atom) if type(hint) is int else FloatProxy(self, atom)
+        self.found[variable] = None
+        self.loose.add(variable)
+        self.restless.add(variable)
+        self._found_names.add(name)
+        return variable
+
+    def mentions_found(self, text: str) -> bool:
+        return bool(self.found) and not self._found_names.isdisjoint(re.findall(r"\w+", text))
+
     def assumptions(self) -> list[Any]:
         """All that is known of the numbers follows from these: variables' bounds, and guards."""
-        return [*((x.text, x.bounds) for x in self.atoms if not x.operation), *self.guards]
+        variables = [(x.text, x.bounds) for x in self.atoms if not x.operation]
+        return [*variables, *self.guards, *self.checks]
 
     def polynomial(self, terms: Polynomial) -> Any:
         if not any(terms):
@@ -142,7 +181,28 @@ class Environment:
         key = relation, left, right, type(left), type(right)
         if key not in self._verdicts:
             self._verdicts[key] = self._settle(relation, *self._reduced(left, right))
+        if self.loose and self._verdicts[key] is None and _are_sizes_usual.get():
+            return self._settle_for_usual_sizes(relation, self.current(left), self.current(right))
         return self._verdicts[key]
+
+    def _settle_for_usual_sizes(self, relation: str, left: Any, right: Any) -> bool | None:
+        if not (is_integer(left) and is_integer(right)):
+            return None
+
+        def limits(atom: int) -> Bounds:
+            low, high = self.atoms[atom].bounds
+            is_loose = not self.atoms[atom].operation and self.atom_variables[atom][0] in self.loose
+            is_size = is_loose and low >= 0 and high > 1
+            return (max(low, 2), high) if is_size else (low, high)
+
+        first, second = polynomials.cancel(
+            terms_of(left), terms_of(right), lambda n: limits(n)[0] > 0
+        )
+        low, high = polynomials.bounds(polynomials.add(second, first, -1), limits)
+        if relation == "==":
+            return False if low > 0 or high < 0 else None
+        least = relation == "<"
+        return True if low >= least else False if high < least else None
 
     def _reduced(self, left: Any, right: Any) -> tuple[Any, Any]:
         """Two sides that compare alike, without the positive factors that they share."""
@@ -219,9 +279,13 @@ class Environment:
         return hint(value)
 
     def _guard(self, condition: str) -> None:
-        if condition not in self.guards:
-            if self.sealed:
-                raise SealedError(f"`{condition}` is not known, and it is too late to guard it")
+        if condition in self.guards or condition in self.checks:
+            return
+        if self.sealed:
+            raise SealedError(f"`{condition}` is not known, and it is too late to guard it")
+        if self.mentions_found(condition):
+            self.checks[condition] = None
+        else:
             self.guards[condition] = self.locate()
 
     def _integer_atom(self, atom: Atom) -> IntegerProxy:
@@ -273,12 +337,16 @@ class Environment:
             return
         terms, scale, shift = polynomials.normalize(difference.terms)
         zero = self.polynomial(terms) + shift // scale
-        for variable in sorted(zero.variables, key=self._age, reverse=True):
+        # Only the last number to be found can be spelt in the others wherever it is used.
+        found = [x for x in self.found if any(x is other for other in zero.variables)]
+        for variable in found[-1:] or sorted(zero.variables, key=self._age, reverse=True):
             sign = isinstance(variable, IntegerProxy) and terms.get(next(iter(variable.terms)))
             if sign in (1, -1):
                 replacement = variable - sign * zero
                 if not any(other is variable for other in variables_in([replacement])):
-                    self._narrow(replacement, self.bounds(variable))
+                    # What a check will show must not be known before it.
+                    if not found and isinstance(variable, IntegerProxy):
+                        self._narrow(replacement, self.bounds(variable))
                     self._replacements[variable] = replacement
                     return
         self._narrow(difference, (0, 0))

@@ -224,6 +224,20 @@ def same(left: Any, right: Any) -> bool:
     return bool(left == right)
 
 
+def is_found(value: Any) -> bool:
+    """Whether it depends on a tensor's values. See Note [Found numbers]."""
+    if not (isinstance(value, NumberProxy) and value.environment.found):
+        return False
+    return not value.environment.found.keys().isdisjoint(variables_in([current(value)]))
+
+
+def is_loose(value: Any) -> bool:
+    """Whether it depends on a size that may be 0 or 1. Guards keep other sizes above that."""
+    return isinstance(value, NumberProxy) and not value.environment.loose.isdisjoint(
+        value.variables
+    )
+
+
 def variables_in(values: Iterable[Any]) -> tuple[NumberProxy, ...]:
     found = [
         variable

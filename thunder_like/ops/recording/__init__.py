@@ -9,7 +9,14 @@ from thunder_like import torch_internals
 from thunder_like.ir import Names, TensorProxy, Trace, building
 from thunder_like.ir.proxies import leaves, map_leaves
 from thunder_like.ops.recording.recorder import Recorder
-from thunder_like.ops.recording.wrappers import TracedTensor, computed, resolve, unwrap, wrap
+from thunder_like.ops.recording.wrappers import (
+    TracedTensor,
+    computed,
+    resolve,
+    transformed_base,
+    unwrap,
+    wrap,
+)
 from thunder_like.ops.symbolic import to_torch
 
 __all__ = [
@@ -19,6 +26,7 @@ __all__ = [
     "proxy_like",
     "record",
     "resolve",
+    "transformed_base",
     "unwrap",
     "wrap",
 ]

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from thunder_like.ir import BoundSymbol, Obstacle, Size, Symbol, TensorProxy, Unsupported, builder
-from thunder_like.ir.numbers import bounds, same
+from thunder_like.ir.numbers import bounds, same, usual_sizes
 from thunder_like.ir.strides import dimension_order, is_dense, last_offset
 from thunder_like.ops import prims, structure, views
 from thunder_like.ops.registry import aten
@@ -47,6 +47,8 @@ class Alias:
         self._value, self.parent, self._view, self._tracked = value, parent, view, tracked
         self._root: Alias | None = parent and parent.root
         self.writes: int = 0 if parent is None else -1 if value is None else parent.root.writes
+        self.is_detached = view is not None and view[0] is aten.detach.default
+        self.is_absent = False  # whether it is the zeros that stand for a missing tangent
         self.has_new_history = False  # whether autograd recorded a write
         self.origin: BoundSymbol | None = None  # see Note [Operators with a backward of their own]
         self.pieces: Sequence[Alias] = ()  # with itself, the views that are known not to overlap
@@ -59,6 +61,10 @@ class Alias:
     def last_value(self) -> TensorProxy | None:
         """Unlike `read`, it adds no line, and so may be out of date."""
         return self._value
+
+    def attached(self) -> Alias:
+        """What it is a detached view of."""
+        return self.parent.attached() if self.is_detached and self.parent else self
 
     def is_in_piece(self) -> bool:
         return bool(self.pieces) or (self.parent is not None and self.parent.is_in_piece())
@@ -128,7 +134,7 @@ class Alias:
 
     def rebind(self, value: TensorProxy) -> None:
         """Give a root a new value, which its views will be derived from."""
-        self._value, self.origin = value, None
+        self._value, self.origin, self.is_absent = value, None, False
         self.writes += 1
 
     def _undo_view(self, value: TensorProxy) -> Any:
@@ -139,6 +145,8 @@ class Alias:
             return value
         if symbol in views.SCATTERS:
             return views.SCATTERS[symbol](base, value, *arguments)
+        if symbol is views.restride:
+            return views.restride_scatter(base, value, *arguments)
         if symbol in views.RESHAPES or symbol in (aten.expand.default, views.same_elements):
             return structure.reshaped(value, base.shape)
         if symbol in (aten.t.default, aten.transpose.int):
@@ -162,6 +170,7 @@ def _successor(
     return value
 
 
+@usual_sizes()
 def has_distinct_elements(x: TensorProxy) -> bool:
     if is_dense(x.shape, x.strides):
         return True

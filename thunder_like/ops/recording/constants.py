@@ -6,7 +6,7 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, NumberProxy, Tag, TensorProxy, Trace, builder
-from thunder_like.ir.numbers import specialize
+from thunder_like.ir.numbers import is_found, specialize
 
 
 def evaluate(tensors: Sequence[TensorProxy], for_speed: bool = False) -> list[torch.Tensor] | None:
@@ -23,7 +23,11 @@ def evaluate(tensors: Sequence[TensorProxy], for_speed: bool = False) -> list[to
         if wanted.isdisjoint(line.outputs):
             continue
         is_on_host = all(x.device.type == "cpu" for x in line.outputs)
-        if line.symbol.is_foreign or line.has(Tag.RANDOM) or not (is_on_host or for_speed):
+        if (
+            line.symbol.is_foreign
+            or line.has(Tag.RANDOM | Tag.EFFECT)
+            or not (is_on_host or for_speed)
+        ):
             return None
         wanted.difference_update(line.outputs)
         wanted.update(line.inputs)
@@ -31,7 +35,7 @@ def evaluate(tensors: Sequence[TensorProxy], for_speed: bool = False) -> list[to
     if wanted:
         return None
     numbers = list({x: x for line in cone for x in line.uses if isinstance(x, NumberProxy)})
-    if numbers and for_speed:
+    if (numbers and for_speed) or any(map(is_found, numbers)):
         return None
     trace = Trace("constants", [*numbers], cone[::-1], tuple(tensors), builder().names)
     with torch_internals.compiler_context():

@@ -11,7 +11,7 @@ flow through its line shows only afterwards, when its result has been given a `g
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ from thunder_like.ops import prims, structure, views
 from thunder_like.ops.inference import is_data_dependent
 from thunder_like.ops.recording import aliasing, constants, foreign
 from thunder_like.ops.recording.aliasing import Alias, tracking
+from thunder_like.ops.recording.finding import Finder
 from thunder_like.ops.recording.functional import drawn_in_place, functional_form
 from thunder_like.ops.recording.passing import with_passed_numbers
 from thunder_like.ops.recording.ranges import guard_ranges
@@ -57,8 +58,10 @@ _SPLITS = {
 class Recorder(torch_internals.DispatchMode):
     """While it is entered, torch calls add functional lines to the current builder."""
 
-    def __init__(self) -> None:
+    def __init__(self, finder: Finder | None = None) -> None:
+        """Without a `finder`, an operator that needs a tensor's values is unsupported."""
         super().__init__()
+        self.finder = finder
         self.inputs: dict[Alias, tuple[TensorProxy, TracedTensor, int]] = {}
         self.writes = 0
         self.placed: set[TensorProxy] = set()  # inputs that are assumed to start their storage
@@ -68,6 +71,7 @@ class Recorder(torch_internals.DispatchMode):
         alias = wrapper.alias
         if not is_leaf:
             wrapper = computed(proxy)
+            wrapper.grad_fn.parents, wrapper.grad_fn.input = (), proxy
             wrapper.alias = alias
         self.inputs[alias] = proxy, wrapper, torch_internals.version(wrapper)
         return wrapper
@@ -109,13 +113,19 @@ class Recorder(torch_internals.DispatchMode):
         with self:
             return function(*args, **kwargs)
 
-    def finish(self, results: Sequence[TracedTensor]) -> list[TensorProxy]:
-        """Write the inputs back. Return values for `results` that alias as eager's would."""
+    def finish(
+        self, results: Sequence[TracedTensor], spent: Container[int] = ()
+    ) -> list[TensorProxy]:
+        """Write the inputs back. Return values for `results` that alias as eager's would.
+
+        Those whose identities are in `spent` need no gradient.
+        """
         for result in results:
             unwrap(result)
             if result.alias.is_in_piece() and result.alias.root.writes:
                 result.alias.root.writes += 1  # so that pieces are views of their root again
-            if result.requires_grad and result.alias.root not in self.inputs:
+            is_watched = result.requires_grad and id(result) not in spent
+            if is_watched and result.alias.root not in self.inputs:
                 result.alias.root.read().requires_grad = True
         finals = {root: root.read() for root in self.inputs if root.writes}
         for root, value in finals.items():
@@ -191,7 +201,12 @@ class Recorder(torch_internals.DispatchMode):
             wrappers = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is TracedTensor]
             values = constants.evaluate([unwrap(wrapper) for wrapper in wrappers])
             if values is None:
-                raise
+                found = (
+                    self.finder.record(operator, args, kwargs) if self.finder else NotImplemented
+                )
+                if found is NotImplemented:
+                    raise
+                return found
         real = dict(zip(map(id, wrappers), values, strict=True))
         args, kwargs = map_leaves(lambda leaf: real.get(id(leaf), leaf), (args, kwargs))
         return map_leaves(
@@ -247,6 +262,27 @@ class Recorder(torch_internals.DispatchMode):
         if not all(isinstance(size, int) for size in shape):
             raise RuntimeError("an operator cannot take symbolic sizes")
         return shape
+
+    def _compare_sizes(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Forward-mode differentiation asks these, to lay a tangent out like its tensor."""
+        first, second = map(placement, args)
+        if operator is _ops.is_same_size.default:
+            return first.shape == second.shape
+        return first.numel == second.numel
+
+    def _absent_tangent(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Eager's has no memory, and stays zero even if it is multiplied by an infinity."""
+        zeros = self._call(_ops.zeros.default, *args, **kwargs)
+        zeros.alias.is_absent = True
+        return zeros
+
+    def _scale(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        result = self._compute(operator, args, kwargs)
+        factors = args if operator is _ops.mul.Tensor else args[:1]
+        if any(type(x) is TracedTensor and x.alias.root.is_absent for x in factors):
+            result = wrap(structure.filled_like(unwrap(result), 0))
+            result.alias.is_absent = True
+        return result
 
     def _reshape_alias(self, operator: Any, args: Any, kwargs: Any) -> Any:
         return self._call(_ops.view.default, *args[:2])
@@ -400,6 +436,10 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys(_SPLITS, Recorder._unsafe_split),
     _ops.lift_fresh.default: Recorder._lift,
     _ops.detach.default: Recorder._detach,
+    _ops.is_same_size.default: Recorder._compare_sizes,
+    _ops._has_same_storage_numel.default: Recorder._compare_sizes,
+    _ops._efficientzerotensor.default: Recorder._absent_tangent,
+    **dict.fromkeys([_ops.mul.Tensor, _ops.div.Tensor], Recorder._scale),
     _ops.size.default: Recorder._plain_sizes,
     _ops._reshape_alias.default: Recorder._reshape_alias,
     _ops.resize_.default: Recorder._resize,

@@ -43,6 +43,8 @@ def unwrap(leaf: Any) -> Any:
     if type(leaf) is TracedTensor:
         if leaf.alias.origin is not None and leaf.grad_fn is not None:
             leaf.alias.origin.tracked = True
+        if leaf.alias.is_detached and leaf.grad_fn is not None:
+            leaf.alias = leaf.alias.attached()  # autograd gives a saved result its history back
         return leaf.alias.read()
     if isinstance(leaf, torch.Tensor):
         raise Unsupported("a library function used a tensor that it was not given")
@@ -58,14 +60,26 @@ def resolve(leaf: Any) -> Any:
 
 def computed(proxy: TensorProxy) -> Any:
     """A wrapper that requires a gradient but is not a leaf, and so may be written."""
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), torch_internals.without_transforms():
         return _Computed.apply(wrap(proxy, requires_grad=True), proxy)
 
 
 class _Computed(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, leaf: TracedTensor, proxy: TensorProxy) -> Any:
+        context.parents = None  # the nodes that its gradient goes to, if someone says
         return wrap(proxy)
+
+
+def transformed_base(tensor: Any) -> list[TracedTensor]:
+    """The traced tensor inside one that a transform of `torch.func` has wrapped, if any."""
+    if type(tensor) is not torch.Tensor or not torch_internals.is_transformed(tensor):
+        return []
+    while torch_internals.is_transformed(tensor):
+        tensor = torch_internals.one_level_down(tensor)
+    if type(tensor) is not TracedTensor:
+        raise Unsupported("a transform holds a tensor from outside the trace")
+    return [tensor]
 
 
 def placement(wrapper: TracedTensor) -> TensorProxy:

@@ -13,8 +13,16 @@ from thunder_like.ir.strides import broadcast_shapes, broadcast_strides, contigu
 from thunder_like.ops import structure
 from thunder_like.ops.dtypes import INDICES
 from thunder_like.ops.inference import infer_for_hints
-from thunder_like.ops.layouts import pointwise_strides
-from thunder_like.ops.registry import OPENED, SUBSTITUTES, aten, bind, gradient, shape_rule
+from thunder_like.ops.layouts import is_empty, pointwise_strides
+from thunder_like.ops.registry import (
+    OPENED,
+    SUBSTITUTES,
+    aten,
+    bind,
+    expansion,
+    gradient,
+    shape_rule,
+)
 from thunder_like.ops.rules.factories import new_like
 from thunder_like.ops.terms import Term, formula
 from thunder_like.ops.views import replaced, wrap_dim
@@ -138,7 +146,7 @@ def _infer_gather(
     if sparse_grad:
         raise Unsupported("a gather with sparse gradients")
     dim = wrap_dim(dim, x.ndim)
-    if x.ndim != index.ndim or index.numel == 0:
+    if x.ndim != index.ndim or is_empty(index):
         return NotImplemented
     _check_index(x, index)
     if any(index.shape[d] > x.shape[d] for d in range(x.ndim) if d != dim):
@@ -259,3 +267,27 @@ def _index_put(x: Term, indices: Sequence[Any], value: Term, accumulate: bool = 
 )  # fmt: skip
 def _infer_scatter(x: TensorProxy, *rest: Any, **options: Any) -> Any:
     return x.fresh()
+
+
+@expansion(aten.index.Tensor)
+def _index_by_masks(x: torch.Tensor, indices: Sequence[Any]) -> Any:
+    if not any(index is not None and index.dtype in _MASKS for index in indices):
+        return NotImplemented
+    positions: list[Any] = []
+    for index in indices:
+        if index is None or index.dtype not in _MASKS:
+            positions.append(index)
+            continue
+        covered = x.shape[len(positions) : len(positions) + index.ndim]
+        if index.dtype != torch.bool or not index.ndim or covered != index.shape:
+            return NotImplemented
+        positions += index.nonzero().unbind(1)
+    return aten.index.Tensor.operator(x, positions)
+
+
+@expansion(aten.masked_select.default)
+def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> Any:
+    if mask.dtype != torch.bool or mask.device != x.device:
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    return _index_by_masks(x.reshape(-1), [mask.reshape(-1)])

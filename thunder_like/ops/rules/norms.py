@@ -10,7 +10,7 @@ from thunder_like.ir import Shape, Size, TensorProxy
 from thunder_like.ir.strides import channels_last_strides, contiguous_strides
 from thunder_like.ops import prims
 from thunder_like.ops.dtypes import FLOATS, HALVES, wide_dtype
-from thunder_like.ops.layouts import preserved_strides, suggested_strides
+from thunder_like.ops.layouts import is_empty, preserved_strides, suggested_strides
 from thunder_like.ops.recording.passing import passes
 from thunder_like.ops.registry import OPENED_FOR_NUMBERS, aten, gradient, shape_rule
 from thunder_like.ops.rules.reductions import count_of
@@ -177,7 +177,7 @@ def _trailing_dims(x: TensorProxy | Term, shape: Sequence[Size]) -> list[int]:
 
 @shape_rule(aten.native_layer_norm.default)
 def _infer_layer_norm(x: TensorProxy, shape: Shape, weight: Any, bias: Any, eps: Any) -> Any:
-    if x.numel == 0:
+    if is_empty(x) or 0 in shape:
         return NotImplemented
     dtype = _statistics_dtype(x, shape, weight, bias)
     rows = reduced_shape(x.shape, _trailing_dims(x, shape), True)

@@ -13,7 +13,7 @@ from thunder_like.ir.proxies import map_leaves
 from thunder_like.ops import prims, structure
 from thunder_like.ops.dtypes import FLOATS, wide_dtype
 from thunder_like.ops.inference import probe_dtypes
-from thunder_like.ops.layouts import preserved_strides
+from thunder_like.ops.layouts import is_empty, preserved_strides
 from thunder_like.ops.registry import aten, bind, gradient, overloads, shape_rule
 from thunder_like.ops.terms import Term, formula, positions, reduced_shape
 from thunder_like.ops.views import replaced, wrap_dim
@@ -35,9 +35,11 @@ def count_of(x: Term, dims: Sequence[int]) -> Size:
 def _infer_reduction(operator: Any, x: TensorProxy, *args: Any, **kwargs: Any) -> Any:
     named = dict(bind(operator, (x, *args), kwargs))
     dims = named.get("dim")
-    if x.numel == 0:
+    if is_empty(x):
         return NotImplemented
     reduced = [] if operator in _EMPTY_MEANS_NONE and dims == [] else reduced_dims(x, dims)
+    if operator not in _WITH_IDENTITY and any(x.shape[dim] == 0 for dim in reduced):
+        return NotImplemented
     shape = reduced_shape(x.shape, reduced, named.get("keepdim", False))
     if "correction" in named:
         kwargs = {**kwargs, "correction": 0}  # or the probe would warn of too few elements
@@ -49,6 +51,7 @@ def _infer_reduction(operator: Any, x: TensorProxy, *args: Any, **kwargs: Any) -
 _EMPTY_MEANS_NONE = (aten.any.dims.operator, aten.all.dims.operator)
 _SUMS = overloads("sum", "default", "dim_IntList")
 _MEANS = overloads("mean", "default", "dim")
+_WITH_IDENTITY = {symbol.operator for symbol in (*_SUMS, *_MEANS)}  # right over no elements too
 _ANY, _ALL = (overloads(name, "default", "dim", "dims") for name in ("any", "all"))
 for _symbol in (
     *_SUMS, *_MEANS, *_ANY, *_ALL,

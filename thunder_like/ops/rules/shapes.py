@@ -13,7 +13,7 @@ from thunder_like.ir.numbers import apply, same
 from thunder_like.ir.strides import channels_last_strides, view_strides
 from thunder_like.ops import prims
 from thunder_like.ops.dtypes import is_ordinary
-from thunder_like.ops.layouts import looks_channels_last, suggested_strides
+from thunder_like.ops.layouts import is_empty, looks_channels_last, suggested_strides
 from thunder_like.ops.registry import SUBSTITUTES, aten, decomposition, shape_rule
 from thunder_like.ops.rules.factories import check_fill, new_like, new_tensor
 from thunder_like.ops.rules.reductions import reduced_dims
@@ -28,7 +28,9 @@ def _common_dtype(tensors: Sequence[TensorProxy]) -> torch.dtype:
 
 def _joined(tensors: Sequence[TensorProxy]) -> list[TensorProxy]:
     """An empty vector may be concatenated with anything, and is left out."""
-    return [x for x in tensors if x.shape != (0,)]
+    if all(x.ndim == 1 for x in tensors):
+        return [x for x in tensors if not is_empty(x)]
+    return [x for x in tensors if x.ndim != 1 or x.numel != 0]
 
 
 @shape_rule(aten.cat.default, tags=Tag.CHEAP, run=torch.cat)

@@ -1,10 +1,16 @@
-"""Keeps a symbolic integer in a subscript symbolic. Torch would turn it into a constant."""
+"""Keeps a number symbolic in a subscript, or in `int(x)`. Torch would turn it into a constant."""
 
+import contextlib
+import functools
 import operator
 from typing import Any
 
 import torch
 
+from thunder_like.ir.numbers import usual_sizes
+from thunder_like.ir.proxies import leaves
+from thunder_like.ops.dtypes import INDICES
+from thunder_like.ops.recording import TracedTensor
 from thunder_like.ops.registry import SUBSTITUTES
 
 
@@ -15,7 +21,15 @@ def _get(x: torch.Tensor, subscript: Any) -> torch.Tensor:
 
 def _set(x: torch.Tensor, subscript: Any, value: Any) -> None:
     x, subscript = _select_symbolic(x, subscript)
-    x[subscript] = value
+    items = subscript if type(subscript) is tuple else (subscript,)
+    is_by_tensors = all(isinstance(item, torch.Tensor) or item is ... for item in items)
+    # Torch asks which of the value's leading sizes are 1, only to drop them.
+    with (
+        usual_sizes()
+        if is_by_tensors and getattr(value, "ndim", 0) <= x.ndim
+        else contextlib.nullcontext()
+    ):
+        x[subscript] = value
 
 
 SUBSTITUTES.update(dict.fromkeys([torch.Tensor.__getitem__, operator.getitem], _get))
@@ -25,6 +39,8 @@ SUBSTITUTES.update(dict.fromkeys([torch.Tensor.__setitem__, operator.setitem], _
 def _select_symbolic(x: torch.Tensor, subscript: Any) -> tuple[torch.Tensor, Any]:
     """Apply the symbolic integers first, as torch does with plain ones. Return what is left."""
     items = subscript if type(subscript) is tuple else (subscript,)
+    if any(map(_is_one_integer, leaves(items))):
+        subscript = items = tuple(map(_with_numbers, items))
     if not any(type(item) is torch.SymInt for item in items):
         return x, subscript
     counts = [_dimensions_taken(item) for item in items]
@@ -40,6 +56,17 @@ def _select_symbolic(x: torch.Tensor, subscript: Any) -> tuple[torch.Tensor, Any
     return x, tuple(item for item in items if type(item) is not torch.SymInt)
 
 
+def _with_numbers(item: Any) -> Any:
+    if type(item) is slice:
+        return slice(*map(_with_numbers, (item.start, item.stop, item.step)))
+    return item.item() if _is_one_integer(item) else item
+
+
+def _is_one_integer(item: Any) -> bool:
+    """Torch reads such a tensor as it does an int."""
+    return type(item) is TracedTensor and not item.ndim and item.dtype in INDICES
+
+
 def _dimensions_taken(item: Any) -> int:
     """Negative if only torch can tell."""
     if item is None or item is ... or type(item) is bool:
@@ -47,3 +74,19 @@ def _dimensions_taken(item: Any) -> int:
     if isinstance(item, torch.Tensor):
         return item.ndim if item.dtype in (torch.bool, torch.uint8) else 1
     return 1 if type(item) in (int, slice, torch.SymInt) else -1
+
+
+def _as_number(convert: Any, plain: Any, x: Any, /, *rest: Any, **options: Any) -> Any:
+    """Torch's own conversions would make a constant of the value."""
+    is_one = type(x) is TracedTensor and not (rest or options) and x.numel() == 1
+    if not is_one or x.is_complex() or (plain is operator.index and x.is_floating_point()):
+        return plain(x, *rest, **options)
+    return convert(x.item())
+
+
+for _plain, _convert in [
+    (int, torch.sym_int),
+    (operator.index, torch.sym_int),
+    (float, torch.sym_float),
+]:
+    SUBSTITUTES[_plain] = functools.partial(_as_number, _convert, _plain)

@@ -24,7 +24,7 @@ def choose_saved(
     """`fragile` tensors may be overwritten before the backward, so saving one takes a copy."""
     in_forward = set(forward)
     gradients = tensors_in(joint.output[1])
-    lines = cone(joint.lines, gradients)
+    lines = cone(joint.lines, gradients, set(joint.found_numbers))
     fused = {line for line in {*lines, *forward} if line.has(Tag.VIEW) or is_fused(line)}
 
     def is_cheap(line: BoundSymbol) -> bool:
@@ -50,7 +50,8 @@ def choose_saved(
             sinks += [x for x in line.inputs if x not in backward_only]
             continue
         for x in line.outputs:
-            forgotten = line.recompute and x not in kept_by_checkpoints and not line.has(Tag.RANDOM)
+            is_repeatable = not line.has(Tag.RANDOM | Tag.EFFECT)
+            forgotten = line.recompute and x not in kept_by_checkpoints and is_repeatable
             free = line.has(Tag.VIEW | Tag.CONSTANT)
             costs[x] = math.inf if free or forgotten else cost(x)
             if free or forgotten or (is_cheap(line) and x not in stored and not line.recompute):

@@ -104,7 +104,7 @@ def _backward(
     saved: set[TensorProxy],
     copies: dict[TensorProxy, TensorProxy],
 ) -> Trace:
-    lines = joint.cone(proxies_in(gradients), saved)
+    lines = joint.cone(proxies_in(gradients), {*saved, *joint.found_numbers})
     given = {*node.cotangents}
     lines = _recomputed_late(lines, descendants(lines, given), saved, joint)
     lines = [line.substitute(copies) for line in lines]
