@@ -13,8 +13,8 @@ from thunder_like import torch_internals
 from thunder_like.capture.effects.classes import IMMUTABLE_FLAG
 from thunder_like.capture.guards.outside import UNTRACKED, Known
 from thunder_like.capture.guards.prologue import Source
-from thunder_like.capture.polyfills import protocols, torch_parts
 from thunder_like.capture.handlers import DECLINED, FIELD_READERS, handles, handles_each, substitute
+from thunder_like.capture.polyfills import protocols, torch_parts
 from thunder_like.capture.pure import plain
 from thunder_like.capture.recording import tensor_methods
 from thunder_like.capture.stops import Failed, Unbuildable, natively
