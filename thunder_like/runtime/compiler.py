@@ -129,10 +129,8 @@ class Compiler:
 
     def note(self, stop: Break, warns: bool = False, what: str = "") -> None:
         """Record why something was not compiled. Each reason is told once."""
-        if stop.obstacle in (
-            Obstacle.FAULT,
-            Obstacle.UNEXPECTED,
-        ):  # its message may quote values that keep changing
+        # The messages of these may quote values that keep changing.
+        if stop.obstacle in (Obstacle.FAULT, Obstacle.UNEXPECTED):
             same = (
                 x for x in self.native if (x.location, x.obstacle) == (stop.location, stop.obstacle)
             )

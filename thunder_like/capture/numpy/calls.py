@@ -137,7 +137,7 @@ def trace(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, 
         with torch_internals.without_autocast():
             result = rule(probe, *args, **kwargs)
         roots = {x.tensor.alias.root for x in operands.arrays}
-        tensors = []
+        tensors: list[Any] = []
         for tensor, like, source in zip(
             leaves(result) if likes else (), likes, sources, strict=True
         ):
