@@ -76,9 +76,8 @@ def test_whole_training_step_with_a_schedule(name):
                 misses.append(thunder_like.cache_misses(step))
         return results, list(model.parameters()), optimizer.state_dict()["state"]
 
-    step = assert_like_eager(scenario)
+    assert_like_eager(scenario, fullgraph=True)
     assert misses[-1] == misses[2] <= 3
-    assert len(step._jit_compiler.latest) == 2  # the one break is backward()
 
 
 @pytest.mark.parametrize("transform", ["grad", "vmap", "jvp"])

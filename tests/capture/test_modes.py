@@ -50,7 +50,7 @@ def test_modes_inside_a_call(outer, inner, breaking):
         with MODES[inner]():
             y = F.linear(x, w)
             if breaking:
-                y.sum().item()
+                bool(y.sum())
             z = F.linear(y.float(), x).sign()
         return y, z, F.linear(x, w)
 

@@ -17,13 +17,10 @@ CASES = {
 }
 # These need a real value or a real tensor part of the way through. All others are one trace.
 WITH_BREAKS = {
-    "batch_norm_cumulative_average_uses_its_counter",
-    "boolean_mask_selects_varying_counts",
     "branch_follows_tensor_value",
     "custom_function_that_writes_in_place_joins_the_graph",
     "inputs_that_start_to_alias_are_seen",
     "intermediate_hook_and_retain_grad_work",
-    "item_sets_slice_length_and_return_value",
     "print_runs_on_every_call_with_real_values",
 }
 # The test must not hold what these expect to see collected.

@@ -14,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from thunder_like import torch_internals
+from thunder_like.capture.values import PLAIN_CLASSES
 
 aten = torch.ops.aten
 GPU = torch.device("cuda", 0)
@@ -186,6 +187,7 @@ def simulation():
                 kernel = functools.partial(_simulate, factory)
                 library.impl(factory, kernel, "CUDA", allow_override=True)
         stack.enter_context(mock.patch("torch.cuda._lazy_init"))
+        stack.enter_context(mock.patch.dict(PLAIN_CLASSES, {id(Simulated): Simulated}))
         stack.enter_context(
             mock.patch.object(
                 torch_internals, "has_plain_memory", lambda x: type(x) is Simulated or is_plain(x)

@@ -23,7 +23,7 @@ def programs(jitted):
 def test_a_deep_break_costs_one_break():
     def descend(x, depth):
         if depth == 0:
-            return x * x.sum().item()
+            return x * float(f"{x.sum()}")
         return descend(x.sin(), depth - 1).cos()
 
     def scenario(jit):

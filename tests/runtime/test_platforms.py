@@ -7,7 +7,7 @@ from tests.checking import assert_like_eager
 from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, TensorProxy
 from thunder_like.ops import aten
-from thunder_like.runtime.replay import generators_of
+from thunder_like.ops.recording.generators import generators_of
 
 # Their C++ reads a tensor's values directly, which must raise for a traced tensor and not crash.
 READERS = {

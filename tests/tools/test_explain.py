@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -41,7 +42,7 @@ def branching(x):
     y = x.sin()
     if y.sum() > 0:
         y = y * 2
-    return y + y.max().item()
+    return y + y.repeat(100).tolist()[0]
 
 
 def test_before_any_call():
@@ -61,7 +62,7 @@ def test_breaks_name_the_line_and_a_way_out():
     assert (report.cache_misses, report.cache_hits, len(report.segments)) == (1, 1, 3)
     branch, item = report.breaks
     assert code_at(branch) == "if y.sum() > 0:" and "torch.where" in branch.way_out
-    assert code_at(item) == "return y + y.max().item()" and "as a tensor" in item.way_out
+    assert code_at(item) == "return y + y.repeat(100).tolist()[0]" and "as a tensor" in item.way_out
     assert [segment.end for segment in report.segments] == [branch.location, item.location, None]
     assert "if y.sum() > 0:" in str(report) and branch.way_out in str(report)
 
@@ -272,7 +273,7 @@ def reasons(function, *calls, **options):
 def test_values_after_a_break_have_the_programs_names():
     def inner(x):
         for _ in range(4):
-            x = x + x.max().item()
+            x = x + x.max().item() * bool(x.min())
         return x
 
     def outer(x):
@@ -323,30 +324,33 @@ def test_advice_on_a_size_fits_what_became_of_it(function, sizes, dynamic, expec
 
 def test_advice_on_a_break_fits_its_line(capsys):
     def program(x):
-        assert x.isfinite().all()  # outside the jitted call
         while x.norm() > 1:  # only the test is native
             x = x / 2
-        if x.isnan().any():  # outside the jitted call
-            raise ValueError
+        try:
+            assert x.isfinite().all()  # outside the jitted call
+        except AssertionError:
+            return None
         if x.sum() > 0:  # torch.where
             print(f"{x.sum():.2f}", x.max().item())  # show them after
         x = x * random.random()  # before the call
-        x = x[x > 0]  # size fixed
+        x = x.unique(dim=0)  # size fixed
         x = hidden(x)  # Remove that
-        return x.numpy()  # torch function
+        return np.fft.fft(x.numpy())  # torch function
 
     hidden = torch.compiler.disable(lambda x: x + 1)
     jitted = jit(program, executors=["torch"])
     jitted(torch.ones(4))
     breaks = explain(jitted).breaks
-    assert len({finding.location for finding in breaks}) == 9
+    assert len({finding.location for finding in breaks}) == 8
     for finding in breaks:
         assert code_at(finding).partition("# ")[2] in finding.way_out, finding
 
 
 def test_nobody_is_told_to_edit_an_installed_package():
-    jitted = jit(torch.nn.BatchNorm1d(2, momentum=None), executors=["torch"])
-    jitted(torch.randn(4, 2))
+    jitted = jit(
+        torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(2, 1, 2), 1, None, False)
+    )
+    jitted(torch.randn(3, 1, 2), torch.zeros(3, 3))  # it asks whether the mask is causal
     assert "belongs to torch" in explain(jitted).breaks[0].way_out
 
 

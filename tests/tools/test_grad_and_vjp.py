@@ -63,7 +63,7 @@ def test_a_gradient_penalty_reaches_the_weights(breaks):
         for g in (gradient, torch.func.grad(f))
     ]
     assert_close(*found)
-    assert ("item" in str(explain(gradient))) == breaks
+    assert ("a branch" in str(explain(gradient))) == breaks
     with torch.no_grad():
         assert not gradient(x).requires_grad
     layer.requires_grad_(False)

@@ -95,10 +95,13 @@ def is_tensor(value: Any) -> bool:
     return torch.Tensor in type(value).__mro__
 
 
+# By identity, since hashing a class can run its metaclass.
+PLAIN_CLASSES = {id(kind): kind for kind in (TracedTensor, torch.nn.Parameter, torch.Tensor)}
+
+
 def has_plain_class(value: Any) -> bool:
     """Whether it is a tensor whose class has no say in what is done with it."""
-    kind = type(value)
-    return kind is TracedTensor or kind is torch.nn.Parameter or kind is torch.Tensor
+    return id(type(value)) in PLAIN_CLASSES
 
 
 DESCRIPTOR_TYPES = (

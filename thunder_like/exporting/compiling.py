@@ -79,8 +79,8 @@ class Compiled(Segment):
         self.run, self.compilation.frozen = self.program.function, {}
         strides = [x.strides for x in arguments if x]
         self._evaluate = evaluator(sizes.variables, (strides, numbers))
-        self.guards = sizes.prologue()
-        self.prologue = self.guards.function
+        self.prologue = (listing := sizes.prologue()).function
+        self.guards = listing  # type: ignore[assignment]  # it is shown, and never asked why
 
     def call(self, leaves: Sequence[Any], variables: Sequence[Any]) -> Any:
         strides, numbers = self._evaluate(*variables)
