@@ -1,7 +1,8 @@
 """Runs kernels on CPU tensors in Triton's interpreter, so that they can be tested with no GPU.
 
-The interpreter has no `libdevice`, truncates to bfloat16 and skips assertions. That is mended here,
-for the length of a launch, so the kernels are the very ones that a GPU gets.
+The interpreter has no `libdevice`, truncates to bfloat16, skips assertions, gives a comparison the
+type of its operands, and cannot invert a uint8. That is mended here, for the length of a launch, so
+the kernels are the very ones that a GPU gets.
 """
 
 import contextlib
@@ -49,7 +50,7 @@ def _mended(namespace: dict[str, Any]) -> Iterator[None]:
     numpy = importlib.import_module("numpy")
     module: Any = importlib.import_module("triton.runtime.interpreter")
     builder, language = module.interpreter_builder, module.tl
-    cast, reduce = builder.cast_impl, module.ReduceOps.apply_impl
+    cast, binary, reduce = builder.cast_impl, builder.binary_op, module.ReduceOps.apply_impl
 
     def by_torch(function: Any, *operands: Any) -> Any:
         data = function(*(torch.from_numpy(numpy.array(x.handle.data)) for x in operands))
@@ -69,6 +70,14 @@ def _mended(namespace: dict[str, Any]) -> Iterator[None]:
         )
         return module.TensorHandle(data.numpy(), kind.scalar)
 
+    def typed(left: Any, right: Any, function: Any) -> Any:
+        if function.__name__.endswith(("equal", "less", "greater")):
+            return module.TensorHandle(function(left.data, right.data), language.int1)
+        return binary(left, right, function)
+
+    def all_ones(kind: Any) -> Any:
+        return module.TensorHandle(~builder.get_null_value(kind).data, kind.scalar)
+
     def at_once(self: Any, tiles: Any) -> Any:
         """It would call our maximum and minimum element by element."""
         function = {"maximum": numpy.max, "minimum": numpy.min}.get(self.combine_fn.__name__)
@@ -82,9 +91,10 @@ def _mended(namespace: dict[str, Any]) -> Iterator[None]:
     functions = {own: functools.partial(by_torch, getattr(torch, x)) for own, x in names.items()}
     namespace["libdevice"] = types.SimpleNamespace(**functions)
     options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
+    methods = {"cast_impl": rounding, "binary_op": typed, "get_all_ones_value": all_ones}
     with (
         numpy.errstate(all="ignore"),
-        mock.patch.multiple(builder, cast_impl=rounding, create_assert=check, options=options),
+        mock.patch.multiple(builder, create_assert=check, options=options, **methods),
         mock.patch.object(module.ReduceOps, "apply_impl", at_once),
     ):
         yield
