@@ -388,7 +388,8 @@ ATTENTION_SWITCHES = {
     getattr(torch._C, f"_set_sdp_use_{name}"): getattr(torch._C, f"_get_{name}_sdp_enabled")
     for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
 }
-AttentionBackend = torch._C._SDPBackend
+# The enumerations in C++ that torch's functions take.
+OPTION_TYPES = [getattr(torch._C, f"_{x}") for x in ("SDPBackend", "ScalingType", "SwizzleType")]
 
 
 def attention_settings() -> tuple[bool, ...]:

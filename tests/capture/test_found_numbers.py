@@ -57,6 +57,14 @@ PROGRAMS = {
     "an index": lambda x, keep: x[keep.sum() % 6] * TABLE[keep.sum() // 2, 1],
     "a new tensor": lambda x, keep: torch.arange(keep.sum().item()).sum() * x,
     "pieces": in_pieces,
+    "distinct rows": lambda x, keep: x.sum() * (keep[:, None] * TABLE).unique(dim=0).exp(),
+    "counted classes": lambda x, keep: x.t() @ F.one_hot(keep.cumsum(0)).float(),
+    "lengths of transcripts": lambda x, keep: F.ctc_loss(
+        x[:, None].log_softmax(2),
+        torch.tensor([[1, 2, 3]]),
+        torch.tensor([6]),
+        keep[:3].sum()[None],
+    ),
     "tolist": lambda x, keep: x * sum(sum(row) for row in keep.view(2, 3).long().tolist()),
     "repeats": lambda x, keep: x.repeat_interleave(keep.long() * 2, 0).sin(),
     "unique": lambda x, keep: x[(keep.cumsum(0) % 6).unique()].sum(0),
@@ -268,3 +276,37 @@ def test_distributions_keep_their_validation():
         return results
 
     assert_like_eager(scenario, fullgraph=True)
+
+
+def test_a_test_of_equality_is_assumed_and_checked():
+    def scenario(jit):
+        f = jit(lambda x, y: x * 2 if torch.equal(x, y) and x.allclose(y) else x - y)
+        x = torch.randn(3)
+        return [f(x, y) for y in (x + 0, x + 0, x + 1, x + 0, x + torch.nan)]
+
+    with pytest.warns(UserWarning, match="equal.default is False"):
+        assert_like_eager(scenario, fullgraph=True)
+
+
+def test_a_loop_that_waits_for_convergence_is_not_unrolled():
+    def root(x):
+        old, new = x, x / 2
+        while not torch.allclose(old, new):
+            old, new = new, (new + x / new) / 2
+        return new
+
+    jitted = thunder_like.jit(root)
+    for x in torch.tensor([[1e30, 2.0], [9.0, 2.0], [1e10, 3.0], [1e20, 3.0], [1e30, 5.0]]):
+        torch.testing.assert_close(jitted(x), root(x))
+    segments = thunder_like.explain(jitted).segments
+    assert 0 < max(sum(x.operators for x in segment.work.values()) for segment in segments) < 10
+
+
+def test_least_squares_whose_rank_drops():
+    def scenario(jit):
+        f = jit(lambda a, b: tuple(torch.linalg.lstsq(a * 2, b, driver="gelsd")[:3]))
+        a, b = torch.randn(5, 3).double(), torch.randn(5, 2).double()
+        return [f(x, b) for x in (a, a + 1, a * torch.tensor([1, 1, 0]), a)]
+
+    with pytest.warns(UserWarning, match=r"gave the shape \[0\]"):
+        assert_like_eager(scenario, fullgraph=True)

@@ -56,6 +56,7 @@ PROGRAMS = {
     "jacfwd": lambda x: jacfwd(field)(x),
     "hessian": lambda x: hessian(energy)(x),
     "vmap": lambda x: vmap(torch.dot, (1, None))(x.outer(x), x),
+    "numbers beside scalars": lambda x: vmap(lambda a: sum([a.sum() / 3, 0.1]))(x.outer(x)),
     "nested vmap": lambda x: vmap(lambda a: vmap(lambda b: (a - b).abs() * x.sum())(x))(x),
     "in chunks": lambda x: vmap(field, out_dims=1, chunk_size=3)(x.outer(x)),
     "made outside": lambda x: MADE_OUTSIDE(x.outer(x)),
@@ -77,6 +78,9 @@ def test_transforms_and_their_gradients(name):
 
 @pytest.mark.parametrize("sizes", [(5, 5), (5, 6, 7, 9)])
 def test_per_example_gradients(sizes):
+    if len(set(sizes)) > 1 and torch.__version__ < "2.14":
+        pytest.skip("this torch's batching rules need plain sizes")
+
     def scenario(jit):
         net = small_network()
 

@@ -39,7 +39,7 @@ def test_programs_with_views_and_writes(dynamic):
     @examples(15)
     @given(st.data())
     def check(data):
-        traced.append(check_program(Draw(data), "triton", dynamic)[1])
+        traced.append(bool(check_program(Draw(data), "triton", dynamic)[1].segments))
 
     check()
     assert sum(traced) >= 0.9 * len(traced)

@@ -124,4 +124,4 @@ def test_without_a_driver_every_launch_passes_to_torch():
 def test_nvfuser_leads_the_default_chain():
     jitted = jit(torch.mm)
     jitted(*[on_gpu(torch.ones(2, 2))] * 2)
-    assert last_traces(jitted)[-1].stage == "As run, by nvfuser, torch_compile, torch"
+    assert last_traces(jitted)[-1].stage == "As run, by nvfuser, triton, torch"

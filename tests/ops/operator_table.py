@@ -18,6 +18,7 @@ from torch.testing._internal import common_methods_invocations
 
 import thunder_like
 from tests.ops.comparing import assert_call_like_eager, eager_error
+from tests.ops.transforming import BY_NAME
 from thunder_like.runtime.segments import GraphBreakError
 
 # The table seeds the generator inside each call of a random operator. Here that is done outside.
@@ -58,10 +59,12 @@ def _in_place(entry):
     return method and (lambda x, *args, **kwargs: method(x.clone(), *args, **kwargs))
 
 
-def check_entry(name, count=None, dtype=None, in_place=False, device="cpu", **options):
+def check_entry(name, count=None, dtype=None, in_place=False, device="cpu", under=(), **options):
     """Raises if a sample differs from eager. Returns why each one was not one trace, or None."""
     entry = TABLE[name]
     function = _in_place(entry) if in_place else entry.op
+    for transform in under if function else ():
+        function = BY_NAME[transform](function)
     reasons = []
     for sample in samples_of(entry, dtype, count, device) if function else ():
         args, kwargs = (sample.input, *sample.args), sample.kwargs
@@ -101,15 +104,17 @@ def main():
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--dynamic", action="store_true", help="make sizes and numbers symbolic")
     parser.add_argument("--in-place", action="store_true", help="check the in-place variants")
+    parser.add_argument("--under", nargs="+", default=(), choices=BY_NAME, help="innermost first")
     options = vars(parser.parse_args())
-    dtype, in_place, device = map(options.pop, ("dtype", "in_place", "device"))
+    variant = {name: options.pop(name) for name in ("dtype", "in_place", "device", "under")}
     os.environ.setdefault("THUNDER_LIKE_STRICT", "1")
     warnings.simplefilter("ignore")
     totals = collections.Counter()
     for name in filter(re.compile(options.pop("pattern")).search, TABLE):
         try:
-            reasons = check_entry(name, dtype=dtype, in_place=in_place, device=device, **options)
-            if not (dtype or in_place or device == "cuda"):  # a bad index is fatal there
+            reasons = check_entry(name, **variant, **options)
+            # A bad index is fatal on a GPU.
+            if all(value == parser.get_default(key) for key, value in variant.items()):
                 check_errors(name, **options)
         except Exception:
             totals["wrong"] += 1

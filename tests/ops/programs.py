@@ -43,10 +43,26 @@ _WRITES = """
 {x}.view(-1)[::2].neg_(); {x}.index_copy_(0, torch.arange(1), {y}[:1] + 1); {x}.detach().mul_(0.5)
 {x}.clone().add_({y})
 """
-_KINDS = [
-    [step.strip() for line in kind.strip().splitlines() for step in line.split(";")]
-    for kind in (_POINTWISE, _POINTWISE, _REDUCTIONS, _VIEWS, _VIEWS, _REARRANGEMENTS, _WRITES)
-]
+# Their results have sizes, or use numbers, that depend on the data.
+_FOUND = """
+{x}[{x} > 0.2]; {x}[{y} > 1.5]; {x}[{x}.flatten(1).sum(1) > 0]; {x}.masked_select({y} < f)
+{x}[torch.where({x} > 0)]; {x}[..., {y}.flatten(0, -2)[0] > 0]; ({x} > 0.5).nonzero().double()
+{x} * {y}.sum().item(); {x}[: ({y} > 1).sum()]; {x}[{y}.argmax() % {x}.shape[0]]
+{x}.flatten().repeat_interleave(({x}.flatten() > 0) * n); {x}.detach().round().unique()
+torch.bincount(({x}.flatten().abs().clamp(max=4) * 2).long()).double(); {x} + ({y} > 0).sum().item()
+{x}.index_put(({x} > 0,), {x}[{x} > 0].tanh()); {x}.flatten().split([n, {x}.numel() - n])[1]
+"""
+
+
+def _steps(*kinds):
+    return [
+        [step.strip() for line in kind.strip().splitlines() for step in line.split(";")]
+        for kind in kinds
+    ]
+
+
+KINDS = _steps(_POINTWISE, _POINTWISE, _REDUCTIONS, _VIEWS, _VIEWS, _REARRANGEMENTS, _WRITES)
+KINDS_WITH_FOUND_SIZES = KINDS + _steps(_FOUND, _FOUND, _FOUND)
 _MOST_ELEMENTS = 3000
 _MOST_STEPS = 8
 
@@ -76,14 +92,14 @@ def draw_inputs(draw):
     return make
 
 
-def draw_program(draw, is_valid):
+def draw_program(draw, is_valid, kinds=KINDS):
     """`is_valid` runs a program, and returns its results or None. Failing steps are left out."""
-    lines, ranks = [], dict(zip("abc", (x.ndim for x in is_valid(_text([], "abc"))), strict=True))
+    lines, ranks = [], dict(zip("abc", (x.ndim for x in is_valid(EMPTY_PROGRAM)), strict=True))
     for _ in range(draw.integer(3, _MOST_STEPS) * 2):
         recent = [*ranks][::-1]
         x, y, z = (draw.choice(*recent[:2], *recent) for _ in range(3))
         d, e = (draw.integer(0, max(ranks[x] - 1, 0)) for _ in range(2))
-        step = draw.choice(*draw.choice(*_KINDS)).format(
+        step = draw.choice(*draw.choice(*kinds)).format(
             x=x, y=y, z=z, d=d, e=e, c=draw.integer(0, 2)
         )
         name = f"t{len(lines)}"
@@ -104,3 +120,6 @@ def draw_program(draw, is_valid):
 def _text(lines, results):
     body = "".join(f"    {line}\n" for line in lines)
     return f"def program(a, b, c, n, f):\n{body}    return {', '.join(results)},\n"
+
+
+EMPTY_PROGRAM = _text([], "abc")

@@ -17,6 +17,12 @@ def test_a_sample_is_right_and_mostly_captured():
     assert len(broken) <= 0.05 * len(SAMPLE), broken
 
 
+@pytest.mark.parametrize("under", [["vmap"], ["autograd_grad"]], ids=str)
+def test_a_sample_is_right_when_batched_and_when_differentiated_twice(under):
+    reasons = [reason for name in SAMPLE[:25] for reason in check_entry(name, 1, under=under)]
+    assert reasons.count(None) >= 10, reasons
+
+
 def test_bad_inputs_raise_eagers_errors():
     for name in SAMPLE:
         check_errors(name, 3)

@@ -117,7 +117,7 @@ _UNIQUE_VALUE_TYPES = {
 }  # fmt: skip
 _VALUE_TYPES = {
     int, float, complex, str, bytes, range, torch.device, torch.Size, torch.finfo, torch.iinfo,
-    re.Pattern, re.Match, types.GenericAlias, types.UnionType, torch_internals.AttentionBackend,
+    re.Pattern, re.Match, types.GenericAlias, types.UnionType, *torch_internals.OPTION_TYPES,
     *_UNIQUE_VALUE_TYPES,
 }  # fmt: skip
 # The commonest types that need no closer look. Only `_VALUE_TYPES` and tuples can be constants.

@@ -15,6 +15,8 @@ import torch
 
 from thunder_like.ir import Symbol, Tag
 from thunder_like.ir.printing import with_strides
+from thunder_like.ir.proxies import leaves
+from thunder_like.ir.strides import dimension_order, strides_in_order
 from thunder_like.ops.registry import aten
 
 _TAGS = Tag.EFFECT | Tag.MAY_RAISE | Tag.EXACT_LAYOUT
@@ -73,6 +75,34 @@ def _distinct(operator: Any, /, x: torch.Tensor, *options: Any) -> Any:
     return [values.contiguous(), inverse.reshape(x.shape).contiguous(), counts], values.shape
 
 
+def _shaped(operator: Any, /, *args: Any, layouts: Sequence[Any], **kwargs: Any) -> Any:
+    """A layout is a shape, with None for the size that is found, and an example's strides."""
+    results, sizes = [], []
+    for x, (shape, strides) in zip(leaves(operator(*args, **kwargs)), layouts, strict=True):
+        if x.ndim != len(shape) or any(a not in (None, b) for a, b in zip(shape, x.shape)):  # noqa: B905
+            raise CheckFailed(f"{operator} gave the shape {[*x.shape]}")
+        if None in shape:
+            sizes.append(x.shape[shape.index(None)])
+            strides = strides_in_order(x.shape, dimension_order(strides))
+        results.append(with_strides(x, strides))
+    return results, sizes[:1]
+
+
+def _answering(operator: Any, /, *args: Any, answer: bool, **kwargs: Any) -> Any:
+    if operator(*args, **kwargs) is not answer:
+        raise CheckFailed(f"{operator} is {not answer}")
+    return (), ()
+
+
+def _for_each(function: Callable[..., Any], *operators: Any) -> dict[Any, Symbol]:
+    return {
+        operator: _finding(
+            operator.__name__.strip("_").partition(".")[0], functools.partial(function, operator)
+        )
+        for operator in operators
+    }
+
+
 values = _finding("values", lambda x: ((), x.reshape(-1).tolist() if x.ndim else [x.item()]))
 nonzero = _finding("nonzero", _nonzero)
 VECTORS = {
@@ -86,4 +116,19 @@ unique = _finding("unique", functools.partial(_distinct, aten._unique2.default.o
 unique_consecutive = _finding(
     "unique_consecutive", functools.partial(_distinct, aten.unique_consecutive.default.operator)
 )
-FINDING = frozenset({values, nonzero, unique, unique_consecutive, *VECTORS.values()})
+_ops = torch.ops.aten
+# For each, the dimension of every result that has the size which is found.
+FOUND_DIMS: dict[Any, Callable[[dict[str, Any]], Sequence[int | None]]] = {
+    _ops.nonzero.default: lambda given: [0],
+    _ops._ctc_loss.Tensor: lambda given: [None, 2],
+    _ops.linalg_lstsq.default: lambda given: [None] * 4,
+    **dict.fromkeys(
+        [_ops._unique2.default, _ops.unique_dim.default, _ops.unique_consecutive.default],
+        lambda given: [given.get("dim"), None, None if given.get("dim") is None else 0],
+    ),
+}
+SHAPED = _for_each(_shaped, *FOUND_DIMS)
+ANSWERING = _for_each(_answering, _ops.equal.default, _ops.allclose.default)
+FINDING = frozenset({values, nonzero, unique, unique_consecutive}).union(
+    VECTORS.values(), SHAPED.values(), ANSWERING.values()
+)

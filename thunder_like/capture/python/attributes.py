@@ -96,7 +96,7 @@ def _find(tracer: Tracer, value: Any, name: str) -> Any:
         found = _find_in_instance(tracer, value, name)
     elif not is_native_slot(getter, "__getattribute__"):
         found = Pending(getter, (value, name))
-    elif getter.__objclass__ is type or value is torch_internals.AttentionBackend:
+    elif getter.__objclass__ is type or any(value is x for x in torch_internals.OPTION_TYPES):
         found = _find_in_class(tracer, value, name)
     elif getter.__objclass__ is super:
         found = _find_in_super(tracer, value, name)

@@ -91,7 +91,7 @@ def _mended(namespace: dict[str, Any]) -> Iterator[None]:
     functions = {own: functools.partial(by_torch, getattr(torch, x)) for own, x in names.items()}
     namespace["libdevice"] = types.SimpleNamespace(**functions)
     options = dataclasses.replace(builder.options, debug=True, sanitize_overflow=False)
-    methods = {"cast_impl": rounding, "binary_op": typed, "get_all_ones_value": all_ones}
+    methods: Any = {"cast_impl": rounding, "binary_op": typed, "get_all_ones_value": all_ones}
     with (
         numpy.errstate(all="ignore"),
         mock.patch.multiple(builder, create_assert=check, options=options, **methods),

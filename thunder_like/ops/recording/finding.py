@@ -18,7 +18,8 @@ from thunder_like.ir import (
     builder,
 )
 from thunder_like.ir.numbers import Environment, bounds
-from thunder_like.ir.proxies import map_leaves
+from thunder_like.ir.proxies import leaves, map_leaves, proxies_in
+from thunder_like.ir.strides import dimension_order, strides_in_order
 from thunder_like.ops import finding, structure
 from thunder_like.ops.recording.aliasing import tracking
 from thunder_like.ops.recording.examples import Examples
@@ -36,6 +37,7 @@ class Finder:
     def __init__(self, environment: Environment, before_finding: Callable[[], None]) -> None:
         self.examples = Examples()
         self._environment, self._before_finding = environment, before_finding
+        self._has_differed = False
 
     def record(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """NotImplemented for an operator or arguments that it does not cover."""
@@ -49,14 +51,17 @@ class Finder:
                 return [x.fresh((count, x.ndim), torch.int64, (1, count))]
 
             return self._sized(finding.nonzero, (x,), positions, x.numel)[0]
+        if operator in finding.ANSWERING:
+            return self._answer(operator, *map_leaves(resolve, (args, kwargs)))
+        is_flat_unique = "return_counts" in given and given.get("dim") is None and x.ndim
+        if operator in finding.SHAPED and not is_flat_unique:
+            return self._shaped(operator, given, *map_leaves(resolve, (args, kwargs)))
         if builder().tracked and any(getattr(n, "requires_grad", False) for n in given.values()):
             return NotImplemented  # eager's result has a history, which raises
         if operator in finding.VECTORS:
             arguments = (x, *rest) if operator is _ops.bincount.default else (x,)
             return self._sized(finding.VECTORS[operator], arguments, None, math.inf)[0]
-        if operator in (_ops._unique2.default, _ops.unique_consecutive.default):
-            return self._unique(x, given) if given.get("dim") is None and x.ndim else NotImplemented
-        return NotImplemented
+        return self._unique(x, given) if is_flat_unique else NotImplemented
 
     def values(self, x: TensorProxy) -> list[NumberProxy]:
         """All of a tensor's elements, in one list."""
@@ -66,6 +71,45 @@ class Finder:
         numbers = [*map(self._variable, self._example(finding.values, (x,)))]
         self._add(finding.values, (x,), numbers)
         return numbers
+
+    def _answer(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Two tensors are assumed to be as equal as they are now."""
+        answer = self.examples.result_of(operator, args, kwargs)
+        if answer is None or (self._has_differed and not answer):
+            return NotImplemented  # or a loop that waits for convergence would be unrolled
+        self._has_differed |= not answer
+        self._before_finding()
+        with tracking(False):
+            line = BoundSymbol(finding.ANSWERING[operator], args, {**kwargs, "answer": answer}, ())
+            builder().add(line)
+        return answer
+
+    def _shaped(self, operator: Any, given: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        """One size is found. The others are assumed to stay, so the operands' must be constant."""
+        if any(x.variables for x in proxies_in((args, kwargs))):
+            return NotImplemented
+        found = self.examples.result_of(operator, args, kwargs)
+        if found is None:
+            return NotImplemented
+        self._before_finding()
+        examples, dims = leaves(found), finding.FOUND_DIMS[operator](given)
+        if given.get("return_counts") is False and not examples[-1].numel():
+            dims = [*dims[:-1], None]  # some kernels count all the same, and others do not
+        counts = [x.shape[dim] for x, dim in zip(examples, dims, strict=True) if dim is not None]
+        sizes, layouts, results = [self._variable(n, math.inf) for n in counts[:1]], [], []
+        for x, dim in zip(examples, dims, strict=True):
+            shape, strides = [*x.shape], x.stride()
+            if dim is not None:
+                shape[dim] = None
+            layouts.append((tuple(shape), strides))
+            if dim is not None:
+                shape[dim] = sizes[0]
+                strides = strides_in_order(shape, dimension_order(strides))
+            results.append(TensorProxy(tuple(shape), x.dtype, x.device, strides))
+        options = {**kwargs, "layouts": layouts}
+        builder().add(BoundSymbol(finding.SHAPED[operator], args, options, (*results, *sizes)))
+        self.examples.fixed.update(zip(results, examples, strict=True))
+        return tuple(map(wrap, results)) if isinstance(found, tuple) else wrap(results[0])
 
     def _unique(self, x: TensorProxy, given: dict[str, Any]) -> Any:
         def results(count: Any) -> list[TensorProxy]:

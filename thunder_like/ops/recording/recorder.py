@@ -42,6 +42,7 @@ from thunder_like.ops.recording.wrappers import (
     computed,
     placement,
     resolve,
+    transformed_base,
     unwrap,
     wrap,
 )
@@ -49,6 +50,7 @@ from thunder_like.ops.registry import EXPANSIONS, SUBSTITUTES, aten, bind, symbo
 from thunder_like.ops.symbolic import SYMBOLIC_TYPES, from_torch, to_torch
 
 _ops = torch.ops.aten
+_HOST = torch.device("cpu")
 _SPLITS = {
     _ops.unsafe_split.Tensor: _ops.split.Tensor,
     _ops.unsafe_split_with_sizes.default: _ops.split_with_sizes.default,
@@ -81,8 +83,9 @@ class Recorder(torch_internals.DispatchMode):
         function = SUBSTITUTES.get(function, function)
         operands = leaves((args, kwargs))
         wrappers = [leaf for leaf in operands if type(leaf) is TracedTensor]
-        writes = [wrapper.alias.root.writes for wrapper in wrappers]
-        for wrapper in wrappers:
+        inside = [x for leaf in operands for x in transformed_base(leaf)]
+        writes = [x.alias.root.writes for x in wrappers + inside]
+        for wrapper in wrappers + inside:
             unwrap(wrapper)  # so that no tensor depends on the lines of a failed attempt
         count = len(builder().lines)
         try:
@@ -92,9 +95,10 @@ class Recorder(torch_internals.DispatchMode):
             raise
         except Exception:
             symbolic = [x for x in wrappers if placement(x).variables]
-            if not symbolic and not any(isinstance(leaf, SYMBOLIC_TYPES) for leaf in operands):
+            has_numbers = any(isinstance(leaf, SYMBOLIC_TYPES) for leaf in operands)
+            if not (symbolic or has_numbers or any(placement(x).variables for x in inside)):
                 raise
-            if writes != [wrapper.alias.root.writes for wrapper in wrappers]:
+            if writes != [x.alias.root.writes for x in wrappers + inside]:
                 raise
         del builder().lines[count:]
         if torch_internals.NEEDS_PYTHON_COMPOSITES:
@@ -102,7 +106,7 @@ class Recorder(torch_internals.DispatchMode):
                 with self, torch_internals.python_dispatcher():
                     return function(*args, **kwargs)
             except Exception:
-                if writes != [wrapper.alias.root.writes for wrapper in wrappers]:
+                if writes != [x.alias.root.writes for x in wrappers + inside]:
                     raise
             del builder().lines[count:]
         for wrapper in symbolic:
@@ -284,6 +288,13 @@ class Recorder(torch_internals.DispatchMode):
             result.alias.is_absent = True
         return result
 
+    def _convert(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """`vmap` converts the number in `x + 1` as the tensor that torch has wrapped it in."""
+        (x,) = args
+        if not isinstance(x, torch.Tensor):
+            x = self._call(_ops.scalar_tensor.default, x, dtype=kwargs["dtype"], device=_HOST)
+        return self._compute(operator, (x,), kwargs)
+
     def _reshape_alias(self, operator: Any, args: Any, kwargs: Any) -> Any:
         return self._call(_ops.view.default, *args[:2])
 
@@ -440,6 +451,7 @@ _HANDLERS: dict[Any, Handler] = {
     _ops._has_same_storage_numel.default: Recorder._compare_sizes,
     _ops._efficientzerotensor.default: Recorder._absent_tangent,
     **dict.fromkeys([_ops.mul.Tensor, _ops.div.Tensor], Recorder._scale),
+    _ops._to_copy.default: Recorder._convert,
     _ops.size.default: Recorder._plain_sizes,
     _ops._reshape_alias.default: Recorder._reshape_alias,
     _ops.resize_.default: Recorder._resize,

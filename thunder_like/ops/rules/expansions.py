@@ -53,10 +53,13 @@ def _channel_shuffle(x: torch.Tensor, groups: int) -> Any:
 
 def _one_hot(input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
     """Torch skips its check of the classes for tensors without data. Looking them up checks."""
-    if input.dtype == torch.int64 and num_classes > 0:
-        classes = torch.arange(num_classes, device=input.device)
-        input = classes.index_select(0, input.reshape(-1)).view(input.shape)
-    return F.one_hot(input, num_classes)
+    is_counted = type(num_classes) is int and num_classes == -1
+    if input.dtype != torch.int64 or not (is_counted or num_classes > 0):
+        return F.one_hot(input, num_classes)
+    count: Any = input.max().item() + 1 if is_counted else num_classes
+    classes = torch.arange(count, device=input.device)
+    input = classes.index_select(0, input.reshape(-1)).view(input.shape)
+    return (input.unsqueeze(-1) == classes).long() if is_counted else F.one_hot(input, count)
 
 
 SUBSTITUTES[F.one_hot] = _one_hot

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from thunder_like.ir import Size, Symbol, Tag, TensorProxy
+from thunder_like.ops import finding
 from thunder_like.ops.dtypes import FLOATS
 from thunder_like.ops.inference import probe_dtypes
 from thunder_like.ops.layouts import pointwise_strides
-from thunder_like.ops.registry import aten, bind, shape_rule
+from thunder_like.ops.registry import OPENED, aten, bind, gradient, shape_rule
 from thunder_like.ops.rules.activations import log_sigmoid
 from thunder_like.ops.rules.factories import new_like
 from thunder_like.ops.rules.pointwise import clamp
@@ -178,3 +179,18 @@ def _logistic_loss(
         likelihood = likelihood * ((positive.wide() - 1) * target + 1)
     losses = (1 - target) * x - likelihood
     return _reduced(losses if weight is None else losses * weight.wide(), reduction)
+
+
+OPENED.add(torch.nn.functional.gaussian_nll_loss)  # so that its test of the variances is a check
+
+
+@gradient(finding.SHAPED[aten._ctc_loss.Tensor.operator])
+def _ctc_gradient(needs: Any, cotangent: Any, output: Any, *args: Any, **options: Any) -> Any:
+    given = dict(bind(aten._ctc_loss.Tensor.operator, args, options))
+    settings = given["blank"], given["zero_infinity"]
+    return (aten._ctc_loss_backward.Tensor(cotangent[0], *args[:4], *output[:2], *settings),)
+
+
+@shape_rule(aten._ctc_loss_backward.Tensor, tags=Tag.MAY_RAISE)
+def _infer_ctc_backward(cotangent: TensorProxy, log_probabilities: TensorProxy, *rest: Any) -> Any:
+    return log_probabilities.fresh()
