@@ -75,3 +75,32 @@ def test_frozen_weights_are_packed_once(on):
     trace = thunder_like.last_traces(frozen)[-1]
     assert len(lines_named("cpu_packed_mm", trace)) == 2
     assert not lines_named("cpu_pack", trace)
+
+
+def test_outer_products_are_never_stored():
+    def clipped(x, y, weight):
+        first = x.tanh()[:, :, None] @ y[:, None]
+        second = (x.tanh() @ weight).sin()[:, :, None] @ y[:, None]
+        scale = (first.square() + second.square()).sum((1, 2), keepdim=True).rsqrt()
+        return (first * scale).sum(0), (second * scale).sum(0)
+
+    operands = torch.randn(64, 48), torch.randn(64, 40), torch.randn(48, 48) / 7
+    forward = compare(clipped, *operands).traces[0]
+    assert max(x.numel for line in forward.lines for x in line.outputs) <= 64 * 48
+
+
+def test_a_layer_with_one_input_or_one_output():
+    def layers(x, first, bias, last):
+        return (F.linear(F.linear(x, first, bias).tanh(), last),)
+
+    forward, backward = compare(layers, leaf(9, 1), leaf(20, 1), leaf(20), leaf(1, 20)).traces
+    assert not lines_named("cpu_addmm", forward) and lines_named("aten.mul.Tensor", backward)
+
+
+def test_a_broadcast_product_sees_its_operand_before_a_write():
+    def outer_then_write(x, y, weight):
+        outer = x[:, None] * y
+        x.add_(1)
+        return ((outer * (x @ weight).sin()).sum(1),)
+
+    compare(outer_then_write, torch.randn(300), torch.randn(300), torch.randn(300, 300) / 17)

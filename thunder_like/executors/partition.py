@@ -4,20 +4,25 @@ It scans the lines once, with one region open. A line that cannot be fused goes 
 if it does not need it, and otherwise waits behind it. The region closes when a fusible line needs
 one that waits, so regions are acyclic by construction. Views and fills cost nothing inside a
 kernel, so they *float*: each region, and the trace around them, gets its own copy of those it uses.
+So does a sum or a product that is far larger than its operands, if only regions read it.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace
 from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.proxies import tensors_in
+from thunder_like.ops import aten
 
 # What runs ahead of a region stays in memory until the region runs, and what a region makes for the
 # lines behind it is all in memory at once. A loop that works in pieces must not lose its point.
 _MOST_HELD_BYTES = 64 * 2**20
 _FEWEST_HELD_TENSORS = 4
+_ARITHMETIC = aten.mul.Tensor, aten.add.Tensor, aten.sub.Tensor
+_LEAST_EXPANSION = 8
+_CACHED_BYTES = 2**18
 
 
 class Region(NamedTuple):
@@ -32,7 +37,7 @@ def partition(trace: Trace, can_fuse: Callable[[BoundSymbol], bool]) -> list[Bou
     fusible = {line for line in trace.lines if can_fuse(line)}
     if not fusible:
         return list(trace.lines)
-    floats = set(filter(_floats, fusible))
+    floats = set(filter(_floats, fusible)).union(_expansions(trace, fusible))
     floating = {x: line for line in floats for x in line.outputs}
     anchored = [line for line in trace.lines if line not in floats]
     scan = _Scan(trace, fusible, _dependencies(trace, anchored, floating))
@@ -45,6 +50,26 @@ def _floats(line: BoundSymbol) -> bool:
     return line.has(Tag.VIEW) or (
         not line.inputs and line.has(Tag.CHEAP) and not line.has(Tag.RANDOM)
     )
+
+
+def _expansions(trace: Trace, fusible: set[BoundSymbol]) -> Iterator[BoundSymbol]:
+    """The lines that are cheaper to compute in each region than to keep in memory."""
+    returned = set(tensors_in(trace.output))
+
+    def stays_inside(x: TensorProxy) -> bool:
+        return x not in returned and all(
+            line in fusible and (not line.has(Tag.VIEW) or all(map(stays_inside, line.outputs)))
+            for line in trace.consumers.get(x, ())
+        )
+
+    parts = [part for line in trace.lines for part in line.children or (line,)]
+    written = {trace.storage(part.inputs[0]) for part in parts if part.has(Tag.WRITES)}
+    for line in trace.lines:
+        if line.symbol in _ARITHMETIC and line in fusible:
+            least = max(_LEAST_EXPANSION * sum(x.bytes_hint for x in line.inputs), _CACHED_BYTES)
+            is_steady = written.isdisjoint(map(trace.storage, (*line.inputs, line.output)))
+            if line.output.bytes_hint >= least and is_steady and stays_inside(line.output):
+                yield line
 
 
 def _dependencies(
@@ -209,14 +234,13 @@ def _with_floating_lines(
         tensors: Iterable[TensorProxy], present: dict[BoundSymbol, None]
     ) -> list[BoundSymbol]:
         brought: list[BoundSymbol] = []
-        for x in tensors:
-            chain = []
-            line = floating.get(x)
-            while line is not None and line not in present:
+        pending: list[Any] = [*tensors][::-1]
+        while pending:
+            if isinstance(item := pending.pop(), BoundSymbol):
+                brought.append(item)
+            elif (line := floating.get(item)) is not None and line not in present:
                 present[line] = None
-                chain.append(line)
-                line = floating.get(line.inputs[0]) if line.inputs else None
-            brought += reversed(chain)
+                pending += [line, *line.inputs]
         return brought
 
     outside: dict[BoundSymbol, None] = {}

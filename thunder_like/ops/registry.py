@@ -15,6 +15,8 @@ from thunder_like.ir import BoundSymbol, Symbol, Tag
 from thunder_like.ops.inference import infer_pointwise, infer_with_meta_kernel
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+# Rules for other libraries' operators, by name, since those may be defined at any time.
+FOREIGN_GRADIENTS: dict[str, Callable[..., Any]] = {}
 
 
 @functools.cache
@@ -22,7 +24,7 @@ def symbol_for(operator: Any) -> Symbol:
     schema = torch_internals.schema(operator)
     name = str(operator).removesuffix(".default")
     tags = Tag.MAY_RAISE
-    infer = infer_with_meta_kernel
+    infer: Callable[..., Any] = infer_with_meta_kernel
     if operator.is_view:
         tags = Tag.VIEW | Tag.EXACT_LAYOUT
     elif torch.Tag.nondeterministic_seeded in operator.tags:
@@ -36,7 +38,8 @@ def symbol_for(operator: Any) -> Symbol:
         if schema.returns and not operator.is_view:
             tags |= Tag.RANDOM  # nothing says that two calls give the same result
     function = torch_internals.fast_callable(operator)
-    return Symbol(name, function, functools.partial(infer, operator), tags=tags, operator=operator)
+    infer, rule = functools.partial(infer, operator), FOREIGN_GRADIENTS.get(name)
+    return Symbol(name, function, infer, gradient=rule, tags=tags, operator=operator)
 
 
 class _Overloads:

@@ -111,6 +111,18 @@ def planned(
     return function
 
 
+def planned_for_any_sizes(
+    name: str, planner: Planner, machine: Machine, *dtypes: torch.dtype
+) -> Callable[..., Any]:
+    """A function of tensors whose sizes are not in the trace."""
+    family = _shared_family(name, planner, machine, (), (), dtypes)
+
+    def run(*tensors: torch.Tensor) -> Any:
+        return _shared_function(family, tuple([(x.shape, x.stride()) for x in tensors]))(*tensors)
+
+    return run
+
+
 def planned_on_call(name: str, planner: Planner) -> Callable[..., Any]:
     """For a line that runs before an executor has taken it, as when constants are folded."""
 

@@ -9,6 +9,7 @@ from thunder_like.ops.rules import (  # noqa: F401
     expansions,
     factories,
     foreach,
+    grouped,
     indexing,
     losses,
     masks,

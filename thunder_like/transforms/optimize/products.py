@@ -18,10 +18,30 @@ from thunder_like.transforms.rewrite import Producers, rewrite
 
 def improve_products(trace: Trace, cotangents: Collection[TensorProxy]) -> Trace:
     """For a trace whose gradients are already known."""
-    if not any(line.symbol is aten.mm.default for line in trace.lines):
-        return trace
-    trace = rewrite(trace, "Products merged", _Rules(trace, cotangents).shrink)
-    return rewrite(trace, "Products merged", _Rules(trace, cotangents).accumulate)
+    has_matrices = any(line.symbol is aten.mm.default for line in trace.lines)
+    if has_matrices:
+        trace = rewrite(trace, "Products merged", _Rules(trace, cotangents).shrink)
+    if any(map(_is_outer, trace.lines)):
+        trace = rewrite(trace, "Products merged", _by_broadcasting)
+    if has_matrices:
+        trace = rewrite(trace, "Products merged", _Rules(trace, cotangents).accumulate)
+    return trace
+
+
+def _is_outer(line: BoundSymbol) -> bool:
+    """Whether it is a product whose sums have one term, as each example's gradient of a weight."""
+    is_product = line.symbol in (aten.mm.default, aten.bmm.default, aten.addmm.default)
+    if not is_product or line.kwargs or line.output.dtype not in (torch.float32, torch.float64):
+        return False
+    return same(line.args[-2].shape[-1], 1)
+
+
+def _by_broadcasting(line: BoundSymbol, producers: Producers) -> Any:
+    """Then it fuses with its readers, and may never be stored."""
+    if not _is_outer(line):
+        return None
+    *addends, left, right = line.args
+    return functools.reduce(aten.add.Tensor, addends, aten.mul.Tensor(left, right))
 
 
 class _Rules:

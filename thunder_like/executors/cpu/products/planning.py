@@ -82,6 +82,11 @@ def plan_product(machine: Machine, *operands: Buffer) -> Plan:
     return Plan(_route(problem, machine, result, *operands), result)
 
 
+def plan_product_into(machine: Machine, result: Buffer, *operands: Buffer) -> Plan:
+    """For a contiguous result that is given."""
+    return Plan(_route(_problem(machine, result, *operands), machine, result, *operands), ())
+
+
 def _route(problem: Problem, machine: Machine, result: Buffer, *operands: Buffer) -> list[Launch]:
     dtype, target = result.dtype, machine.target
     # Our kernels share out results, so a single one would be left to one thread.
