@@ -74,6 +74,12 @@ def make_wrapper(
 _NO_VALUES = "it needs a tensor's values"
 
 
+def asked_for_values(error: Exception) -> bool:
+    """Whether C++ code failed only because it was given a wrapper or a meta tensor to read."""
+    signs = _NO_VALUES, "Cannot access data pointer", "got 1D meta Long tensor"
+    return any(sign in str(error) for sign in signs)
+
+
 def _forbid_access(tensor: torch.Tensor, read_flag_offset: int) -> None:
     _C._set_throw_on_mutable_data_ptr(tensor)
     ctypes.c_bool.from_address(storage_address(tensor) + read_flag_offset).value = True

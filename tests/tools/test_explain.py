@@ -11,6 +11,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import rnn
 
 import thunder_like
 from tests.checking import saved_for_backward
@@ -333,7 +334,7 @@ def test_advice_on_a_break_fits_its_line(capsys):
         if x.sum() > 0:  # torch.where
             print(f"{x.sum():.2f}", x.max().item())  # show them after
         x = x * random.random()  # before the call
-        x = x.unique(dim=0)  # size fixed
+        x = x[x > 0].unique(dim=0)  # size fixed
         x = hidden(x)  # Remove that
         return np.fft.fft(x.numpy())  # torch function
 
@@ -344,6 +345,18 @@ def test_advice_on_a_break_fits_its_line(capsys):
     assert len({finding.location for finding in breaks}) == 8
     for finding in breaks:
         assert code_at(finding).partition("# ")[2] in finding.way_out, finding
+
+
+def test_torchs_own_reading_of_values_is_not_taken_for_an_error():
+    def program(x, lengths):
+        return rnn.pad_packed_sequence(rnn.pack_padded_sequence(x * 2, lengths))[0] + 1
+
+    jitted = jit(program, executors=["torch"])
+    jitted(torch.ones(4, 2, 3), torch.tensor([4, 2]))
+    assert [finding.reason for finding in explain(jitted).breaks] == [
+        "_pack_padded_sequence needs a tensor's values",
+        "_pad_packed_sequence needs a tensor's values",
+    ]
 
 
 def test_nobody_is_told_to_edit_an_installed_package():

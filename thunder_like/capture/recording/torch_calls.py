@@ -242,6 +242,8 @@ def trace_torch_call(tracer: Tracer, function: Any, args: Any, kwargs: dict[str,
             ) from None
         raise Failed(f"{name or function}: {error}", _OBSTACLES.get(name, error.obstacle)) from None
     except Exception as error:
+        if torch_internals.asked_for_values(error):
+            raise Failed(f"{name or function} needs a tensor's values", Obstacle.OTHER) from None
         raise Failed(
             f"{name or function} raised {type(error).__name__}: {error}", Obstacle.RAISES
         ) from None
