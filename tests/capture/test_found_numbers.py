@@ -224,7 +224,16 @@ def _on_a_number(x, log):
     return x / least
 
 
-@pytest.mark.parametrize("function", [_if_not, _asserted, _either, _on_a_number])
+def _through_a_helper(x, log):
+    def is_positive():
+        return bool((x > 0).all())
+
+    if not is_positive():
+        raise ValueError("negative")
+    return x.log()
+
+
+@pytest.mark.parametrize("function", [_if_not, _asserted, _either, _on_a_number, _through_a_helper])
 def test_a_check_that_only_raises_is_no_break(function):
     def scenario(jit):
         f, results, log = jit(function), [], []

@@ -436,7 +436,7 @@ def test_a_numpy_learning_rate(jit):
         yield f(X)
 
 
-@scenario(fullgraph=torch.__version__ >= "2.14")  # older ones copy from a tensor that they hide
+@scenario
 def test_numpy_numbers_keep_their_types(jit):
     f = jit(
         lambda x, n: (torch.tensor(n), torch.as_tensor([n]), x * n, n + 1, type(n), [0] * int(n))

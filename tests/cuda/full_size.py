@@ -5,6 +5,7 @@ CUDA tensors, and every kernel and library call only makes results of the right 
 """
 
 import contextlib
+import importlib
 import re
 import subprocess
 import tempfile
@@ -132,8 +133,8 @@ def spills(binary):
     """How many bytes of registers the assembler has to keep in memory, on an H100."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(binary.asm["ptx"])
-        command = [library.load().knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
-        command.insert(1, "--fmad=false")
+        assembler = importlib.import_module("triton.backends.nvidia.compiler").get_ptxas(90).path
+        command = [assembler, "--fmad=false", "-v", "--gpu-name=sm_90a", "kernel.ptx"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     return max(map(int, re.findall(r"(\d+) bytes spill stores", done.stderr)))
 

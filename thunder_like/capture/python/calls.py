@@ -278,8 +278,11 @@ def _write_cell(tracer: Tracer, cell: Any, value: Any) -> None:
 
 
 @handles(machine.resume)
-def _resume(tracer: Tracer, generator: Generator, message: Any) -> Frame:
-    return tracer.resumed(tracer.generator(generator), message)
+def _resume(tracer: Tracer, generator: Generator, message: Any) -> Any:
+    generator = tracer.generator(generator)
+    if generator.frame is None and type(message) is semantics.Thrown:
+        return tracer.call(semantics.raise_thrown, (message,), {})  # it may be from before a break
+    return tracer.resumed(generator, message)
 
 
 @handles_each(sys.exc_info, sys.exception)

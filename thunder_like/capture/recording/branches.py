@@ -69,12 +69,14 @@ def _compares_a_position(x: TensorProxy, lines: list[BoundSymbol]) -> bool:
 
 def _side_that_goes_on(tracer: Tracer) -> bool | None:
     """What the running instruction must give, if it decides a branch whose other side raises."""
-    frame = tracer.frames[-1]
-    instructions, position = frame.code.instructions, frame.position
-    while (step := instructions[position]).operation is Operation.APPLY and (
-        step.argument.function is operator.truth
-    ):
-        position += 1
+    for frame in reversed(tracer.frames):
+        instructions, position = frame.code.instructions, frame.position
+        while (step := instructions[position]).operation is Operation.APPLY and (
+            step.argument.function is operator.truth
+        ):
+            position += 1
+        if step.operation is not Operation.RETURN:  # or it is the caller that branches
+            break
     if step.operation is not Operation.JUMP_IF or step.target is None or tracer.is_in_try():
         return None
     jumping, falling = (_only_raises(frame.code, n) for n in (step.target, position + 1))

@@ -183,6 +183,8 @@ passes(torch.logspace, aten.logspace.default, "steps", "base")
 
 def _from_numbers(build: Any, /, data: Any, *args: Any, **options: Any) -> Any:
     """`torch.tensor([position])` would turn a symbolic number into a constant."""
+    if type(data).__module__ == "numpy":
+        data = data.__array__()  # of a scalar, some releases make a tensor that no mode is shown
     numbers = leaves(data)
     if args or not any(isinstance(x, torch.SymInt | torch.SymFloat) for x in numbers):
         return build(data, *args, **options)

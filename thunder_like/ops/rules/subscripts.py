@@ -29,7 +29,14 @@ def _set(x: torch.Tensor, subscript: Any, value: Any) -> None:
         if is_by_tensors and getattr(value, "ndim", 0) <= x.ndim
         else contextlib.nullcontext()
     ):
-        x[subscript] = value
+        assign(x, subscript, value)
+
+
+def assign(x: torch.Tensor, subscript: Any, value: Any) -> None:
+    is_one_element = type(value) is TracedTensor and not value.ndim and type(subscript) is tuple
+    if is_one_element and (value.dtype, value.device) == (x.dtype, x.device):
+        value = value[None]  # or newer releases of torch would ask for its address
+    x[subscript] = value
 
 
 SUBSTITUTES.update(dict.fromkeys([torch.Tensor.__getitem__, operator.getitem], _get))

@@ -8,6 +8,7 @@ import torch
 from thunder_like.capture.numpy.probing import Probe, refusal, shape_of
 from thunder_like.capture.numpy.rules.table import WRITING, cast, rule, stored
 from thunder_like.ir.proxies import leaves
+from thunder_like.ops.rules.subscripts import assign
 
 Tensor = torch.Tensor
 
@@ -78,7 +79,7 @@ def _set_item(probe: Probe, a: Tensor, key: Any, value: Any) -> None:
             raise refusal("a mask does not fit its array")
         a.copy_(torch.where(mask, values, a))
     else:
-        a[parts] = values
+        assign(a, parts, values)
 
 
 def _last_of_each(a: Tensor, parts: tuple[Any, ...], values: Tensor) -> Tensor:
