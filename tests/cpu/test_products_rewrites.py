@@ -77,6 +77,24 @@ def test_frozen_weights_are_packed_once(on):
     assert not lines_named("cpu_pack", trace)
 
 
+def test_traces_share_a_packed_weight_while_it_is_the_same():
+    model = torch.nn.Linear(600, 128, bias=False)
+
+    def panels_after(frozen, rows):
+        x = torch.randn(rows, 600)
+        for _ in range(2):
+            assert_same_values(frozen(x), model(x))
+        (line,) = lines_named("constant", thunder_like.last_traces(frozen)[-1])
+        return line.symbol.function()
+
+    first, second = (thunder_like.jit(model, freeze=True, fullgraph=True) for _ in range(2))
+    with torch.no_grad():
+        panels = panels_after(first, 256)
+        assert panels_after(first, 8) is panels
+        model.weight.data[5, 5] += 1
+        assert panels_after(second, 256) is not panels
+
+
 def test_outer_products_are_never_stored():
     def clipped(x, y, weight):
         first = x.tanh()[:, :, None] @ y[:, None]

@@ -7,6 +7,7 @@ Their kernel takes one panel after another, and sweeps each with all the strips 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from typing import Any
@@ -40,6 +41,8 @@ _FEWEST_USES = 4
 _MOST_FROZEN_BYTES = 512 << 20  # a copy of more is not worth the few percent that it gains
 _FEWEST_STRIPS = 8  # with fewer, fetching a panel takes longer than using it
 
+_frozen_panels: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
+
 
 def prepack(
     trace: Trace,
@@ -67,9 +70,12 @@ def prepack(
         if not tile or key not in wanted:
             return None
         *addends, left, right = line.args
-        if key not in packed:
-            packed[key] = _panels(right, values[key[0]], tile, machine)
-        operands = *addends, left, packed[key]
+        value = values[key[0]]
+        if value is not None and left.variables:  # any number of rows may come later
+            tile = choose_tile(machine.target, _MOST_ROWS, right.shape[1])
+        if (key[0], tile) not in packed:
+            packed[key[0], tile] = _panels(right, value, tile, machine)
+        operands = *addends, left, packed[key[0], tile]
         settings = tile, right.shape[1], uses[key] >= _FEWEST_USES
         function = planned("cpu_packed_mm", _plan_product, machine, operands, {}, *settings)
         packed_mm = Symbol(
@@ -105,10 +111,20 @@ def _panels(
 ) -> TensorProxy:
     function = planned("cpu_pack", _plan_packing, machine, (right,), {}, tile)
     if value is not None:
-        return structure.constant(function(value))
+        return structure.constant(_shared(value, function(value)))
     shape = _packed_shape(tile, *map(hint, right.shape))
     symbol = Symbol("cpu_pack", function, lambda x: x.fresh(shape), tags=Tag.EXACT_LAYOUT)
     return symbol(right)
+
+
+def _shared(weight: torch.Tensor, panels: torch.Tensor) -> torch.Tensor:
+    """One copy serves all traces. Bits are compared, since a weight may have changed unseen."""
+    key = weight.data_ptr(), panels.shape
+    earlier = _frozen_panels.get(key)
+    if earlier is not None and torch.equal(earlier.view(torch.int64), panels.view(torch.int64)):
+        return earlier
+    _frozen_panels[key] = panels
+    return panels
 
 
 def _packed_shape(tile: Tile, depth: int, columns: int) -> tuple[int, int, int]:
