@@ -284,7 +284,8 @@ def test_distributions_keep_their_validation():
             f(-torch.ones(3), torch.randn(2, 3), torch.tensor([0, 2]))
         return results
 
-    assert_like_eager(scenario, fullgraph=True)
+    trace = thunder_like.last_traces(assert_like_eager(scenario, fullgraph=True))[-1]
+    assert "_is_all_true" not in str(trace)  # which would not fuse
 
 
 def test_a_test_of_equality_is_assumed_and_checked():

@@ -36,7 +36,7 @@ from thunder_like.launch.memory import lay_out
 from thunder_like.launch.plan import Buffer, Deferred, Either, Formula, Plan, Scratch, as_formula
 from thunder_like.launch.verification import Span, Step, span, verify_steps
 
-_FEWEST_KERNELS, _FEWEST_LINES = 6, 16
+_FEWEST_KERNELS = 6
 _LARGEST_RESULT_BYTES = 1 << 20
 _MOST_BYTES = 32 << 20  # nothing that a sequence reads or returns is freed before it ends
 _CALLS_BEFORE_SPECIALIZING = 8  # it takes about as long as it saves in that many
@@ -51,7 +51,7 @@ def join_sequences(
     returned = set(tensors_in(trace.output))
     lines: list[BoundSymbol] = []
     for run in _runs(trace.lines, static_only):
-        if len(run) < _FEWEST_LINES or sum(map(_is_kernel, run)) < _FEWEST_KERNELS:
+        if sum(map(_is_kernel, run)) < _FEWEST_KERNELS:
             lines += run
             continue
         members = set(run)

@@ -167,3 +167,8 @@ def _fake_quantize(*args: Any, **kwargs: Any) -> Any:
     if given["per_row_fake_quant"] and given["running_min"].numel() == 0:
         raise Unsupported("an observer's statistics are resized")
     return NotImplemented
+
+
+@expansion(aten._is_all_true.default)  # as `torch.distributions` validates
+def _is_all_true(x: torch.Tensor) -> Any:
+    return x.all() if x.dtype == torch.bool else NotImplemented
