@@ -10,6 +10,7 @@ from thunder_like.ir.strides import dimension_order, strides_in_order
 from thunder_like.ops.recording import record
 from thunder_like.runtime.pipeline import Compilation
 from thunder_like.runtime.program import Program
+from thunder_like.tools.regions import claimed_lines
 
 
 class Fused:
@@ -51,7 +52,7 @@ class Fused:
 
     @property
     def regions(self):
-        lines = [line for trace in self.traces for line in trace.lines]
+        lines = claimed_lines(line for trace in self.traces for line in trace.lines)
         return [
             line.symbol.function
             for line in lines

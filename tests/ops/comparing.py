@@ -92,7 +92,9 @@ class _Call:
     def __init__(self, function, args, kwargs, state=False):
         args, kwargs = copied((args, kwargs))
         torch.manual_seed(0)
-        self.results = leaves(function(*args, **kwargs))
+        results = leaves(function(*args, **kwargs))
+        # Autograd may stand in for zeros with a tensor that has no memory.
+        self.results = map_tensors(lambda x: x.clone() if x._is_zerotensor() else x, results)
         self.operands = tensors((args, kwargs))
         self.operands += [*function.parameters(), *function.buffers()] if state else []
 

@@ -3,9 +3,13 @@
 import random
 
 import pytest
+import torch
 
+import thunder_like
 from tests.ops import module_table, recompilation
+from tests.ops.comparing import assert_call_like_eager
 from tests.ops.operator_table import TABLE, check_entry, check_errors
+from tests.ops.transforming import autograd_grad
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -21,6 +25,20 @@ def test_a_sample_is_right_and_mostly_captured():
 def test_a_sample_is_right_when_batched_and_when_differentiated_twice(under):
     reasons = [reason for name in SAMPLE[:25] for reason in check_entry(name, 1, under=under)]
     assert reasons.count(None) >= 10, reasons
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "nll_loss", "logsigmoid", "rrelu"])
+def test_what_an_operator_returns_for_its_backward_is_constant_in_a_second_derivative(name):
+    assert set(check_entry(f"nn.functional.{name}", 4, under=["autograd_grad"])) == {None}
+
+
+def test_the_second_derivative_of_a_weight_norm_is_that_of_its_formula():
+    """Eager's own kernel holds the norm constant, and fails `gradgradcheck`."""
+    formula = autograd_grad(lambda x, length: x * length / x.norm(dim=1, keepdim=True))
+    compiled = thunder_like.jit(autograd_grad(torch._weight_norm), fullgraph=True)
+    operands = [torch.randn(5, size, requires_grad=True) for size in (4, 1)]
+    for _ in range(2):
+        assert_call_like_eager(compiled, formula, operands)
 
 
 def test_bad_inputs_raise_eagers_errors():

@@ -9,13 +9,41 @@ from thunder_like.ops.derivatives import gradients_of
 from thunder_like.ops.rules import inner_gradients
 from thunder_like.transforms.rewrite import Producers, rewrite
 
-# The derivatives of their backwards already allow for how the statistics depend on the input.
-_WITH_STATISTICS = {
+# These return more than their value only for their backward's sake. Autograd holds the rest
+# constant, and the derivative of that backward allows for how it depends on the input.
+_FIRST_RESULT_ONLY = {
     aten.native_layer_norm.default,
     aten.native_batch_norm.default,
     aten._native_batch_norm_legit.no_stats,
     aten._native_batch_norm_legit_functional.default,
     aten._native_batch_norm_legit_no_training.default,
+    aten._batch_norm_with_update_functional.default,
+    aten._batch_norm_no_update.default,
+    aten.cudnn_batch_norm.default,
+    aten.miopen_batch_norm.default,
+    aten._weight_norm_interface.default,
+    aten.nll_loss_forward.default,
+    aten.nll_loss2d_forward.default,
+    aten.multilabel_margin_loss_forward.default,
+    aten._ctc_loss.default,
+    aten._ctc_loss.Tensor,
+    aten.log_sigmoid_forward.default,
+    aten.rrelu_with_noise_functional.default,
+    aten._linalg_det.default,
+    aten._linalg_solve_ex.default,
+}
+# These read only their operand's shape.
+_LIKES = {
+    aten.empty_like.default,
+    aten.zeros_like.default,
+    aten.ones_like.default,
+    aten.full_like.default,
+    aten.rand_like.default,
+    aten.randn_like.default,
+    aten.new_empty.default,
+    aten.new_zeros.default,
+    aten.new_ones.default,
+    aten.new_full.default,
 }
 
 
@@ -23,8 +51,8 @@ def reached_from(lines: Iterable[BoundSymbol], sources: Iterable[TensorProxy]) -
     """The tensors whose gradients could flow back to one of `sources`."""
     needs = set(sources)
     for line in lines:
-        if line.tracked and not needs.isdisjoint(line.inputs):
-            results = line.outputs[:1] if line.symbol in _WITH_STATISTICS else line.outputs
+        if line.tracked and line.symbol not in _LIKES and not needs.isdisjoint(line.inputs):
+            results = line.outputs[:1] if line.symbol in _FIRST_RESULT_ONLY else line.outputs
             needs.update(x for x in results if x.dtype.is_floating_point or x.dtype.is_complex)
     return needs
 
