@@ -310,6 +310,19 @@ def test_addresses_are_reserved_as_they_are_needed(monkeypatch):
 
 
 @posix_only
+def test_a_second_step_uses_the_memory_that_the_first_one_touched(monkeypatch):
+    monkeypatch.setattr(pool, "_SMALLEST_RANGE", 8 << 20)
+    arena = pool._Arena(1 << 30, torch_internals.storage_words())
+    monkeypatch.setattr(pool, "_arena", lambda: arena)
+
+    def step():
+        live = [pool.empty((3 << 20,), torch.uint8) for _ in range(10)]
+        return {x.data_ptr() for x in live}
+
+    assert step() == step()
+
+
+@posix_only
 def test_reviews_spare_what_was_used_between_them(small_arena):
     arena = pool._arena()
     pool.empty((8 << 20,), torch.uint8).fill_(1)

@@ -134,7 +134,8 @@ class _Arena:
             memory.madvise(mmap.MADV_HUGEPAGE)
         start, gap = _address(memory), _GAPS + 2 * self._words[_GAP_COUNT]
         self._ranges[start] = memory
-        self._words[gap], self._words[gap + 1] = start, start + length
+        # Ranges that touched would merge, and the next step would begin in pages never used before.
+        self._words[gap], self._words[gap + 1] = start, start + length - mmap.PAGESIZE
         self._words[_GAP_COUNT] += 1
         return True
 
@@ -157,7 +158,7 @@ class _Arena:
         return self._words[_GAPS : _GAPS + 2 * self._words[_GAP_COUNT]]
 
     def release(self, spans: memoryview) -> None:
-        """Drop the pages that lie wholly inside the spans. One may cross ranges that touch."""
+        """Drop the pages that lie wholly inside the spans."""
         for base, memory in self._ranges.items():
             for low, high in zip(spans[::2], spans[1::2], strict=True):
                 start, end = max(low - base, 0), min(high - base, len(memory))
