@@ -17,9 +17,11 @@ pytest.register_assert_rewrite(
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _as_in_a_new_process():
     if torch := sys.modules.get("torch"):  # the interpreter's tests run without it
         torch.manual_seed(0)
+        # A test that uses torch.compile switches this off for good.
+        torch.distributions.Distribution.set_default_validate_args(True)
 
 
 @pytest.fixture

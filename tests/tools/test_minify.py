@@ -71,7 +71,8 @@ def test_a_right_program_has_no_fault(path):
     assert not path.exists()
 
 
-def test_the_script_shows_the_fault_alone(path):
+def test_the_script_shows_the_fault_alone(path, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as a notebook does
     chain = [Replacing(aten.tanh.default, skewed_tanh), "cpu"]
     fault = minify(jit(network(), executors=chain), torch.randn(4, 8), path=path)
     assert (fault.executor, operators(fault), fault.is_confirmed) == ("faulty", ["tanh"], True)

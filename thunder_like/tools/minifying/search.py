@@ -170,7 +170,8 @@ def _shrink(items: Sequence[Item], still_fails: Callable[[list[Item]], bool]) ->
 
 def _run_script(path: Path) -> _Symptom | None:
     command = [sys.executable, str(path.absolute())]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    plain = {**os.environ, "PYTHON_COLORS": "0"}  # a notebook asks for tracebacks in colour
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=plain)
     if done.returncode == 0:
         return None
     raised = re.findall(r"^  File .*\n(?: .*\n)*(?:[\w<>]+\.)*(\w+):? ?(.*)", done.stderr, re.M)
