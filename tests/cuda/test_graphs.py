@@ -79,6 +79,22 @@ def test_results_that_are_held_keep_their_values(counts):
     assert counts == {"recorded": 1, "replayed": 4}
 
 
+def test_a_backward_is_recorded_though_a_graph_now_has_a_freed_inputs_address(counts, monkeypatch):
+    jitted, x = jit(lambda x: (x @ x).sin(), fullgraph=True), random(4, 4, requires_grad=True)
+    freed = 8
+    y = jitted(x)
+    with monkeypatch.context() as patch:  # every input of the first backward lies at `freed`
+        patch.setattr(graphs, "_address", lambda x: freed)
+        gradients(y, [x])
+    for _ in range(3):
+        y = jitted(x)
+        for pool in graphs._pools.values():
+            pool.lenders.update([(freed, graph) for graph in pool.lenders.values()])
+        assert_alike(gradients(y, [x]), gradients((x @ x).sin(), [x]))
+        del y  # and with it what the graph has lent
+    assert counts == {"recorded": 2, "replayed": 6}
+
+
 def test_training_sees_new_weights_and_updates_its_buffers(counts):
     model = nn.Sequential(
         nn.Linear(4, 6, False), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 2, False)

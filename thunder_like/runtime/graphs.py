@@ -18,7 +18,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -153,6 +153,18 @@ _pools: weakref.WeakValueDictionary[Any, _Pool] = weakref.WeakValueDictionary()
 _lock = threading.RLock()  # from copying the inputs in to copying the results out
 
 
+class _Sighting(NamedTuple):
+    """The inputs of the first call with some sizes."""
+
+    addresses: list[int]
+    borrowed: set[int]
+
+
+def _borrowed(addresses: list[int], pool: _Pool | None) -> set[int]:
+    """Which of them a graph has lent. Ask at once: a freed address may be a graph's later."""
+    return {n for n, address in enumerate(addresses) if pool and address in pool.lenders}
+
+
 class _Graphed:
     """A set of sizes runs once as it is, which also starts the libraries, and is then recorded."""
 
@@ -169,7 +181,7 @@ class _Graphed:
         self.written = [n for n, x in enumerate(trace.inputs) if x in written]
         self.lent = [type(x) is TensorProxy and x in lent for x in leaves(trace.output)]
         self.graphs: dict[Any, _Graph] = {}
-        self.sightings: dict[Any, list[int]] = {}  # the inputs' addresses on the first call
+        self.sightings: dict[Any, _Sighting] = {}
         self.has_failed = False
 
     def __call__(self, *arguments: Any) -> Any:
@@ -200,11 +212,13 @@ class _Graphed:
         if graph is None and key not in self.sightings:
             if len(self.sightings) == _MOST_SIGHTINGS:
                 self.sightings.clear()
-            self.sightings[key] = addresses
+            self.sightings[key] = _Sighting(addresses, _borrowed(addresses, _pools.get(stream)))
             return None
         pool = _pools.get(stream) or _pools.setdefault(stream, _Pool(stream))
-        pairs = list(zip(addresses, graph.addresses if graph else self.sightings[key], strict=True))
-        if any(before in pool.lenders and now not in pool.lenders for now, before in pairs):
+        earlier = graph or self.sightings[key]
+        pairs = list(zip(addresses, earlier.addresses, strict=True))
+        lost = earlier.borrowed - _borrowed(addresses, pool)
+        if any(earlier.addresses[n] in pool.lenders for n in lost):
             return None  # the forward ran without its graph, this once
         fixed = [now if now == before or now in pool.lenders else None for now, before in pairs]
         try:
@@ -226,6 +240,7 @@ class _Graph:
     ) -> None:
         """`addresses` has None for each tensor that moves."""
         self.pool, self.addresses, self.written = pool, addresses, owner.written
+        self.borrowed = _borrowed(addresses, pool)
         self.fixed = [n for n, address in enumerate(addresses) if address is not None]
         self.expected = [addresses[n] for n in self.fixed]
         self.moving = [
