@@ -302,7 +302,7 @@ def test_addresses_are_reserved_as_they_are_needed(monkeypatch):
     arena = pool._Arena(1 << 30, torch_internals.storage_words())
     monkeypatch.setattr(pool, "_arena", lambda: arena)
     live = [pool.empty((3 << 20,), torch.uint8).fill_(n) for n in range(12)]
-    assert [len(memory) >> 20 for memory in arena._ranges.values()] == [8, 8, 16, 32]
+    assert [len(memory) >> 20 for memory in arena._ranges.values()] == [8, 16, 32]
     del live[::2]
     for _ in range(2):
         arena.review()
@@ -310,16 +310,17 @@ def test_addresses_are_reserved_as_they_are_needed(monkeypatch):
 
 
 @posix_only
-def test_a_second_step_uses_the_memory_that_the_first_one_touched(monkeypatch):
+@pytest.mark.parametrize("count", [3, 10])
+def test_a_second_step_uses_the_memory_that_the_first_one_touched(monkeypatch, count):
     monkeypatch.setattr(pool, "_SMALLEST_RANGE", 8 << 20)
     arena = pool._Arena(1 << 30, torch_internals.storage_words())
     monkeypatch.setattr(pool, "_arena", lambda: arena)
 
     def step():
-        live = [pool.empty((3 << 20,), torch.uint8) for _ in range(10)]
+        live = [pool.empty((3 << 20,), torch.uint8) for _ in range(count)]
         return {x.data_ptr() for x in live}
 
-    assert step() == step()
+    assert step() == step() == step()
 
 
 @posix_only

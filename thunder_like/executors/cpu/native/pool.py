@@ -123,7 +123,8 @@ class _Arena:
 
         limits = [resource.getrlimit(n)[0] for n in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
         total, needed = sum(map(len, self._ranges.values())), (size >> 21) + 2 << 21
-        length = min(max(needed, total, _SMALLEST_RANGE), self._most_bytes - total)
+        # Each is longer than those before, so that best fit fills them in order on every step.
+        length = min(max(needed, total + _SMALLEST_RANGE), self._most_bytes - total)
         if length < needed or limits != [resource.RLIM_INFINITY] * 2:
             return False
         try:
