@@ -296,11 +296,17 @@ def test_what_does_not_fit_comes_from_torch(small_arena):
     assert second.data_ptr() not in small_arena
 
 
-@posix_only
-def test_addresses_are_reserved_as_they_are_needed(monkeypatch):
+@pytest.fixture
+def arena(monkeypatch):
+    """An empty one, which grows in small ranges."""
     monkeypatch.setattr(pool, "_SMALLEST_RANGE", 8 << 20)
     arena = pool._Arena(1 << 30, torch_internals.storage_words())
     monkeypatch.setattr(pool, "_arena", lambda: arena)
+    return arena
+
+
+@posix_only
+def test_addresses_are_reserved_as_they_are_needed(arena):
     live = [pool.empty((3 << 20,), torch.uint8).fill_(n) for n in range(12)]
     assert [len(memory) >> 20 for memory in arena._ranges.values()] == [8, 16, 32]
     del live[::2]
@@ -311,11 +317,7 @@ def test_addresses_are_reserved_as_they_are_needed(monkeypatch):
 
 @posix_only
 @pytest.mark.parametrize("count", [3, 10])
-def test_a_second_step_uses_the_memory_that_the_first_one_touched(monkeypatch, count):
-    monkeypatch.setattr(pool, "_SMALLEST_RANGE", 8 << 20)
-    arena = pool._Arena(1 << 30, torch_internals.storage_words())
-    monkeypatch.setattr(pool, "_arena", lambda: arena)
-
+def test_a_second_step_uses_the_memory_that_the_first_one_touched(arena, count):
     def step():
         live = [pool.empty((3 << 20,), torch.uint8) for _ in range(count)]
         return {x.data_ptr() for x in live}

@@ -216,11 +216,13 @@ class _Graphed:
             return None
         pool = _pools.get(stream) or _pools.setdefault(stream, _Pool(stream))
         earlier = graph or self.sightings[key]
-        pairs = list(zip(addresses, earlier.addresses, strict=True))
-        lost = earlier.borrowed - _borrowed(addresses, pool)
-        if any(earlier.addresses[n] in pool.lenders for n in lost):
+        borrowed = _borrowed(addresses, pool)
+        if any(earlier.addresses[n] in pool.lenders for n in earlier.borrowed - borrowed):
             return None  # the forward ran without its graph, this once
-        fixed = [now if now == before or now in pool.lenders else None for now, before in pairs]
+        fixed = [
+            address if address == earlier.addresses[n] or n in borrowed else None
+            for n, address in enumerate(addresses)
+        ]
         try:
             self.graphs[key] = _Graph(self, pool, inputs, fixed)
         except RuntimeError as error:
