@@ -15,7 +15,7 @@ from tests.cpu.long_programs import draw_program, make_operands
 from tests.cpu.processors import LIBRARY_ROUTES, OUR_ROUTES, using_target, using_threads
 from tests.ops.comparing import assert_call_like_eager
 from thunder_like.executors import cpu
-from thunder_like.executors.cpu import CpuExecutor, sequences
+from thunder_like.executors.cpu import CpuExecutor, routines, sequences
 from thunder_like.executors.cpu import planning as lines
 from thunder_like.executors.cpu.convolution import planning as convolutions
 from thunder_like.executors.cpu.convolution import sparsity
@@ -71,7 +71,7 @@ def check(on_images, seed, mode):
     calls = [activations | weights] * 2
     if is_symbolic:
         others = make_operands(program, on_images, rows + 3, width, trains)[0]
-        calls += [others | weights] * (sequences._CALLS_BEFORE_SPECIALIZING + 1)
+        calls += [others | weights, activations | weights, others | weights]
     jitted = thunder_like.jit(function, fullgraph=True, freeze=mode == "frozen")
     with using_target(LIBRARY_ROUTES if mode == "on the library" else OUR_ROUTES), using_threads(2):
         for operands in calls:
@@ -120,8 +120,8 @@ WATCHED = [
     (reducing, "_reduce_in_shares", _always),
     (plans, "with_tables", lambda stages, stage: len(stages) > 1),
     (plans, "reuse_memory", lambda result, *arguments: bool(result[1])),
-    (sequences, "lay_out", _holds_gaps),
-    (sequences, "_compile", lambda function, body, numbers, machine: bool(function and numbers)),
+    (routines, "lay_out", _holds_gaps),
+    (routines.Program, "at", lambda sized, program, numbers: bool(sized and numbers)),
 ]
 # What the other optimisations leave in a trace.
 MARKS = [
@@ -180,7 +180,7 @@ def test_long_programs_equal_eager_and_reach_every_optimisation(counts):
 def test_they_find_a_sequence_that_leaves_no_room_for_gaps(monkeypatch):
     """By its results alone, without the verifier of plans."""
     monkeypatch.setattr(Buffer, "bytes", property(lambda x: math.prod(x.shape) * x.dtype.itemsize))
-    monkeypatch.setattr(sequences, "_verify", lambda *arguments: None)
+    monkeypatch.setattr(routines.Program, "_verify", lambda *arguments: None)
     # So that what runs past the block's end stays in memory of ours.
     monkeypatch.setattr(
         sequences.MEMORY, "working_memory", lambda words, each: torch.empty(words + (1 << 20))

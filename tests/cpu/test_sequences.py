@@ -12,7 +12,6 @@ from tests.cpu.fusing import Fused, compare
 from tests.cpu.processors import using_threads
 from tests.ops.comparing import assert_call_like_eager
 from thunder_like.executors.cpu import sequences as joining
-from thunder_like.executors.cpu.native.sequencing import compile_sequence
 
 STEPS = 12
 
@@ -51,20 +50,31 @@ def test_results_and_views_that_leave(operands):
     assert sequences(compare(recurrent, *operands).traces[0])
 
 
-def test_symbolic_sizes_that_come_again(operands, monkeypatch):
+def test_symbolic_sizes_are_one_call_from_the_first(operands, monkeypatch):
     def varying(xs, state, weight):
         state = recurrent(xs, state, weight)[0]
         return (state[state.shape[0] // 2 :] / state.shape[0],)
 
-    compiled = []
     fused = Fused(varying, *operands, symbolic=[40])
-    assert sequences(fused.traces[0])
-    monkeypatch.setattr(
-        joining, "compile_sequence", lambda *n: compiled.append(n) or compile_sequence(*n)
-    )
-    for rows in [40, 7, 13] * 10:
+    launches, launcher = [], joining.sequence_launcher
+    monkeypatch.setattr(joining, "sequence_launcher", lambda x: launches.append(x) or launcher(x))
+    for rows in [40, 7, 13] * 2:
         assert_call_like_eager(fused, varying, (leaf(STEPS, rows, 48), leaf(rows, 48), operands[2]))
-    assert len(compiled) == 3 * sum(len(sequences(trace)) for trace in fused.traces)
+    count = sum(len(sequences(trace)) for trace in fused.traces)
+    assert count and len(launches) == 3 * count
+    assert len({tables.calls for tables in launches}) == count
+
+
+def test_sizes_that_outgrow_a_sequence_run_line_by_line(operands, monkeypatch):
+    def last(*xs):
+        return recurrent(*xs)[:1]
+
+    fused = Fused(last, *operands, symbolic=[40])
+    assert sequences(fused.traces[0])
+    monkeypatch.setattr(joining, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(joining, "sequence_launcher", None)
+    for rows in [50, 60]:
+        assert_call_like_eager(fused, last, (leaf(STEPS, rows, 48), leaf(rows, 48), operands[2]))
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -32,7 +32,7 @@ def lay_out(steps: Sequence[Iterable[Buffer]], floor: int = 0) -> tuple[dict[Buf
     Also returns where the block ends. Offsets are in bytes, and start at `floor`.
     """
     last_use = {x: number for number, step in enumerate(steps) for x in step}
-    floor = size = _whole_lines(floor)
+    floor = size = whole_lines(floor)
     offsets: dict[Buffer, int] = {}
     taken: list[tuple[int, int, int]] = []  # the start, the end and the last use
     for number, step in enumerate(steps):
@@ -40,7 +40,7 @@ def lay_out(steps: Sequence[Iterable[Buffer]], floor: int = 0) -> tuple[dict[Buf
         for x in step:
             if x in offsets:
                 continue
-            start, length = floor, _whole_lines(x.bytes) + _LINE_BYTES
+            start, length = floor, whole_lines(x.bytes) + _LINE_BYTES
             for low, high, _ in taken:
                 if start + length <= low:
                     break
@@ -50,5 +50,5 @@ def lay_out(steps: Sequence[Iterable[Buffer]], floor: int = 0) -> tuple[dict[Buf
     return offsets, size
 
 
-def _whole_lines(size: int) -> int:
+def whole_lines(size: int) -> int:
     return size + -size % _LINE_BYTES

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from thunder_like.executors.cpu.machine import Machine
-from thunder_like.executors.cpu.memory import MEMORY
-from thunder_like.executors.cpu.native.sequencing import Move, compile_loop
-from thunder_like.executors.cpu.sequences import Gathered, gather, joins_a_sequence
+from thunder_like.executors.cpu.memory import MEMORY, allocator_for
+from thunder_like.executors.cpu.native.sequencing import Move, loop_launcher
+from thunder_like.executors.cpu.routines import Program, Sized
+from thunder_like.executors.cpu.sequences import KEPT_SIZES, joins_a_sequence
 from thunder_like.ir import BoundSymbol, FloatProxy, Symbol, Tag, Trace
+from thunder_like.ir.proxies import tensors_in
 from thunder_like.launch.plan import Buffer
 from thunder_like.ops.rules import control_flow as flow
-
-_MOST_SPECIALIZATIONS = 256
 
 
 def implement(line: BoundSymbol, machine: Machine) -> Symbol | None:
@@ -36,14 +36,16 @@ def implement(line: BoundSymbol, machine: Machine) -> Symbol | None:
         return None
     if any(x.device.type != "cpu" for x in line.inputs):
         return None
-    body = step.derive(step.stage, lines)
+    program, inputs = Program(step.derive(step.stage, lines), machine), tensors_in(step.inputs)
     names = [x.name for x in step.inputs[len(step.inputs) - len(numbers) :]]
     carries, count = line.kwargs["carries"], len(flow.signature(step, closed)[0])
 
-    @functools.lru_cache(_MOST_SPECIALIZATIONS)
+    @functools.lru_cache(KEPT_SIZES)
     def specialized(numbers: tuple[int, ...]) -> Callable[..., Any] | None:
-        gathered = gather(body, dict(zip(names, numbers, strict=True)), machine)
-        return gathered and _loop(gathered, carries, count, machine)
+        sized = program.at(dict(zip(names, numbers, strict=True)))
+        return sized and _loop(
+            sized, [*map(sized.known, inputs)], program.constants, carries, count
+        )
 
     def scan(
         bodies: Sequence[Trace], given: Any, closed: Any, numbers: Any, **settings: Any
@@ -56,34 +58,30 @@ def implement(line: BoundSymbol, machine: Machine) -> Symbol | None:
     return Symbol("cpu_scan", scan, tags=Tag.EXACT_LAYOUT)
 
 
-def _loop(step: Gathered, carries: int, count: int, machine: Machine) -> Callable[..., Any]:
+def _loop(
+    step: Sized, inputs: list[Buffer], constants: list[torch.Tensor], carries: int, count: int
+) -> Callable[..., Any]:
     """The step's first `count` inputs are its own parameters."""
     state, emitted = step.results[:carries], step.results[carries:]
-    first_result = 1 + len(step.inputs)  # after the working memory
+    first_result = 1 + len(inputs)  # after the working memory
     moves = {}
     for place in range(carries):
         moves[1 + place] = Move(first_result + place, 0)
         moves[first_result + place] = Move(1 + place, 0)
-    sliced = [*enumerate(step.inputs[:count], 1)][carries:]
+    sliced = [*enumerate(inputs[:count], 1)][carries:]
     for place, x in [*sliced, *enumerate(emitted, first_result + carries)]:
         moves[place] = Move(place, x.bytes)
-    places = range(first_result + len(step.results) + len(step.constants))
-    launch = compile_loop(
-        step.launches, [moves.get(place, Move(place, 0)) for place in places], machine.threads
-    )
+    places = range(first_result + len(step.results) + len(constants))
+    launch = loop_launcher(step.tables, [moves.get(place, Move(place, 0)) for place in places])
 
     def loop(given: Sequence[torch.Tensor], closed: Sequence[torch.Tensor], reverse: bool) -> Any:
         length = given[carries].shape[0]
-        even = [_allocate(x).copy_(first) for x, first in zip(state, given, strict=False)]
-        odd = [*map(_allocate, state)]
-        stacks = [_allocate(Buffer.contiguous((length, *x.shape), x.dtype)) for x in emitted]
+        even = [allocator_for(x)().copy_(first) for x, first in zip(state, given, strict=False)]
+        odd = [allocator_for(x)() for x in state]
+        stacks = [allocator_for(Buffer.contiguous((length, *x.shape), x.dtype))() for x in emitted]
         memory = MEMORY.working_memory(step.working_bytes // 4, 0)
-        tensors = *even, *given[carries:], *closed, *odd, *stacks, *step.constants
+        tensors = *even, *given[carries:], *closed, *odd, *stacks, *constants
         launch(length, reverse, memory, *tensors)
         return *(odd if length % 2 else even), *stacks
 
     return loop
-
-
-def _allocate(x: Buffer) -> torch.Tensor:
-    return (MEMORY.pool_for(x) or MEMORY.empty_strided)(x.shape, x.strides, x.dtype)

@@ -1,6 +1,8 @@
 """Where plans get memory on a CPU."""
 
+import functools
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -39,3 +41,9 @@ class _CpuMemory(Memory):
 
 
 MEMORY = _CpuMemory(torch_internals.empty_strided_cpu)
+
+
+def allocator_for(x: Buffer) -> Callable[[], torch.Tensor]:
+    """For static sizes."""
+    allocate = MEMORY.pool_for(x) or MEMORY.empty_strided
+    return functools.partial(allocate, x.shape, x.strides, x.dtype)

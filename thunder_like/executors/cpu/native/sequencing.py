@@ -1,11 +1,16 @@
-"""A kernel that does a whole list of launches, with no Python between them."""
+"""A kernel that does a whole list of launches, with no Python between them.
+
+Note [Routines]
+A sequence is a list of calls. Each calls a routine, which is the launches of one line, and gives it
+the addresses of its operands. Whatever depends on symbolic sizes is read from a table of variables,
+and so is the address of each routine. New sizes therefore need only a new table of variables.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from thunder_like.executors.cpu.native.emitter import Value, Variable
@@ -16,29 +21,51 @@ from thunder_like.executors.cpu.native.target import host_target
 _SPINS_BEFORE_YIELDING = (
     100 if os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive" else 10**5
 )
-_KERNEL, _TASKS, _SHARES, _WAITS, _COUNT, _HEADER_WORDS = range(6)  # the words that start a step
 _ARRIVED, _FAILED = range(2)  # the words that threads share
 
 
-class Place(NamedTuple):
-    """An address: so many bytes into one of the tensors that a sequence is called with."""
+class Word(NamedTuple):
+    """The sum of a constant, a variable and the address of an operand."""
 
-    tensor: int
-    offset: int
+    constant: int = 0
+    variable: int = 0  # the first is always zero
+    operand: int = 0  # they count from one, and zero is for none
 
 
-def compile_sequence(launches: Sequence[tuple[Any, ...]], threads: int) -> Callable[..., None]:
-    """Return a function of the tensors that the `Place`s among the arguments refer to.
+def routine_table(launches: Iterable[tuple[Any, Sequence[Word]]]) -> Table:
+    """Each launch is a launcher and its arguments, of which the first is the number of tasks."""
+    words = []
+    for launcher, arguments in launches:
+        settings = launcher.__self__
+        words += [settings.code.address, settings.grain_in_sequence, *_listed(arguments)]
+    return Table([*words, 0])
 
-    Each launch is a launcher, followed by its arguments.
-    """
-    steps, team, longest = _steps(launches, threads, 0)
-    launch = _sequence_kernel()
+
+def call_table(calls: Iterable[tuple[int, Sequence[Word]]]) -> Table:
+    """Each call is the variable that has its routine's table, and the routine's operands."""
+    return Table([*(n for routine, operands in calls for n in (routine, *_listed(operands))), 0])
+
+
+def _listed(words: Sequence[Word]) -> list[int]:
+    return [len(words), *(n for word in words for n in word)]
+
+
+class Tables(NamedTuple):
+    """A sequence at one set of sizes."""
+
+    calls: Table
+    variables: Table
+    team: int  # the threads that it can use
+    longest: int  # the most operands or arguments in one list
+
+
+def sequence_launcher(tables: Tables) -> Callable[..., None]:
+    """Return a function of the tensors that the calls have as operands."""
+    launch, team = _sequence_kernel(), tables.team
 
     def run(*tensors: Any) -> None:
-        launch(team, steps, team, Table((0, 0)), longest, None, *tensors)
+        launch(team, *tables, Table((0, 0)), None, *tensors)
 
-    run.launches = launches  # type: ignore[attr-defined]  # they keep their tables alive
     return run
 
 
@@ -49,125 +76,108 @@ class Move(NamedTuple):
     advance: int  # the bytes from one of its elements to the next
 
 
-def compile_loop(
-    launches: Sequence[tuple[Any, ...]], moves: Sequence[Move], threads: int
-) -> Callable[..., None]:
-    """Like `compile_sequence`. The function first takes the rounds, and whether to count down."""
-    steps, team, longest = _steps(launches, threads, _steps(launches, threads, 0)[1])
-    launch = _loop_kernel()
+def loop_launcher(tables: Tables, moves: Sequence[Move]) -> Callable[..., None]:
+    """Like `sequence_launcher`. The function first takes the rounds, and whether to count down."""
+    launch, team, count = _loop_kernel(), tables.team, len(moves) + 1
     table = Table([0, 0, *(n for move in moves for n in (move.when_odd + 1, move.advance))])
-    count = len(moves) + 1
 
     def run(rounds: int, reverse: bool, *tensors: Any) -> None:
-        settings = rounds, int(reverse), table, count
-        launch(team, steps, team, Table((0, 0)), longest, *settings, None, *tensors)
+        launch(team, *tables, Table((0, 0)), rounds, int(reverse), table, count, None, *tensors)
 
-    run.launches = launches  # type: ignore[attr-defined]
     return run
-
-
-def _steps(
-    launches: Sequence[tuple[Any, ...]], threads: int, earlier_shares: int
-) -> tuple[Table, int, int]:
-    """Their table, the threads that they can use, and the most arguments that one has."""
-    words, most_shares = [], 1
-    for launcher, tasks, *arguments in launches:
-        address, grain = launcher.__self__.code.address, launcher.__self__.grain_in_sequence
-        shares = max(min(tasks // grain, threads), 1) if tasks else 0
-        waits = earlier_shares and max(shares, earlier_shares) > 1
-        words += [address, tasks, shares, waits, len(arguments)]
-        words += [word for argument in arguments for word in _base_and_offset(argument)]
-        most_shares, earlier_shares = max(most_shares, shares), max(shares, 1)
-    return Table([*words, 0]), most_shares, max(map(len, launches), default=1)
-
-
-def _base_and_offset(argument: Any) -> tuple[int, int]:
-    """Base 0 is null."""
-    if isinstance(argument, Place):
-        return argument.tensor + 1, argument.offset
-    if isinstance(argument, float):
-        return 0, struct.unpack("q", struct.pack("d", argument))[0]
-    return 0, int(argument or 0)
 
 
 @functools.cache
 def _sequence_kernel() -> Callable[..., None]:
-    """Its tasks are the shares of every step, so it is right for a team of any size."""
-    kernel = Kernel(host_target())
-    state = _declare(kernel)
-    _do_steps(kernel, state, kernel.parameters[0].pointing_to("i64") + 4)  # what follows them
-    return _finish(kernel, state)
+    """Its tasks are the shares of every launch, so it is right for a team of any size."""
+    writer = _Writer()
+    writer.do_calls(writer.kernel.parameters[0].pointing_to("i64") + 5)  # what follows them
+    return writer.finish()
 
 
 @functools.cache
 def _loop_kernel() -> Callable[..., None]:
-    kernel = Kernel(host_target())
-    state = _declare(kernel)
+    writer = _Writer()
+    kernel = writer.kernel
     rounds, reverse = kernel.integer(), kernel.integer()
     moves, count = kernel.pointer("i64"), kernel.integer()
-    given, bases = kernel.parameters[0].pointing_to("i64") + 8, _words(kernel, count)
+    given, tensors = kernel.parameters[0].pointing_to("i64") + 9, writer.room_for(count)
     with kernel.loop(0, rounds) as number:
         element = kernel.select(reverse.differs(0), rounds - number - 1, number)
         with kernel.loop(0, count) as place:
             when_odd, advance = (kernel.load(moves + (place * 2 + n)) for n in range(2))
             source = kernel.select((number & 1).differs(0), when_odd, place)
-            kernel.store(bases + place, kernel.load(given + source) + advance * element)
-        _do_steps(kernel, state, bases)
-    return _finish(kernel, state)
+            kernel.store(tensors + place, kernel.load(given + source) + advance * element)
+        writer.do_calls(tensors)
+    return writer.finish()
 
 
-class _State(NamedTuple):
-    steps: Value
-    team: Value
-    shared: Value
-    arguments: Value  # room for those of one launch
-    expected: Variable  # how many arrivals there have been once all are at the latest meeting
+class _Writer:
+    """It declares the first five arguments."""
 
+    def __init__(self) -> None:
+        kernel = self.kernel = Kernel(host_target())
+        self.calls, self.variables = kernel.pointer("i64"), kernel.pointer("i64")
+        self.team, longest = kernel.integer(), kernel.integer()
+        self.shared = kernel.pointer("i64")
+        self.operands, self.arguments = self.room_for(longest + 1), self.room_for(longest)
+        kernel.store(self.operands, kernel.constant(0))
+        self.expected = kernel.variable(0)  # the arrivals so far, once all are at the last meeting
+        self.earlier_shares = kernel.variable(0)
 
-def _declare(kernel: Kernel) -> _State:
-    """The first four arguments."""
-    steps, team, shared = kernel.pointer("i64"), kernel.integer(), kernel.pointer("i64")
-    return _State(steps, team, shared, _words(kernel, kernel.integer()), kernel.variable(0))
+    def room_for(self, count: Value) -> Value:
+        return self.kernel.instruction(f"alloca i64, {count}", "ptr", pointee="i64")
 
+    def do_calls(self, tensors: Value) -> None:
+        kernel = self.kernel
+        call = kernel.variable(self.calls)
+        with kernel.repeat() as leave_if:
+            variable = self._next(call)
+            leave_if(variable.equals(0))
+            self._resolve(call, tensors, self.operands + 1)
+            routine = kernel.load(self.variables.pointing_to("ptr") + variable)
+            launch = kernel.variable(routine.pointing_to("i64"))
+            with kernel.repeat() as return_if:
+                entry = self._next(launch, "ptr")
+                return_if(entry.equals(0))
+                grain = self._next(launch)
+                self._resolve(launch, self.operands, self.arguments)
+                self._launch(entry, grain)
 
-def _words(kernel: Kernel, count: Value) -> Value:
-    return kernel.instruction(f"alloca i64, {count}", "ptr", pointee="i64")
+    def _next(self, cursor: Variable, element: str = "i64") -> Value:
+        word = cursor.get()
+        cursor.set(word + 1)
+        return self.kernel.load(word.pointing_to(element))
 
+    def _resolve(self, cursor: Variable, operands: Value, into: Value) -> None:
+        """Reads a list of `Word`s."""
+        kernel = self.kernel
+        with kernel.loop(0, self._next(cursor)) as position:
+            constant, variable, operand = (self._next(cursor) for _ in Word._fields)
+            address = kernel.load(operands + operand) + kernel.load(self.variables + variable)
+            kernel.store(into + position, address + constant)
 
-def _do_steps(kernel: Kernel, state: _State, bases: Value) -> None:
-    first_step, team, shared, arguments, expected = state
-    step = kernel.variable(first_step)
-    with kernel.repeat() as leave_if:
-        header = step.get()
-        entry = kernel.load(header.pointing_to("ptr") + _KERNEL)
-        leave_if(entry.equals(0))
-        tasks, shares, waits, count = (
-            kernel.load(header + n) for n in (_TASKS, _SHARES, _WAITS, _COUNT)
-        )
-        with kernel.loop(0, kernel.select(kernel.first < shares, count, 0)) as position:
-            base, offset = (
-                kernel.load(header + (position * 2 + _HEADER_WORDS + n)) for n in range(2)
-            )
-            kernel.store(arguments + position, kernel.load(bases + base) + offset)
-        with kernel.when(waits.differs(0)):
-            expected.set(expected.get() + team)
-            _meet(kernel, shared + _ARRIVED, expected.get())
-        has_failed = _read_shared(shared + _FAILED).differs(0)
-        with kernel.loop(
-            kernel.first, kernel.select(has_failed, 0, kernel.minimum(kernel.last, shares))
-        ) as share:
+    def _launch(self, entry: Value, grain: Value) -> None:
+        kernel, failure = self.kernel, self.shared + _FAILED
+        tasks, earlier = kernel.load(self.arguments), self.earlier_shares.get()
+        shares = kernel.maximum(kernel.minimum(tasks // grain, self.team), 1)
+        with kernel.when((earlier > 0) & (kernel.maximum(shares, earlier) > 1)):
+            self.expected.set(self.expected.get() + self.team)
+            _meet(kernel, self.shared + _ARRIVED, self.expected.get())
+        self.earlier_shares.set(shares)
+        is_idle = _read_shared(failure).differs(0) | (tasks <= 0)
+        stop = kernel.select(is_idle, 0, kernel.minimum(kernel.last, shares))
+        with kernel.loop(kernel.first, stop) as share:
             first, last = (tasks * n // shares for n in (share, share + 1))
-            status = kernel.call(entry, "i64", arguments, first, last, share)
+            status = kernel.call(entry, "i64", self.arguments + 1, first, last, share)
             with kernel.when(status.differs(0)):
-                kernel.emit(f"store atomic {status}, {shared + _FAILED} release, align 8")
-        step.set(header + (count * 2 + _HEADER_WORDS))
+                kernel.emit(f"store atomic {status}, {failure} release, align 8")
 
-
-def _finish(kernel: Kernel, state: _State) -> Callable[..., None]:
-    status = _read_shared(state.shared + _FAILED)
-    with kernel.when(status.differs(0)):
-        kernel.finish(status)
-    return compile_kernel(kernel)
+    def finish(self) -> Callable[..., None]:
+        status = _read_shared(self.shared + _FAILED)
+        with self.kernel.when(status.differs(0)):
+            self.kernel.finish(status)
+        return compile_kernel(self.kernel)
 
 
 def _read_shared(word: Value) -> Value:
