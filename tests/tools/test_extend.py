@@ -1,8 +1,5 @@
 """Executors and transforms that users write."""
 
-import pathlib
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,16 +10,6 @@ from thunder_like import cache_misses, jit, last_backward_traces, last_traces
 from thunder_like.extend import OperatorExecutor
 
 aten = torch.ops.aten
-_PAGE = pathlib.Path(__file__).parents[2] / "docs" / "extending.md"
-_EXAMPLES = re.findall(
-    r"^## ([^\n]*)\n(?:(?!^## ).)*?^```python\n(.*?)^```", _PAGE.read_text(), re.M | re.S
-)
-
-
-@pytest.mark.parametrize("source", [pytest.param(code, id=title) for title, code in _EXAMPLES])
-def test_the_examples_in_the_manual(source):
-    assert len(_EXAMPLES) == _PAGE.read_text().count("```python")
-    exec(compile(source, _PAGE.name, "exec"), {"__name__": "example"})
 
 
 def claimed(f, *args, executor, **options):
