@@ -29,6 +29,7 @@ from thunder_like.executors.cpu.convolution.weights import FrozenWeight
 from thunder_like.executors.cpu.planning import _shared_function
 
 PLAIN = (1, 1), (1, 1), (1, 1), 1
+PLAIN_VOLUME = (1, 1, 1), (1, 1, 1), (1, 1, 1), 1
 
 
 def image(shape, layout="last", dtype=torch.float32):
@@ -37,15 +38,15 @@ def image(shape, layout="last", dtype=torch.float32):
     if layout == "first":
         return values
     if layout == "last":
-        return values.contiguous(memory_format=torch.channels_last)
-    images, channels, height, width = shape
-    room = torch.full((images, height + 1, width + 1, channels + 4), math.nan, dtype=dtype)
-    return room[:, 1:, :-1, 2:-2].permute(0, 3, 1, 2).copy_(values)
+        return values.movedim(1, -1).contiguous().movedim(-1, 1)
+    images, channels, *sizes = shape
+    room = torch.full((images, *(n + 1 for n in sizes), channels + 4), math.nan, dtype=dtype)
+    return room[:, *[slice(1, None)] * len(sizes), 2:-2].movedim(-1, 1).copy_(values)
 
 
 def reference(x, weight, settings, gradient=None):
     x, weight = (t.double().contiguous().requires_grad_() for t in (x, weight))
-    y = F.conv2d(x, weight, None, *settings)
+    y = getattr(F, f"conv{x.ndim - 2}d")(x, weight, None, *settings)
     return y.detach() if gradient is None else (y, *torch.autograd.grad(y, (x, weight), gradient))
 
 
@@ -69,12 +70,12 @@ def check(x, weight, settings, layout="last"):
     expected = reference(x, weight, settings, gradient.double())
     for actual, wanted in zip(ours(x, weight, settings, gradient), expected, strict=True):
         # Only Winograd's transforms round.
-        room = 4e-6 * wanted.abs().max().item() if weight.shape[2:] == (3, 3) else 0
+        room = 4e-6 * wanted.abs().max().item() if weight.shape[-2:] == (3, 3) else 0
         rounding = torch.finfo(x.dtype).eps if room and x.dtype != torch.float32 else 0
         torch.testing.assert_close(actual, wanted.to(x.dtype), rtol=rounding, atol=room)
 
 
-def random_case(seed, dtype=torch.float32):
+def random_case(seed, dtype=torch.float32, rank=2):
     choose = random.Random(seed).choice
     groups = choose([1, 1, 1, 2, 3, 5, 24, 67])
     widths = [1, 2, 3, 8, 16, 21, 32, 72] if groups < 5 else [1, 1, 1, 2, 4]
@@ -83,9 +84,14 @@ def random_case(seed, dtype=torch.float32):
     taps = choose([(1, 1), (1, 1), (3, 3), (3, 3), (5, 5), (2, 2), (1, 7), (3, 1), (4, 3)])
     stride = choose([(1, 1), (1, 1), (1, 1), (2, 2), (2, 2), (1, 3), (4, 2)])
     dilation = choose([(1, 1), (1, 1), (1, 1), (1, 1), (2, 2), (1, 3)])
+    if rank != 2:
+        deep = choose([1, 2, 3, 3, 4]), choose([1, 1, 2, 3]), choose([1, 1, 2, 3])
+        pairs = zip(deep, (taps, stride, dilation), strict=True)
+        taps, stride, dilation = ((first, *rest)[-rank:] for first, rest in pairs)
+    room = [0, 1, 4, 7, 13, 22] if rank < 3 else [0, 1, 2, 4, 9]
     padding = tuple(choose([0, n // 2, n // 2, n]) for n in taps)
     sizes = [
-        max(gap * (n - 1) + 1 - 2 * pad, 1) + choose([0, 1, 4, 7, 13, 22])
+        max(gap * (n - 1) + 1 - 2 * pad, 1) + choose(room)
         for n, gap, pad in zip(taps, dilation, padding, strict=True)
     ]
     x = image(
@@ -100,10 +106,15 @@ def test_random_convolutions(seed):
     check(*random_case(seed))
 
 
+@pytest.mark.parametrize("seed", range(400, 430))
+def test_random_signals_and_volumes(seed):
+    check(*random_case(seed, rank=3 if seed % 4 else 1))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision(dtype):
     for seed in range(6):
-        check(*random_case(seed, dtype))
+        check(*random_case(seed, dtype, rank=1 + seed % 3))
     check(image((2, 64, 16, 16), dtype=dtype), image((64, 64, 3, 3), "first", dtype), PLAIN)
 
 
@@ -112,7 +123,7 @@ def test_pairs_of_bfloat16(monkeypatch):
     for module in (direct, weight_gradient):
         monkeypatch.setattr(module, "multiplies_pairs", lambda _: True)
     for seed in range(200, 210):
-        check(*random_case(seed, torch.bfloat16))
+        check(*random_case(seed, torch.bfloat16, rank=2 + seed % 2))
 
 
 LARGE = [
@@ -124,6 +135,10 @@ LARGE = [
     ((1, 3, 70, 420), (16, 3, 7, 7), ((2, 2), (3, 3), (1, 1), 1)),
     ((2, 40, 30, 300), (40, 1, 3, 3), ((1, 1), (1, 1), (1, 1), 40)),
     ((2, 500, 9, 9), (500, 1, 7, 7), ((1, 1), (3, 3), (1, 1), 500)),
+    ((2, 32, 5, 14, 15), (16, 32, 3, 3, 3), PLAIN_VOLUME),  # Winograd, over several slices
+    ((1, 48, 7, 7, 8), (72, 48, 3, 3, 3), ((2, 1, 1), (2, 1, 1), (3, 1, 1), 1)),
+    ((2, 24, 9, 30, 41), (40, 24, 3, 3, 3), ((2, 2, 2), (1, 1, 1), (1, 1, 1), 1)),
+    ((1, 16, 8, 9, 10), (16, 1, 7, 7, 7), ((1, 1, 1), (3, 3, 3), (1, 1, 1), 16)),
 ]
 
 
@@ -138,18 +153,18 @@ def test_work_in_many_blocks(shape, weight_shape, settings, threads):
 def test_other_vector_widths(vector_bytes):
     with using_target(with_vector_bytes(vector_bytes)):
         for seed in range(300, 305):
-            check(*random_case(seed))
-        for shape, weight_shape, settings in LARGE[:2]:
+            check(*random_case(seed, rank=2 + seed % 2))
+        for shape, weight_shape, settings in (LARGE[n] for n in (0, 1, 8)):
             check(image(shape), image(weight_shape, "first"), settings)
 
 
-@pytest.mark.parametrize(("shape", "weight_shape", "settings"), [LARGE[n] for n in (0, 1, 4, 7)])
+@pytest.mark.parametrize(("shape", "weight_shape", "settings"), [LARGE[n] for n in (0, 1, 4, 7, 8)])
 def test_epilogues(shape, weight_shape, settings):
     x, weight = image(shape), image(weight_shape, "first")
     sums = reference(x, weight, settings).float()
     scale, shift = torch.randn(2, sums.shape[1]) / 16
     residual = image(sums.shape)
-    affine = sums * scale[:, None, None] + shift[:, None, None]
+    affine = (sums.movedim(1, -1) * scale + shift).movedim(-1, 1)
     for fields, expected in [
         ({"residual": residual, "low": 0.0, "high": 6.0}, F.relu6(affine + residual)),
         ({"curve": "silu"}, F.silu(affine)),
@@ -163,7 +178,7 @@ def test_epilogues(shape, weight_shape, settings):
 
 
 @pytest.mark.parametrize("special", [math.inf, math.nan])
-@pytest.mark.parametrize("case", [0, 1, 4, 7])
+@pytest.mark.parametrize("case", [0, 1, 4, 7, 8])
 def test_special_values_spread_no_further_than_in_eager(case, special):
     shape, weight_shape, settings = LARGE[case]
     x, weight = image(shape), image(weight_shape, "first")
@@ -174,7 +189,7 @@ def test_special_values_spread_no_further_than_in_eager(case, special):
         torch.testing.assert_close(actual, wanted.float(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("case", [0, 1])
+@pytest.mark.parametrize("case", [0, 1, 8])
 def test_winograd_rounds_about_as_little_as_eager(case):
     shape, weight_shape, settings = LARGE[case]
     x, weight = image(shape).normal_().relu(), torch.randn(weight_shape)
@@ -208,6 +223,7 @@ def test_code_for_other_processors(other, instruction, monkeypatch):
 SPARSE = [
     ((3, 96, 21, 23), (128, 96, 1, 1), ((1, 1), (0, 0), (1, 1), 1)),
     ((2, 288, 13, 12), (640, 288, 3, 2), ((2, 2), (1, 2), (1, 2), 1)),
+    ((2, 64, 7, 6, 9), (128, 64, 3, 2, 2), ((2, 1, 1), (1, 0, 1), (1, 1, 2), 1)),
 ]
 
 

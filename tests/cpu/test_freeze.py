@@ -63,6 +63,16 @@ def test_what_epilogues_take(name):
     assert "aten." not in text
 
 
+@pytest.mark.parametrize("kind", ["Conv1d", "ConvTranspose1d", "Conv3d", "ConvTranspose3d"])
+def test_signals_and_volumes_have_epilogues_too(kind):
+    rank, model = int(kind[-2]), Block(lambda y, x, gain: F.gelu(gain * y + x))
+    model.convolution = getattr(nn, kind)(20, 20, 3, padding=1)
+    model.norm = getattr(nn, f"BatchNorm{rank}d")(20).eval()
+    model.gain = nn.Parameter(torch.randn(20, *[1] * rank))
+    text = forward_text(compare(model, torch.randn(2, *[5] * rank, 20).movedim(-1, 1), freeze=True))
+    assert "residual=" in text and "curve='gelu'" in text and "aten.mul" not in text
+
+
 @pytest.mark.parametrize("name", PARTLY_FUSED)
 def test_what_epilogues_leave(name):
     text = forward_text(compare(Block(PARTLY_FUSED[name]), images()))

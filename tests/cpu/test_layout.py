@@ -1,5 +1,8 @@
 """Convolutional programs through the whole pipeline: layouts and routes."""
 
+import copy
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +18,7 @@ from tests.cpu.convolving import (
     forward_text,
     tensors,
 )
+from thunder_like.executors.cpu import CpuExecutor
 from thunder_like.executors.cpu.convolution import routes
 
 BETWEEN = {
@@ -69,12 +73,41 @@ def test_results_and_gradients_have_eagers_strides(last):
         (F.conv_transpose2d, [(2, 6, 4, 5), (6, 4, 2, 2), (8,)], {"stride": 3, "groups": 2}),
         (F.conv_transpose2d, [(1, 6, 4, 5), (6, 4, 3, 3)], {"dilation": 3}),
         (F.conv_transpose2d, [(2, 6, 4, 5), (6, 4, 4, 4)], {"stride": 2, "padding": 1}),
+        (F.conv3d, [(4, 5, 6, 7), (6, 2, 3, 1, 2), (6,)], {"stride": (2, 1, 3), "groups": 2}),
+        (
+            F.conv_transpose3d,
+            [(2, 6, 3, 4, 5), (6, 4, 1, 3, 3), (4,)],
+            {"stride": (1, 2, 2), "output_padding": (0, 1, 1)},
+        ),
     ],
 )
 def test_kinds_of_convolution(call, shapes, options):
     jitted = compare(lambda *operands: call(*operands, **options).tanh(), *tensors(*shapes))
     assert "aten.convolution" not in forward_text(jitted) + backward_text(jitted)
     assert calls(backward_text(jitted), "cpu_weight_gradient")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_layers_against_float64(seed):
+    choose, rank, is_transposed = random.Random(seed).choice, (1, 3, 3)[seed % 3], seed % 2
+    taps, stride, dilation = ([choose([1, 1, 2, 3]) for _ in range(rank)] for _ in range(3))
+    options = {"padding": [choose([0, n // 2]) for n in taps], "groups": choose([1, 1, 2, 6])}
+    if is_transposed:
+        options["output_padding"] = [choose(range(step)) for step in stride]
+    kind = getattr(nn, f"Conv{'Transpose' * is_transposed}{rank}d")
+    layer = kind(6, 18, taps, stride, dilation=dilation, **options)
+    model = nn.Sequential(layer, nn.GroupNorm(3, 18), nn.SiLU())
+    jitted, exact = thunder_like.jit(model, fullgraph=True), copy.deepcopy(model).double()
+    for batch in (2, 3, 5):
+        (x,) = tensors((batch, 6, *[7, 8, 9][:rank]))
+        y, wanted = jitted(x), exact(x.double())
+        cotangent = torch.randn_like(y)
+        actual = y, *torch.autograd.grad(y, (x, *model.parameters()), cotangent)
+        expected = wanted, *torch.autograd.grad(wanted, (x, *exact.parameters()), cotangent)
+        for found, value in zip(actual, expected, strict=True):
+            assert (found - value).norm() <= 1e-5 * max(value.norm(), wanted.norm())
+    assert thunder_like.cache_misses(jitted) == 2
+    assert "aten.convolution" not in forward_text(jitted) + backward_text(jitted)
 
 
 def test_output_padding_beyond_the_stride():
@@ -101,19 +134,24 @@ def test_planes_are_averaged_by_our_kernels(dynamic):
     assert calls(backward_text(jitted), "cpu_average_pool")
 
 
-def block():
+def block(rank=2):
+    convolution, norm, pool = (
+        getattr(nn, f"{name}{rank}d") for name in ("Conv", "BatchNorm", "AvgPool")
+    )
     return nn.Sequential(
-        nn.Conv2d(5, 16, 3, padding=1),
-        nn.BatchNorm2d(16),
+        convolution(5, 16, 3, padding=1),
+        norm(16),
         nn.Tanh(),
-        nn.Conv2d(16, 16, 3, padding=1, groups=16),
-        nn.AvgPool2d(2),
-        nn.Conv2d(16, 4, 1),
+        convolution(16, 16, 3, padding=1, groups=16),
+        nn.GroupNorm(4, 16),
+        pool(2),
+        convolution(16, 4, 1),
     )
 
 
-def test_images_move_only_at_the_edges():
-    model, (x,) = block(), tensors((2, 5, 8, 8))
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_images_move_only_at_the_edges(rank):
+    model, (x,) = block(rank), tensors((2, 5, *[8] * rank))
     jitted = compare(model, x)
     for text in (forward_text(jitted), backward_text(jitted)):
         copies = [call for call in calls(text, "prims.relayout") if "f32[2, " in call]
@@ -124,27 +162,52 @@ def test_images_move_only_at_the_edges():
     torch.testing.assert_close(actual, expected, check_stride=True, **CLOSE)
 
 
-def test_symbolic_batch_and_image_sizes():
-    model = block()
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_group_norms_that_torch_runs_get_a_layout_that_it_takes(rank):
+    executor = CpuExecutor()
+    executor.can_fuse = lambda line: False
+    jitted = compare(block(rank), *tensors((2, 5, *[8] * rank)), executors=[executor])
+    assert "cpu_convolution" in forward_text(jitted) and "cpu_fusion" not in forward_text(jitted)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_symbolic_batch_and_image_sizes(rank):
+    model = block(rank)
     jitted = thunder_like.jit(model, fullgraph=True, dynamic=True)
-    for shape in [(2, 5, 8, 10), (3, 5, 12, 8), (7, 5, 16, 14)]:
-        compare_call(jitted, model, tensors(shape))
+    for shape in [(2, 5, 8, 10, 6), (3, 5, 12, 8, 4), (7, 5, 16, 14, 6)]:
+        compare_call(jitted, model, tensors(shape[: rank + 2]))
     assert thunder_like.cache_misses(jitted) == 1
     assert len(calls(forward_text(jitted), "cpu_convolution")) == 3
 
 
-def test_a_matrix_unit_gets_wide_convolutions_channels_last(monkeypatch):
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_matrix_unit_gets_wide_convolutions_channels_last(rank, monkeypatch):
     monkeypatch.setattr(routes, "has_matrix_unit", lambda target, dtype: True)
-    text = forward_text(compare(block(), *tensors((2, 5, 8, 8))))
+    text = forward_text(compare(block(rank), *tensors((2, 5, *[8] * rank))))
     assert len(calls(text, "cpu_convolution")) == 1
     assert [" strides [" in call for call in calls(text, "aten.convolution")] == [True, True]
 
 
-@pytest.mark.parametrize(
-    ("call", "rank", "dtype"), [(F.conv2d, 4, torch.float64), (F.conv3d, 5, None)]
-)
-def test_what_is_left_to_torch(call, rank, dtype):
-    x, weight = (torch.randn((3,) * rank, dtype=dtype, requires_grad=True) for _ in range(2))
-    assert calls(
-        forward_text(compare(lambda *operands: call(*operands), x, weight)), "aten.convolution"
-    )
+def test_float64_is_left_to_torch():
+    x, weight = (x.double() for x in tensors((3, 3, 3, 3), (3, 3, 3, 3)))
+    assert calls(forward_text(compare(lambda x, w: F.conv2d(x, w), x, weight)), "aten.convolution")
+
+
+IN_VOLUMES = {
+    "padded": lambda y: F.pad(F.pad(y, (1, 0, 0, 1, 1, 1), "replicate"), (1,) * 6, "reflect"),
+    "repeated": lambda y: F.interpolate(F.interpolate(y, scale_factor=2), (5, 7, 9)),
+    "interpolated": lambda y: F.interpolate(y, (5, 7, 9), mode="trilinear"),
+    "dilated maxima": lambda y: F.max_pool3d(y, 2, 1, dilation=2),
+    "instance norm": F.instance_norm,
+    "one volume": lambda y: F.avg_pool3d(F.max_pool3d(y[0], 2, 1), 2, 1)[None],
+    "frames": lambda y: F.max_pool2d(y.transpose(1, 2).flatten(0, 1), 2).reshape(2, 8, 4, 3, 3),
+}
+
+
+@pytest.mark.parametrize("name", IN_VOLUMES)
+def test_work_between_convolutions_of_volumes(name):
+    def function(x, first, second):
+        return F.conv3d(IN_VOLUMES[name](F.conv3d(x, first, padding=1)), second)
+
+    inputs = tensors((2, 3, 4, 6, 6), (8, 3, 3, 3, 3), (7, 8, 1, 1, 1))
+    assert len(calls(forward_text(compare(function, *inputs)), "cpu_convolution")) == 2

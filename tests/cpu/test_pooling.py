@@ -12,9 +12,9 @@ from tests.cpu import convolving
 
 def compare(pool, x, kernel):
     def function(x, ones):
-        return pool(F.conv2d(x, ones, groups=x.shape[1]))
+        return pool(getattr(F, f"conv{x.ndim - 2}d")(x, ones, groups=x.shape[1]))
 
-    ones = torch.ones(x.shape[1], 1, 1, 1, dtype=x.dtype)
+    ones = torch.ones(x.shape[1], *[1] * (x.ndim - 1), dtype=x.dtype)
     jitted = convolving.compare(function, x.requires_grad_(), ones, close={})
     assert f"{kernel}(" in convolving.forward_text(jitted)
     assert kernel in convolving.backward_text(jitted)
@@ -52,6 +52,23 @@ def test_adaptive_windows(sizes):
     x = torch.randn(2, 9, 7, 10)
     compare(lambda y: F.adaptive_avg_pool2d(y, sizes), x, "cpu_average_pool")
     compare(lambda y: F.adaptive_max_pool2d(y, sizes, True), x, "cpu_max_pool")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_volumes(seed):
+    x, options, choose = random_windows(seed)
+    x = torch.randint(-3, 4, (2, 11, choose([3, 7]), *x.shape[2:])).float()
+    options["kernel_size"] += (choose([2, 3]),)
+    options |= {"padding": (*options["padding"], 1), "stride": choose([None, 2, (1, 3, 2)])}
+    compare(lambda y: F.max_pool3d(y, **options, return_indices=seed > 1), x, "cpu_max_pool")
+    options |= [{}, {"count_include_pad": False}, {"divisor_override": 5}][seed % 3]
+    compare(lambda y: F.avg_pool3d(y, **options), x, "cpu_average_pool")
+
+
+def test_adaptive_windows_in_volumes():
+    x = torch.randn(2, 9, 5, 7, 10)
+    compare(lambda y: F.adaptive_avg_pool3d(y, (2, 9, 3)), x, "cpu_average_pool")
+    compare(lambda y: F.adaptive_max_pool3d(y, (2, 9, 3), True), x, "cpu_max_pool")
 
 
 def test_bfloat16():

@@ -40,6 +40,17 @@ def test_a_convolutional_network_is_frozen_and_independent_of_its_original(expor
     assert "batch_norm" not in str(thunder_like.last_traces(loaded)[-1])
 
 
+@pytest.mark.parametrize("rank", [1, 3])
+def test_signals_and_volumes_run_on_our_convolutions(rank, exported):
+    down, up, pool = (
+        getattr(nn, f"{name}{rank}d") for name in ("Conv", "ConvTranspose", "MaxPool")
+    )
+    model = nn.Sequential(down(3, 16, 3), nn.ReLU(), pool(2), nn.GroupNorm(2, 16), up(16, 2, 2, 2))
+    loaded = exported(model, torch.randn(2, 3, *[8] * rank))
+    check(loaded, model, torch.randn(2, 3, *[8] * rank))
+    assert "aten.convolution" not in str(thunder_like.last_traces(loaded)[-1])
+
+
 def test_explain_reports_on_a_loaded_program(exported):
     loaded, x = exported(thunder_like.jit(small_network()), torch.randn(2, 3)), torch.randn(2, 3)
     assert "has not been called" in str(thunder_like.explain(loaded))

@@ -25,16 +25,19 @@ from thunder_like.ops.layouts import dense_strides
 
 Order = Sequence[int]  # of dimensions, outermost first
 
-# Torch has channels-last kernels for these, and some assume that all their images lie alike.
-_IMAGE_OPERATORS = frozenset(
-    getattr(aten, name + suffix).default
+_GROUP_NORMS = aten.native_group_norm.default, aten.native_group_norm_backward.default
+# These have channels-last kernels, and some assume that all their images lie alike. Each is given
+# with the numbers of dimensions that a batch of its inputs may have.
+_IMAGE_OPERATORS = dict.fromkeys(_GROUP_NORMS, (3, 4, 5)) | {
+    getattr(aten, name.format(rank, linear) + suffix).default: (rank + 2,)
     for suffix in ("", "_backward")
+    for rank, linear in ((2, "bilinear"), (3, "trilinear"))
     for name in (
-        "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "adaptive_max_pool2d",
-        "upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d",
-        "reflection_pad2d", "replication_pad2d", "native_group_norm",
+        "max_pool{}d_with_indices", "avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d",
+        "upsample_nearest{}d", "_upsample_nearest_exact{}d", "upsample_{1}{0}d",
+        "reflection_pad{}d", "replication_pad{}d",
     )
-)  # fmt: skip
+}  # fmt: skip
 _PRODUCTS = frozenset({aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default})
 _COPIES = frozenset({aten.clone.default, prims.relayout})
 
@@ -133,7 +136,7 @@ class _Mover:
         is_touched = any(x in self.moved for x in line.inputs)
         if not is_touched and not any(x in self._wishes for x in line.outputs):
             builder().lines.append(line)
-        elif line.symbol in _IMAGE_OPERATORS and line.args[0].ndim == 4:
+        elif line.symbol in _IMAGE_OPERATORS and line.args[0].ndim in _IMAGE_OPERATORS[line.symbol]:
             self._place_image_operator(line)
         elif line.symbol not in _IMAGE_OPERATORS and _is_indifferent(line):
             layouts = {x: strides for x in line.outputs if (strides := self._layout_for(x, line))}
@@ -173,8 +176,9 @@ class _Mover:
         return strides_in_order(result.shape, dimension_order(self.moved[model].strides))
 
     def _place_image_operator(self, line: BoundSymbol) -> None:
-        images = [x for x in line.inputs if x.ndim == 4]
-        is_wished = any(tuple(self._wishes.get(x, ())) == (0, 2, 3, 1) for x in line.outputs)
+        rank, order = line.args[0].ndim, _channels_last(line.args[0])
+        images = [x for x in line.inputs if x.ndim == rank]
+        is_wished = any(tuple(self._wishes.get(x, ())) == order for x in line.outputs)
         has_moved = any(x in self.moved and self._hints(x)[1] == 1 for x in images)
         grows = line.outputs[0].bytes_hint > max(x.bytes_hint for x in images)
         if not is_wished and (grows or not has_moved):  # the smaller side is quicker to move back
@@ -185,8 +189,18 @@ class _Mover:
             else self._restore(x)
             for x in line.inputs
         }
-        layouts = {x: channels_last_strides(x.shape) for x in line.outputs if x.ndim == 4}
-        self._add(line.substitute(operands), layouts)
+        results = [x for x in line.outputs if x.ndim == rank]
+        if rank > 3:
+            layouts = {x: channels_last_strides(x.shape) for x in results}
+            return self._add(line.substitute(operands), layouts)
+        # To torch's group norm only an image can be channels-last, so a signal gets a height.
+        operands |= {x: aten.unsqueeze.default(operands[x], 2) for x in images}
+        shapes = {x: (*x.shape[:2], 1, x.shape[2]) for x in results}
+        tall = {
+            x: x.fresh(shape, strides=channels_last_strides(shape)) for x, shape in shapes.items()
+        }
+        builder().add(replace(line.substitute(operands), output=substitute(line.output, tall)))
+        self.moved |= {x: aten.squeeze.dim(image, 2) for x, image in tall.items()}
 
     def _place_as_traced(self, line: BoundSymbol) -> None:
         for x in line.inputs:

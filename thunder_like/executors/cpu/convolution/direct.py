@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from thunder_like.executors.cpu.convolution.epilogue import Writer
-from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep, flattened
+from thunder_like.executors.cpu.convolution.geometry import Layout, Slices, Sweep, flattened
 from thunder_like.executors.cpu.convolution.records import (
     declare,
     declare_tensor,
@@ -50,7 +50,7 @@ class _Blocks(NamedTuple):
     splits: Number  # of the panels, among the tasks of one window
     block_panels: Number
     source_start: Number
-    staged_words: Number  # zero if the source is read in place
+    staged_words: Number  # for each tap in depth, or zero if the source is read in place
     thread_words: Number
 
 
@@ -66,17 +66,19 @@ def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
     lines, width, splits = _split(sweep, tile, len(panels), staged, threads)
     staging = Staging.of(sweep, width)
     windows = Windows.over(sweep, lines, width, staging if staged else None)
-    line, pixel = (staging.staged_line, staging.channels) if staged else source.strides[2:]
-    blocks = _blocks(sweep, line, pixel)
+    slices, staged_words = Slices.of(sweep), staging.words(lines) if staged else 0
+    strides = source.strides[2] * slices.gap, *source.strides[3:]
+    layer, line, pixel = (staged_words, staging.staged_line, source.shape[1]) if staged else strides
+    blocks = _blocks(sweep, layer, line, pixel)
     depths = [sum(words for _, words in block) for block in blocks]
     block_panels = even_part(
         parts(len(panels), splits), _BLOCK_WORDS // (max(*depths, 1) * tile.columns)
     )
     runs = list(itertools.accumulate(map(len, blocks), initial=0))
     block_rows = zip(runs, runs[1:], itertools.accumulate(depths, initial=0), strict=False)
-    staged_words = staging.words(lines) if staged else 0
     partial_tiles = parts(lines * width, tile.rows) * block_panels if len(blocks) > 1 else 0
-    words = 2 * windows.table_words + staged_words + partial_tiles * tile.rows * tile.columns
+    words = 2 * windows.table_words + slices.taps * staged_words
+    words += partial_tiles * tile.rows * tile.columns
     record = _Blocks(
         panel_table=Table(itertools.chain(*panels)),
         run_table=Table(itertools.chain(*itertools.chain(*blocks))),
@@ -91,20 +93,21 @@ def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
         thread_words=words,
     )
     launch = _kernel(tile, source.dtype, sweep.result.dtype, curve)
-    return Step(launch, windows.total * splits, form, words, (*windows, *staging, *record))
+    numbers = *windows, *staging, *slices, *(staging.staged(slices) if staged else slices), *record
+    return Step(launch, windows.total * splits, form, words, numbers)
 
 
 def _can_pair(sweep: Sweep, target: Target) -> bool:
     source = sweep.source
-    image, channel, line, pixel = source.strides
-    even = not any(number % 2 for number in (sweep.filter.summed, image, line, pixel))
+    volume, channel, *strides = source.strides
+    even = not any(number % 2 for number in (sweep.filter.summed, volume, *strides))
     return source.dtype == torch.bfloat16 and multiplies_pairs(target) and channel == 1 and even
 
 
 def _in_words(sweep: Sweep) -> Sweep:
     """The same sweep, with each pair of bfloat16 channels as one float32: see Note [Words]."""
-    (images, channels, *sizes), (image, _, line, pixel), _ = sweep.source
-    strides = image // 2, 1, line // 2, pixel // 2
+    (images, channels, *sizes), (volume, _, *inner), _ = sweep.source
+    strides = volume // 2, 1, *(stride // 2 for stride in inner)
     source = Layout((images, channels // 2, *sizes), strides, torch.float32)
     summed = sweep.filter.summed // 2
     return sweep._replace(source=source, filter=sweep.filter._replace(summed=summed))
@@ -123,14 +126,14 @@ def _split(
     sweep: Sweep, tile: Tile, panels: int, staged: bool, threads: int
 ) -> tuple[int, int, int]:
     """The lines and the width of a window, and how many tasks share its panels."""
-    pixels = sweep.source.shape[0] * sweep.down.length * sweep.across.length
-    depth = max(len(sweep.taps) * sweep.filter.summed, 4)
+    pixels, depth = sweep.pixels, max(len(sweep.taps) * sweep.filter.summed, 4)
     work = pixels * depth * sweep.result.shape[1]
     wanted = max(min(threads * _TASKS_PER_THREAD, work // _SMALLEST_TASK), 1)
     weight_stays = depth * panels * tile.columns <= _BLOCK_WORDS
     most = 4 * _WINDOW_PIXELS if weight_stays else _WINDOW_PIXELS
     if staged:
-        fitting = _STAGED_WORDS // (sweep.source.shape[1] * sweep.down.step * sweep.across.step)
+        copies = len(sweep.deep.taps) * sweep.down.step * sweep.across.step
+        fitting = _STAGED_WORDS // (sweep.source.shape[1] * copies)
         most = min(most, max(fitting, _WINDOW_PIXELS // (6 if weight_stays else 3)))
     if weight_stays or panels < wanted or sweep.filter.groups > 1:
         most = min(most, max(parts(pixels, wanted), 2 * tile.rows))
@@ -140,12 +143,12 @@ def _split(
     return lines, width, min(splits, panels)
 
 
-def _blocks(sweep: Sweep, line: int, pixel: int) -> list[list[tuple[int, int]]]:
-    """The runs of each block of the depth, as (offset, words)."""
+def _blocks(sweep: Sweep, layer: int, line: int, pixel: int) -> list[list[tuple[int, int]]]:
+    """The runs of each block of the depth, as (offset, words). Slices' taps are `layer` apart."""
     summed = sweep.filter.summed
     runs: list[tuple[int, int]] = []
-    for down, across, _ in sweep.taps:
-        offset = down * line + across * pixel
+    for deep, down, across, _ in sweep.taps:
+        offset = deep // sweep.deep.gap * layer + down * line + across * pixel
         if runs and sum(runs[-1]) == offset:
             runs[-1] = runs[-1][0], runs[-1][1] + summed
         else:
@@ -178,23 +181,26 @@ class _Builder:
         self.packed, scratch = kernel.pointer("float"), kernel.pointer("float")
         self.writer = Writer(kernel, dtype, curve)
         self.windows, self.staging = declare(kernel, Windows), declare(kernel, Staging)
+        self.slices, self.slices_as_read = declare(kernel, Slices), declare(kernel, Slices)
         self.record = declare(kernel, _Blocks)
         scratch += kernel.thread * self.record.thread_words
         self.sources = scratch.pointing_to("i64")
         self.results = (scratch + self.windows.table_words).pointing_to("i64")
         self.staged = scratch + self.windows.table_words * 2
-        self.partial = self.staged + self.record.staged_words
+        self.partial = self.staged + self.slices.taps * self.record.staged_words
         self.finished = kernel.local("float", tile.rows * tile.columns)
 
     def build(self) -> Kernel:
         kernel, record = self.kernel, self.record
         with kernel.loop(kernel.first, kernel.last) as task:
             window = self.windows.at(kernel, task % self.windows.total)
-            pixels = self.windows.tabulate(kernel, window, self.sources, self.results)
+            pixels = self.windows.tabulate(
+                kernel, self.slices_as_read, window, self.sources, self.results
+            )
             base = kernel.variable(self.source.pointer.pointing_to("float") + record.source_start)
             with kernel.when(record.staged_words > 0):
-                staged = Matrix(self.staged, torch.float32, 1)
-                base.set(self.staging.copy(kernel, self.source, window, staged))
+                staged = Matrix(self.staged, torch.float32, record.staged_words)
+                base.set(self.staging.copy(kernel, self.source, self.slices, window, staged))
             split = task // self.windows.total
             first, last = (record.panels * n // record.splits for n in (split, split + 1))
             with (

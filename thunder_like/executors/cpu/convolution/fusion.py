@@ -82,7 +82,8 @@ def _arithmetic(line: BoundSymbol, x: TensorProxy, fields: Fields) -> Fields | N
     other, adds = others[0], line.symbol is aten.add.Tensor
     if adds and other.can_replace(x):
         return {"residual": other}
-    if other.dtype != x.dtype or not same(((1,) * 4 + other.shape)[-4:], (1, x.shape[1], 1, 1)):
+    by_channel = (1, x.shape[1], *[1] * (x.ndim - 2))
+    if other.dtype != x.dtype or not same(((1,) * x.ndim + other.shape)[-x.ndim :], by_channel):
         return None
     vector = as_channel_vector(other)
     return _affine(fields, None, vector) if adds else _affine(fields, vector, None)

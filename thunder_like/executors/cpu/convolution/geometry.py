@@ -1,31 +1,47 @@
-"""Describes a convolution and its input gradient alike, as sweeps of taps over a source."""
+"""Describes a convolution and its input gradient alike, as sweeps of taps over a source.
+
+Note [Volumes]
+Plans see every tensor as a batch of volumes, with a depth, a height and a width: an image has a
+depth of 1, and a signal a height of 1 too. Kernels take each slice of a result as one image, whose
+taps reach into several slices of the source.
+"""
 
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from thunder_like.executors.cpu.toolkit.division import Number
+from thunder_like.ir.strides import channels_last_strides
 from thunder_like.launch.plan import Buffer
 
 Pair: TypeAlias = tuple[int, int]
 
 
+def in_three_dimensions(values: Sequence[int], neutral: int) -> tuple[int, ...]:
+    """See Note [Volumes]."""
+    return (neutral,) * (3 - len(values)) + tuple(values)
+
+
+def channels_last(shape: tuple[int, ...], dtype: torch.dtype) -> Buffer:
+    return Buffer(shape, channels_last_strides(shape), dtype)
+
+
 class Layout(NamedTuple):
-    """All that a plan knows of a tensor with four dimensions."""
+    """All that a plan knows of a tensor. It has five dimensions: see Note [Volumes]."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
 
     @staticmethod
-    def channels_last(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
-        _, channels, height, width = shape
-        return Layout(shape, (height * width * channels, 1, width * channels, channels), dtype)
-
-    def buffer(self) -> Buffer:
-        return Buffer(self.shape, self.strides, self.dtype)
+    def of(x: Any) -> Layout:
+        shape = *x.shape[:2], *in_three_dimensions(x.shape[2:], 1)
+        return Layout(shape, (*x.strides[:2], *in_three_dimensions(x.strides[2:], 0)), x.dtype)
 
     @property
     def has_adjacent_channels(self) -> bool:
@@ -33,11 +49,15 @@ class Layout(NamedTuple):
 
 
 class Settings(NamedTuple):
-    stride: Pair
-    padding: Pair
-    dilation: Pair
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
     groups: int
     shortcuts: tuple[str, ...] = ()  # those of "sparse" and "winograd" that it may take
+
+    def for_volumes(self) -> Settings:
+        stride, padding, dilation = map(in_three_dimensions, self[:3], (1, 0, 1))
+        return self._replace(stride=stride, padding=padding, dilation=dilation)
 
 
 class Axis(NamedTuple):
@@ -53,6 +73,11 @@ class Axis(NamedTuple):
     @property
     def reach(self) -> int:
         return self.taps[-1][0] + 1 if self.taps else 1
+
+    @property
+    def gap(self) -> int:
+        """The taps are evenly spaced."""
+        return self.taps[1][0] if len(self.taps) > 1 else 1
 
     def extent(self, count: int) -> int:
         """How much of the source `count` neighbouring results read."""
@@ -78,23 +103,72 @@ class Sweep(NamedTuple):
     source: Layout
     result: Layout
     filter: Filter
+    deep: Axis
     down: Axis
     across: Axis
 
     @property
-    def taps(self) -> list[tuple[int, int, int]]:
-        """The distances down and across, and the offset in the weight."""
-        pairs = itertools.product(self.down.taps, self.across.taps)
-        return [(down, across, first + second) for (down, first), (across, second) in pairs]
+    def axes(self) -> tuple[Axis, Axis, Axis]:
+        return self.deep, self.down, self.across
+
+    @property
+    def taps(self) -> list[tuple[int, int, int, int]]:
+        """The distance along each axis, and the offset in the weight."""
+        each = itertools.product(*(axis.taps for axis in self.axes))
+        return [(deep, down, across, a + b + c) for (deep, a), (down, b), (across, c) in each]
+
+    @property
+    def images(self) -> int:
+        return self.source.shape[0] * self.deep.length
+
+    @property
+    def pixels(self) -> int:
+        return self.images * self.down.length * self.across.length
 
     @property
     def needs_padding(self) -> bool:
-        height, width = self.source.shape[2:]
-        return not (self.down.stays_within(height) and self.across.stays_within(width))
+        return not all(map(Axis.stays_within, self.axes, self.source.shape[2:]))
+
+
+class Slices(NamedTuple):
+    """Where a sweep's images lie, which are numbered through the batch: see Note [Volumes]."""
+
+    length: Number  # of the result
+    source_length: Number
+    step: Number
+    origin: Number
+    taps: Number
+    gap: Number
+    source_volume: Number  # strides
+    source_slice: Number
+    result_volume: Number
+    result_slice: Number
+    result_start: Number
+
+    @staticmethod
+    def of(sweep: Sweep) -> Slices:
+        source, deep = sweep.source, sweep.deep
+        walk = deep.length, source.shape[2], deep.step, deep.origin, len(deep.taps), deep.gap
+        strides = source.strides[0], source.strides[2], sweep.result.strides[0], deep.result_stride
+        return Slices(*walk, *strides, sum(axis.result_start for axis in sweep.axes))
+
+    def front(self, image: Number) -> Number:
+        """The slice of the source under the first tap. It may lie outside."""
+        return image % self.length * self.step + self.origin
+
+    def source(self, image: Number, tap: Number = 0) -> tuple[Number, Number]:
+        """The offset of the slice under a tap, and whether there is one."""
+        deep = self.front(image) + self.gap * tap
+        offset = image // self.length * self.source_volume + deep * self.source_slice
+        return offset, deep.function.compare("ult", deep, self.source_length)
+
+    def result(self, image: Number) -> Number:
+        within = image % self.length * self.result_slice
+        return self.result_start + image // self.length * self.result_volume + within
 
 
 def result_shape(x: Any, weight: Any, settings: Settings, given: Any = None) -> tuple[int, ...]:
-    """Of layouts or proxies. A transposed convolution's height and width are `given`."""
+    """Of layouts or proxies. A transposed convolution's spatial sizes are `given`."""
     if given:
         return x.shape[0], weight.shape[1] * settings.groups, *given
     sizes = zip(x.shape[2:], weight.shape[2:], *settings[:3], strict=True)
@@ -115,7 +189,7 @@ def filter_of(weight: Layout, groups: int, backward: bool) -> Filter:
 
 def forward_sweep(x: Layout, weight: Layout, result: Layout, settings: Settings) -> Sweep:
     axes = []
-    for dim, step, pad, gap in zip((2, 3), *settings[:3], strict=True):
+    for dim, step, pad, gap in zip((2, 3, 4), *settings[:3], strict=True):
         taps = tuple((tap * gap, tap * weight.strides[dim]) for tap in range(weight.shape[dim]))
         axes.append(Axis(result.shape[dim], step, -pad, taps, 0, result.strides[dim]))
     return Sweep(x, result, filter_of(weight, settings.groups, False), *axes)
@@ -125,8 +199,8 @@ def backward_sweeps(
     gradient: Layout, weight: Layout, result: Layout, settings: Settings
 ) -> list[Sweep]:
     """The input's gradient. Positions that differ by a multiple of the stride share a sweep."""
-    axes: list[list[Axis]] = [[], []]
-    for dim, step, pad, gap in zip((2, 3), *settings[:3], strict=True):
+    axes: list[list[Axis]] = [[], [], []]
+    for dim, step, pad, gap in zip((2, 3, 4), *settings[:3], strict=True):
         size, stride = result.shape[dim], result.strides[dim]
         for phase in range(min(step, size)):
             found = sorted(
@@ -139,28 +213,27 @@ def backward_sweeps(
             count = len(range(phase, size, step))
             axes[dim - 2].append(Axis(count, 1, origin, taps, phase * stride, step * stride))
     backward = filter_of(weight, settings.groups, True)
-    return [Sweep(gradient, result, backward, *pair) for pair in itertools.product(*axes)]
+    return [Sweep(gradient, result, backward, *each) for each in itertools.product(*axes)]
 
 
 def flattened(sweep: Sweep) -> Sweep:
     """A sweep with one tap and no padding, as one long line of pixels where strides allow it."""
-    source, result, _, down, across = sweep
-    if len(sweep.taps) != 1 or sweep.needs_padding or down.origin or across.origin:
+    source, axes = sweep.source, sweep.axes
+    if len(sweep.taps) != 1 or sweep.needs_padding or any(axis.origin for axis in axes):
         return sweep
-    images, channels = source.shape[:2]
-    image, channel, line, pixel = source.strides
-    line, pixel = line * down.step, pixel * across.step
-    sizes = images, down.length, across.length
-    in_result = result.strides[0], down.result_stride, across.result_stride
-    if _is_even(sizes, (image, line, pixel)) and _is_even(sizes, in_result):
-        sizes = 1, 1, images * down.length * across.length
-    source = Layout((sizes[0], channels, *sizes[1:]), (image, channel, line, pixel), source.dtype)
-    down, across = down._replace(length=sizes[1], step=1), across._replace(length=sizes[2], step=1)
-    return sweep._replace(source=source, down=down, across=across)
+    sizes = [source.shape[0], *(axis.length for axis in axes)]
+    strides = [n * axis.step for n, axis in zip(source.strides[2:], axes, strict=True)]
+    in_result = [sweep.result.strides[0], *(axis.result_stride for axis in axes)]
+    if _is_even(sizes, [source.strides[0], *strides]) and _is_even(sizes, in_result):
+        sizes = [1, 1, 1, sweep.pixels]
+    shape = sizes[0], source.shape[1], *sizes[1:]
+    source = Layout(shape, (*source.strides[:2], *strides), source.dtype)
+    walks = (axis._replace(length=n, step=1) for axis, n in zip(axes, sizes[1:], strict=True))
+    return Sweep(source, sweep.result, sweep.filter, *walks)
 
 
-def _is_even(sizes: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    (images, height, width), (image, line, pixel) = sizes, strides
-    return (height == 1 or line == width * pixel) and (
-        images == 1 or image == height * width * pixel
+def _is_even(sizes: list[int], strides: list[int]) -> bool:
+    return all(
+        size == 1 or stride == math.prod(sizes[after:]) * strides[-1]
+        for after, (size, stride) in enumerate(zip(sizes, strides, strict=True), 1)
     )

@@ -1,4 +1,4 @@
-"""Two-dimensional convolution and its gradients: picks a method and plans it.
+"""A convolution and its gradients: picks a method and plans it.
 
 Results are channels-last. Operands may have any strides, but are read quickest in that layout.
 """
@@ -14,10 +14,10 @@ from thunder_like.executors.cpu.convolution.direct import plan_direct
 from thunder_like.executors.cpu.convolution.epilogue import Epilogue
 from thunder_like.executors.cpu.convolution.geometry import (
     Layout,
-    Pair,
     Settings,
     Sweep,
     backward_sweeps,
+    channels_last,
     forward_sweep,
     result_shape,
 )
@@ -47,20 +47,17 @@ def plan_convolution(
     source: Buffer,
     filters: Weight,
     settings: Any,
-    *sizes: Pair,
+    *sizes: tuple[int, ...],
     curve: str = "",
     **epilogue: Any,
 ) -> Plan:
     """`settings` and `epilogue` are the fields of `Settings` and `Epilogue`.
 
-    With `sizes` it is transposed: it gives the gradient of an input of that height and width.
+    With `sizes` it is transposed: it gives the gradient of an input of those spatial sizes.
     """
-    x, weight = (
-        Layout(tuple(each.shape), each.strides, source.dtype) for each in (source, filters)
-    )
     settings, backward, target = Settings(*settings), bool(sizes), machine.target
-    layout = Layout.channels_last(result_shape(x, weight, settings, *sizes), x.dtype)
-    described, result = (x, weight, layout, settings), layout.buffer()
+    result = channels_last(result_shape(source, filters, settings, *sizes), source.dtype)
+    described = Layout.of(source), Layout.of(filters), Layout.of(result), settings.for_volumes()
     methods: list[Methods]
     if suits_strips(*described, backward, target):
         strips = describe_strips(*described, backward, target, machine.threads)
@@ -76,8 +73,8 @@ def plan_gradient_of_weight(
 ) -> Plan:
     """`gradient` has adjacent channels. The result has the shape and the dense strides."""
     result = Buffer(tuple(shape), tuple(strides), x.dtype)
-    first, second, third = (Layout(n.shape, n.strides, x.dtype) for n in (gradient, x, result))
-    methods = _for_weight(first, second, third, Settings(*settings), machine)
+    first, second, third = map(Layout.of, (gradient, x, result))
+    methods = _for_weight(first, second, third, Settings(*settings).for_volumes(), machine)
     return _in_turn([methods], result, (gradient, x, result))
 
 

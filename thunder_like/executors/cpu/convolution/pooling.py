@@ -1,22 +1,24 @@
-"""Two-dimensional pooling of channels-last images, in both directions.
+"""Pooling of channels-last images and volumes, in both directions.
 
-Each pixel of a result combines a rectangle of source pixels. In a backward those are the gradients
+Each pixel of a result combines a box of source pixels. In a backward those are the gradients
 of the windows that cover the pixel, so no two threads add to the same place.
 """
 
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import torch
 
-from thunder_like.executors.cpu.convolution.geometry import Layout, Pair
+from thunder_like.executors.cpu.convolution.geometry import Pair, channels_last
 from thunder_like.executors.cpu.convolution.records import (
     declare,
     declare_tensor,
@@ -34,16 +36,17 @@ from thunder_like.executors.cpu.native import (
 from thunder_like.executors.cpu.toolkit.division import Number, parts
 from thunder_like.launch.plan import Buffer, Launch, Plan
 
-Windows: TypeAlias = tuple[Pair, Pair, Pair] | None  # size, stride and padding; None if adaptive
+Sizes: TypeAlias = tuple[int, ...]  # one for each spatial dimension
+Windows: TypeAlias = tuple[Sizes, Sizes, Sizes] | None  # size, stride and padding; None if adaptive
 # An average's: a number, or whether to count "padded" windows or just what is "inside" the image.
 Divisor: TypeAlias = int | str
 
-_LANES = 32  # several vectors share the cost of the loops over a rectangle
+_LANES = 32  # several vectors share the cost of the loops over a box
 _TASK_ELEMENTS = 1 << 13
 
 
 def plan_max_pool(
-    machine: Machine, x: Buffer, windows: Windows, sizes: Pair, with_positions: bool
+    machine: Machine, x: Buffer, windows: Windows, sizes: Sizes, with_positions: bool
 ) -> Plan:
     """Positions count pixels, like eager's indices, and are int32."""
     result = _result(x, sizes)
@@ -53,7 +56,7 @@ def plan_max_pool(
 
 
 def plan_max_pool_backward(
-    machine: Machine, gradient: Buffer, positions: Buffer, windows: Windows, sizes: Pair
+    machine: Machine, gradient: Buffer, positions: Buffer, windows: Windows, sizes: Sizes
 ) -> Plan:
     result = _result(gradient, sizes)
     return Plan([_launch(gradient, result, positions, windows, None, True, machine.target)], result)
@@ -63,7 +66,7 @@ def plan_average_pool(
     machine: Machine,
     x: Buffer,
     windows: Windows,
-    sizes: Pair,
+    sizes: Sizes,
     divisor: Divisor,
     backward: bool = False,
 ) -> Plan:
@@ -71,22 +74,21 @@ def plan_average_pool(
     return Plan([_launch(x, result, None, windows, divisor, backward, machine.target)], result)
 
 
-def _result(source: Buffer, sizes: Pair) -> Buffer:
-    return Layout.channels_last((*source.shape[:2], *sizes), source.dtype).buffer()
+def _result(source: Buffer, sizes: Sizes) -> Buffer:
+    return channels_last((*source.shape[:2], *sizes), source.dtype)
 
 
 class _Record(NamedTuple):
     channels: Number
-    source_height: Number
-    source_width: Number
-    height: Number
-    width: Number
     task_lines: Number
     lines: Number
-    down: Number  # tables of the start and the stop of each result's rectangle
-    across: Number
-    down_counts: Number  # tables of each window's factor of the divisor
-    across_counts: Number
+
+
+class _Axis(NamedTuple):
+    source_size: Number
+    size: Number
+    spans: Number  # a table of the start and the stop of each result's box
+    counts: Number  # a table of each window's factor of the divisor
 
 
 def _launch(
@@ -99,20 +101,22 @@ def _launch(
     target: Target,
 ) -> Launch:
     shape, sizes = source.shape, result.shape[2:]
-    spans, counts = [], []
+    axes: list[int] = []
     for axis, lengths in enumerate(zip(shape[2:], sizes, strict=True)):
         size, count = lengths[::-1] if backward else lengths
         padded = _padded_spans(size, count, windows and [each[axis] for each in windows])
         inside = [(max(start, 0), min(stop, size)) for start, stop in padded]
-        spans.append(Table(itertools.chain(*(_covering(inside, size) if backward else inside))))
+        spans = Table(itertools.chain(*(_covering(inside, size) if backward else inside)))
         if isinstance(divisor, int):
-            counts.append(Table([1 if axis else divisor] * count))
+            counts = Table([1 if axis else divisor] * count)
         else:
-            counts.append(Table(b - a for a, b in (padded if divisor == "padded" else inside)))
-    lines, task_lines = shape[0] * sizes[0], math.ceil(_TASK_ELEMENTS / (shape[1] * sizes[1]))
-    record = _Record._make((*shape[1:], *sizes, task_lines, lines, *spans, *counts))
-    kernel = _kernel(source.dtype, divisor is None, backward, target)
-    return Launch(kernel, (math.ceil(lines / task_lines), source, result, positions, *record))
+            counts = Table(b - a for a, b in (padded if divisor == "padded" else inside))
+        axes += _Axis(*lengths, spans, counts)
+    lines = shape[0] * math.prod(sizes[:-1])
+    record = _Record(shape[1], parts(_TASK_ELEMENTS, shape[1] * sizes[-1]), lines)
+    kernel = _kernel(source.dtype, len(sizes), divisor is None, backward, target)
+    tasks = parts(lines, record.task_lines)
+    return Launch(kernel, (tasks, source, result, positions, *record, *axes))
 
 
 def _padded_spans(size: int, count: int, window: list[int] | None) -> list[Pair]:
@@ -130,9 +134,9 @@ def _covering(spans: list[Pair], size: int) -> list[Pair]:
 
 @functools.cache
 def _kernel(
-    dtype: torch.dtype, is_max: bool, backward: bool, target: Target
+    dtype: torch.dtype, rank: int, is_max: bool, backward: bool, target: Target
 ) -> Callable[..., None]:
-    builder = _Builder(dtype, target)
+    builder = _Builder(dtype, rank, target)
     if is_max:
         return builder.compile(builder.gather_maxima if backward else builder.find_maxima)
     return builder.compile(builder.gather_averages if backward else builder.average)
@@ -142,83 +146,77 @@ class _Pixel(NamedTuple):
     """Some channels of one pixel of the result."""
 
     image: Value
-    line: Value
-    column: Value
+    place: list[Value]
     offset: Value
     channel: Value
     lanes: int
 
 
 class _Builder:
-    def __init__(self, dtype: torch.dtype, target: Target) -> None:
+    def __init__(self, dtype: torch.dtype, rank: int, target: Target) -> None:
         self.kernel = kernel = Kernel(target)
         self.source, self.result = declare_tensor(kernel, dtype), declare_tensor(kernel, dtype)
         self.positions, self.record = kernel.pointer("i32"), declare(kernel, _Record)
+        self.axes = [declare(kernel, _Axis) for _ in range(rank)]
+        self.source_sizes = [axis.source_size for axis in self.axes]
 
     def compile(self, combine: Callable[[_Pixel], Value]) -> Callable[..., None]:
-        kernel, record = self.kernel, self.record
+        kernel, record, width = self.kernel, self.record, self.axes[-1].size
         last = kernel.minimum(kernel.last * record.task_lines, record.lines)
         with kernel.loop(kernel.first * record.task_lines, last) as number:
-            image, line = number // record.height, number % record.height
-            with kernel.loop(0, record.width) as column:
-                offset = (number * record.width + column) * record.channels
+            image, line = number, list[Value]()
+            for axis in reversed(self.axes[:-1]):
+                image, line = image // axis.size, [image % axis.size, *line]
+            with kernel.loop(0, width) as column:
+                offset = (number * width + column) * record.channels
 
                 def write(channel: Value, lanes: int) -> None:
-                    pixel = _Pixel(image, line, column, offset + channel, channel, lanes)
+                    pixel = _Pixel(image, [*line, column], offset + channel, channel, lanes)
                     self.result.store(pixel.offset, 0, combine(pixel))
 
                 in_vectors(kernel, record.channels, write, _LANES)
         return compile_kernel(kernel)
 
-    def _visit(self, pixel: _Pixel, body: Callable[[Value, Value, Value, Value], None]) -> None:
-        """Emit `body(values, offset, line, column)` over the pixel's rectangle in the source."""
-        kernel, record = self.kernel, self.record
-        lines, columns = (
-            look_up(record.down, pixel.line, 2),
-            look_up(record.across, pixel.column, 2),
-        )
-        with kernel.loop(*lines) as line, kernel.loop(*columns) as column:
-            number = (pixel.image * record.source_height + line) * record.source_width + column
-            offset = number * record.channels + pixel.channel
-            body(self.source.load(offset, 0, pixel.lanes), offset, line, column)
+    def _box(self, pixel: _Pixel) -> list[list[Value]]:
+        return [look_up(axis.spans, n, 2) for axis, n in zip(self.axes, pixel.place, strict=True)]
 
-    def _position(self, line: Value, column: Value, width: Value) -> Value:
-        return self.kernel.cast("trunc", line * width + column, "i32")
+    def _visit(self, pixel: _Pixel, body: Callable[[Value, Value, list[Value]], None]) -> None:
+        """Emit `body(values, offset, place)` over the pixel's box in the source."""
+        with contextlib.ExitStack() as loops:
+            place = [loops.enter_context(self.kernel.loop(*span)) for span in self._box(pixel)]
+            number = _number([pixel.image, *place], self.source_sizes)
+            offset = number * self.record.channels + pixel.channel
+            body(self.source.load(offset, 0, pixel.lanes), offset, place)
 
-    def _divisor(self, line: Value, column: Value) -> Value:
-        (down,), (across,) = (
-            look_up(self.record.down_counts, line),
-            look_up(self.record.across_counts, column),
-        )
-        return self.kernel.cast("sitofp", down * across, "float")
+    def _position(self, place: list[Value], sizes: list[Value]) -> Value:
+        return self.kernel.cast("trunc", _number(place, sizes[1:]), "i32")
+
+    def _share(self, place: list[Value]) -> Value:
+        counts = (look_up(axis.counts, n)[0] for axis, n in zip(self.axes, place, strict=True))
+        return 1.0 / self.kernel.cast("sitofp", functools.reduce(operator.mul, counts), "float")
 
     def _sum(self, pixel: _Pixel, term: Callable[..., Value]) -> Value:
         total = self.kernel.variable(self.kernel.constant(0, "float", pixel.lanes))
-        self._visit(pixel, lambda *place: total.set(total.get() + term(*place)))
+        self._visit(pixel, lambda *visited: total.set(total.get() + term(*visited)))
         return total.get()
 
     def average(self, pixel: _Pixel) -> Value:
-        total = self._sum(pixel, lambda values, *place: values)
-        return total * (1.0 / self._divisor(pixel.line, pixel.column))
+        return self._sum(pixel, lambda values, *_: values) * self._share(pixel.place)
 
     def gather_averages(self, pixel: _Pixel) -> Value:
-        return self._sum(pixel, lambda values, _, *place: values * (1.0 / self._divisor(*place)))
+        return self._sum(pixel, lambda values, _, place: values * self._share(place))
 
     def find_maxima(self, pixel: _Pixel) -> Value:
         """As in eager, the first of equal maxima wins, and the last NaN."""
-        kernel, record = self.kernel, self.record
-        corner = look_up(record.down, pixel.line, 2)[0], look_up(record.across, pixel.column, 2)[0]
+        kernel = self.kernel
+        corner = self._position([start for start, _ in self._box(pixel)], self.source_sizes)
         best = kernel.variable(kernel.constant(-math.inf, "float", pixel.lanes))
-        where = kernel.variable(
-            kernel.splat(self._position(*corner, record.source_width), pixel.lanes)
-        )
+        where = kernel.variable(kernel.splat(corner, pixel.lanes))
 
-        def compare(values: Value, offset: Value, line: Value, column: Value) -> None:
+        def compare(values: Value, offset: Value, place: list[Value]) -> None:
             wins = (values > best.get()) | values.differs(values)
             best.set(kernel.select(wins, values, best.get()))
-            where.set(
-                kernel.select(wins, self._position(line, column, record.source_width), where.get())
-            )
+            where.set(kernel.select(wins, self._position(place, self.source_sizes), where.get()))
 
         self._visit(pixel, compare)
         with kernel.when(self.positions.differs(0)):
@@ -226,11 +224,19 @@ class _Builder:
         return best.get()
 
     def gather_maxima(self, pixel: _Pixel) -> Value:
-        kernel, own = self.kernel, self._position(pixel.line, pixel.column, self.record.width)
+        kernel, own = self.kernel, self._position(pixel.place, [axis.size for axis in self.axes])
 
-        def term(values: Value, offset: Value, *place: Value) -> Value:
+        def term(values: Value, offset: Value, place: list[Value]) -> Value:
             return kernel.select(
                 kernel.load(self.positions + offset, pixel.lanes).equals(own), values, 0.0
             )
 
         return self._sum(pixel, term)
+
+
+def _number(place: Sequence[Value], inner_sizes: Sequence[Value]) -> Value:
+    """How many places come before this one."""
+    number = place[0]
+    for index, size in zip(place[1:], inner_sizes, strict=True):
+        number = number * size + index
+    return number

@@ -1,5 +1,8 @@
 """Decides which convolutions and poolings run on our kernels, and puts those in their place."""
 
+import itertools
+import math
+import operator
 from typing import Any
 
 import torch
@@ -9,7 +12,7 @@ from thunder_like.executors.cpu.convolution.noise import showing_noise
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow
-from thunder_like.ir import BoundSymbol, TensorProxy, Trace
+from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
 from thunder_like.ir.numbers import hint
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import channels_last_strides
@@ -20,16 +23,19 @@ from thunder_like.ops.rules.convolution import is_ordinary, per_dimension
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
-_MAXIMA = {
-    getattr(aten, name + suffix).default
-    for name in ("max_pool2d_with_indices", "adaptive_max_pool2d")
-    for suffix in ("", "_backward")
-}
-_POOLINGS = _MAXIMA | {
-    getattr(aten, name + suffix).default
-    for name in ("avg_pool2d", "_adaptive_avg_pool2d")
-    for suffix in ("", "_backward")
-}
+
+
+def _in_both_directions(*names: str) -> dict[Symbol, int]:
+    """The operators, each with the number of dimensions of a batch of its inputs."""
+    return {
+        getattr(aten, name.format(rank) + suffix).default: rank + 2
+        for name, rank, suffix in itertools.product(names, (2, 3), ("", "_backward"))
+    }
+
+
+_MAXIMA = _in_both_directions("max_pool{}d_with_indices", "adaptive_max_pool{}d")
+_AVERAGES = _in_both_directions("avg_pool{}d")
+_POOLINGS = _MAXIMA | _AVERAGES | _in_both_directions("_adaptive_avg_pool{}d")
 
 
 def _operands(line: BoundSymbol) -> Any:
@@ -41,14 +47,11 @@ def _is_candidate(line: BoundSymbol) -> bool:
     if line.symbol not in (_FORWARD, _BACKWARD):
         return False
     x, weight, _, stride, _, _, transposed, output_padding, _ = _operands(line)
-    if transposed and max(output_padding) >= min(stride):
-        return False  # then the convolution that is its gradient may have a larger result
-    return (
-        x.device.type == "cpu"
-        and x.dtype in SUMMED_AS_FLOAT32
-        and x.ndim < 5
-        and is_ordinary(x, weight)
-    )
+    if not (x.device.type == "cpu" and x.dtype in SUMMED_AS_FLOAT32 and is_ordinary(x, weight)):
+        return False
+    # With more, the convolution that is its gradient would have a larger result.
+    extra, steps = (per_dimension(values, x.ndim - 2) for values in (output_padding, stride))
+    return not transposed or all(map(operator.lt, extra, steps))
 
 
 def _suits_our_kernels(line: BoundSymbol, target: Target) -> bool:
@@ -61,7 +64,7 @@ def _suits_our_kernels(line: BoundSymbol, target: Target) -> bool:
 
 def prefers_channels_last(target: Target, line: BoundSymbol) -> bool:
     """In one dimension, torch's own kernels make their input contiguous."""
-    return _is_candidate(line) and (line.args[0].ndim == 4 or _suits_our_kernels(line, target))
+    return _is_candidate(line) and (line.args[0].ndim > 3 or _suits_our_kernels(line, target))
 
 
 def use_our_kernels(trace: Trace, exact: bool, target: Target) -> Trace:
@@ -87,22 +90,10 @@ def use_our_kernels(trace: Trace, exact: bool, target: Target) -> Trace:
     return rewrite(trace, "Convolutions on our kernels", route)
 
 
-def _as_image(x: TensorProxy) -> Any:
-    return x if x.ndim == 4 else aten.unsqueeze.default(x, 2)
-
-
-def _with_rank(image: TensorProxy, rank: int) -> Any:
-    return image if rank == 4 else aten.squeeze.dim(image, 2)
-
-
 def _settings(line: BoundSymbol, shortcuts: tuple[str, ...]) -> tuple[tuple[Any, ...], bool]:
     """The fields of `Settings`, and whether it is transposed."""
     x, _, _, *lists, transposed, _, groups = _operands(line)
-    pairs = [
-        (neutral,) * (4 - x.ndim) + per_dimension(values, x.ndim - 2)
-        for values, neutral in zip(lists, (1, 0, 1), strict=True)
-    ]
-    return (*pairs, groups, shortcuts), transposed
+    return (*(per_dimension(n, x.ndim - 2) for n in lists), groups, shortcuts), transposed
 
 
 def _sweep(
@@ -113,12 +104,9 @@ def _sweep(
     like: TensorProxy,
     **rest: Any,
 ) -> Any:
-    operands = _as_image(x), _as_image(weight), settings
     if backward:
-        result = symbols.transposed_convolution(*operands, (1, *like.shape[2:])[-2:], **rest)
-    else:
-        result = symbols.convolution(*operands, **rest)
-    return _with_rank(result, x.ndim)
+        return symbols.transposed_convolution(x, weight, settings, like.shape[2:], **rest)
+    return symbols.convolution(x, weight, settings, **rest)
 
 
 def as_channel_vector(x: TensorProxy) -> TensorProxy:
@@ -141,44 +129,42 @@ def _backward(line: BoundSymbol, shortcuts: tuple[str, ...]) -> Any:
         for_bias = aten.sum.dim_IntList(gradient, [0, *range(2, x.ndim)])
     if for_weight:
         operands = (x, gradient) if transposed else (gradient, x)
-        layout: Any = for_weight.shape, for_weight.strides
-        if x.ndim == 3:
-            layout = tuple((*values[:2], 1, values[2]) for values in layout)
-        for_weight = symbols.weight_gradient(*map(_as_image, operands), settings, *layout)
-        for_weight = _with_rank(for_weight, x.ndim)
+        layout = for_weight.shape, for_weight.strides
+        for_weight = symbols.weight_gradient(*operands, settings, *layout)
     if for_input:
         for_input = _sweep(gradient, weight, settings, not transposed, x)
     return for_input, for_weight, for_bias
 
 
-def _is_image(x: TensorProxy) -> bool:
-    if x.ndim != 4 or x.device.type != "cpu" or not x.has_layout(channels_last_strides(x.shape)):
+def _can_pool(line: BoundSymbol) -> bool:
+    x = line.args[0]
+    if x.ndim != _POOLINGS[line.symbol] or x.device.type != "cpu":
         return False
-    return bool(x.numel > 0 and x.shape[2] * x.shape[3] < 2**31)
+    return x.dtype in SUMMED_AS_FLOAT32 and all(
+        each.numel > 0 and math.prod(each.shape[2:]) < 2**31 for each in (x, *line.outputs)
+    )
 
 
 def _is_worth_moving(line: BoundSymbol, target: Target) -> bool:
     """Torch averages planes one number at a time, which costs more than two changes of layout."""
-    if line.symbol not in (aten.avg_pool2d.default, aten.avg_pool2d_backward.default):
+    if line.symbol not in _AVERAGES or not _can_pool(line):
         return False
-    x = line.args[0]
-    if x.ndim != 4 or x.device.type != "cpu" or x.dtype not in SUMMED_AS_FLOAT32:
-        return False
-    has_work = x.numel > 0 and x.shape[2] * x.shape[3] < 2**31
-    return bool(has_work and hint(x.shape[1]) >= target.lanes(4))
+    return bool(hint(line.args[0].shape[1]) >= target.lanes(4))
 
 
 def _pool(line: BoundSymbol, producers: Producers, used: set[TensorProxy], target: Target) -> Any:
     given, source, result = named_arguments(line), line.args[0], line.outputs[0]
     if _is_worth_moving(line, target):
         source = structure.with_layout(source, channels_last_strides(source.shape))
-    elif source.dtype not in SUMMED_AS_FLOAT32 or not all(map(_is_image, (source, *line.outputs))):
+    elif not _can_pool(line) or not all(
+        x.has_layout(channels_last_strides(x.shape)) for x in (source, *line.outputs)
+    ):
         return None
     windows, sizes = None, result.shape[2:]
     if "kernel_size" in given:
         lists = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"]
-        windows = tuple(per_dimension(values, 2) for values in lists)
-    if per_dimension(given.get("dilation", 1), 2) != (1, 1):
+        windows = tuple(per_dimension(values, len(sizes)) for values in lists)
+    if any(gap != 1 for gap in per_dimension(given.get("dilation", 1), len(sizes))):
         return None
     if line.symbol not in _MAXIMA:
         counted = "padded" if given.get("count_include_pad") else "inside"

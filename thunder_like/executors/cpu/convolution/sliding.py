@@ -18,7 +18,7 @@ from thunder_like.executors.cpu.convolution.records import (
     look_up,
 )
 from thunder_like.executors.cpu.convolution.steps import Method, Step
-from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, Pattern, Places, Strips, Walk
+from thunder_like.executors.cpu.convolution.strips import Pattern, Places, Strips, Walk
 from thunder_like.executors.cpu.convolution.weights import Format
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.toolkit.division import Number, parts
@@ -112,7 +112,7 @@ class _Walker:
         self.zeros = kernel.cast("inttoptr", self.walk.zeros, "ptr")
         self._columns = [column for column, _ in pattern.uses]
         self._columns += self._columns[-1:] * (-len(self._columns) % 4)
-        self._pointers = kernel.local("i64", MOST_TAPS * len(self._columns))
+        self._pointers = kernel.local("i64", pattern.rows * len(self._columns))
 
     @contextmanager
     def tasks(self) -> Iterator[tuple[Value, Value, Value]]:
@@ -129,12 +129,11 @@ class _Walker:
         first, last = (walk.strips * n // walk.splits for n in (split, split + 1))
         with kernel.loop(first // walk.line_strips, parts(last, walk.line_strips)) as number:
             image, line = number // walk.height, number % walk.height
-            (first_row,), (last_row,) = (look_up(walk.line_table, n) for n in (line, line + 1))
-            lowest, _ = look_up(walk.row_table, last_row - 1, 2)
-            start, offset = (
-                number * walk.line_strips,
-                image * walk.image_stride + line * walk.line_stride,
+            (first_row, within), (last_row, _) = (
+                look_up(walk.line_table, n, 2) for n in (line, line + 1)
             )
+            lowest, _ = look_up(walk.row_table, last_row - 1, 2)
+            start, offset = number * walk.line_strips, image * walk.image_stride + within
             with kernel.loop(
                 kernel.maximum(first - start, 0), kernel.minimum(last - start, walk.line_strips)
             ) as n:
@@ -204,7 +203,7 @@ class _Walker:
                     )
 
     def _uses(self, pointers: Value, channel: Value, pick: int) -> Iterator[tuple[Value, int, int]]:
-        kernel, (_, _, uses, lanes, group_lanes, shuffles, *_) = self.kernel, self.pattern
+        kernel, (_, _, _, uses, lanes, group_lanes, shuffles, *_) = self.kernel, self.pattern
         picks = [lane // group_lanes * shuffles + pick for lane in range(lanes)]
         for position, (_, pairs) in enumerate(uses):
             pixel = at_address(self.source, kernel.load(pointers + position))

@@ -11,7 +11,7 @@ import torch
 
 from thunder_like.executors.cpu.convolution import sparsity
 from thunder_like.executors.cpu.convolution.epilogue import Writer
-from thunder_like.executors.cpu.convolution.geometry import Sweep
+from thunder_like.executors.cpu.convolution.geometry import Slices, Sweep
 from thunder_like.executors.cpu.convolution.records import declare, declare_tensor, look_up
 from thunder_like.executors.cpu.convolution.sparsity import (
     CHANNEL_UNIT,
@@ -53,7 +53,8 @@ def plan_sparse(sweep: Sweep, curve: str, tile: Tile, threads: int) -> Method:
     table, depth = Table(itertools.chain(*blocks)), len(sweep.taps) * sweep.filter.summed
     record = _Record(table, len(blocks), depth, panels, splits, window, tasks, words)
     form = panel_format(sweep, tile, must_be_finite=True)
-    step = Step(_kernel(tile, sweep.source.dtype, curve), tasks, form, words, (*pixels, *record))
+    numbers = *pixels, *Slices.of(sweep), *record
+    step = Step(_kernel(tile, sweep.source.dtype, curve), tasks, form, words, numbers)
     return lambda x, *rest: [sparsity.sampling(x, tile.target), *step(x, *rest)]
 
 
@@ -68,7 +69,8 @@ class _Builder:
         self.tile, self.source = tile, declare_tensor(kernel, dtype)
         self.packed, scratch = kernel.pointer("float"), kernel.pointer("float")
         self.writer = Writer(kernel, dtype, curve)
-        self.pixels, self.record = declare(kernel, Pixels), declare(kernel, _Record)
+        self.pixels, self.slices = declare(kernel, Pixels), declare(kernel, Slices)
+        self.record = declare(kernel, _Record)
         self.factors = scratch + kernel.thread * self.record.thread_words
         self.partial = self.factors + self.record.window * DEPTH
         self.masks = kernel.local("i64", _WINDOW_PIXELS)
@@ -84,7 +86,7 @@ class _Builder:
             count = kernel.minimum(record.window, total - start)
             first, last = (record.panels * n // record.splits for n in (split, split + 1))
             ends_window = (split + 1).equals(record.splits)
-            self.pixels.tabulate(kernel, start, 2 * record.window, self.table)
+            self.pixels.tabulate(kernel, self.slices, start, 2 * record.window, self.table)
             with kernel.loop(0, record.blocks) as block:
                 self._gather(block, count)
                 with kernel.loop(first, last) as panel:
@@ -94,10 +96,10 @@ class _Builder:
     def _gather(self, block: Value, count: Value) -> None:
         """Copy a block of each pixel's channels, and note which are not zero."""
         kernel, lanes = self.kernel, self.tile.lanes
-        down, across, offset, channels, _ = look_up(self.record.block_table, block, 5)
+        *tap, offset, channels, _ = look_up(self.record.block_table, block, 6)
         with kernel.loop(0, count) as row:
             pixel, mask = pixel_at(self.table, row), kernel.variable(0)
-            stop = kernel.select(self.pixels.is_inside(pixel, down, across), channels, 0)
+            stop = kernel.select(self.pixels.is_inside(self.slices, pixel, tap), channels, 0)
             with kernel.loop(0, stop, CHANNEL_UNIT) as start:
                 for at in (start + n for n in range(0, CHANNEL_UNIT, lanes)):
                     values = self.source.load(pixel.source + offset, at, lanes)
@@ -115,9 +117,9 @@ class _Builder:
         kernel, tile, record, columns = self.kernel, self.tile, self.record, self.tile.columns
         first, panel, last = panels
         is_last, ends_block = (block + 1).equals(record.blocks), (panel + 1).equals(last)
-        *_, depth = look_up(record.block_table, block, 5)
+        *_, depth = look_up(record.block_table, block, 6)
         *_, offset, _, next_depth = look_up(
-            record.block_table, kernel.select(is_last, 0, block + 1), 5
+            record.block_table, kernel.select(is_last, 0, block + 1), 6
         )
         weights = self.packed + (panel * record.depth + depth) * columns
         restart = self.packed + (first * record.depth + next_depth) * columns

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from thunder_like.executors.cpu.convolution import sparsity
-from thunder_like.executors.cpu.convolution.geometry import Sweep
+from thunder_like.executors.cpu.convolution.geometry import Slices, Sweep
 from thunder_like.executors.cpu.convolution.records import (
     declare,
     declare_tensor,
@@ -63,13 +63,14 @@ def plan_sparse_gradient(sweep: Sweep, tile: Tile, threads: int) -> Method:
     rows = Table(sorted(range(len(places)), key=places.__getitem__))
     table = Table(itertools.chain(*blocks))
     record = _Record(table, len(blocks), len(places), panels, panel_splits, pixel_splits, rows)
+    numbers = *pixels, *Slices.of(sweep), *record
     multiply, finish = _kernel(tile, dtype), _finishing_kernel(tile, dtype)
 
     def launches(gradient: Buffer, x: Buffer, result: Buffer) -> list[Launch]:
         sums = WorkingBuffer(pixel_splits * len(places) * matrix.results)
         return [
             sparsity.sampling(x, tile.target),
-            Launch(multiply, (pieces * pixel_splits, gradient, x, sums, *pixels, *record)),
+            Launch(multiply, (pieces * pixel_splits, gradient, x, sums, *numbers)),
             Launch(finish, (panels * record.rows // CHANNEL_UNIT, sums, result, *record)),
         ]
 
@@ -90,7 +91,8 @@ class _Builder:
             declare_tensor(kernel, dtype),
         )
         self.sums = kernel.pointer("float")
-        self.pixels, self.record = declare(kernel, Pixels), declare(kernel, _Record)
+        self.pixels, self.slices = declare(kernel, Pixels), declare(kernel, Slices)
+        self.record = declare(kernel, _Record)
         self.table = kernel.local("i64", 2 * DEPTH * len(Pixel._fields))
         self.factors = kernel.local(
             "float", _BLOCK_ROWS * DEPTH
@@ -103,7 +105,7 @@ class _Builder:
         kernel, record, total = self.kernel, self.record, self.pixels.total
         with kernel.loop(kernel.first, kernel.last) as task:
             block, rest = (
-                look_up(record.block_table, task % record.blocks, 5),
+                look_up(record.block_table, task % record.blocks, 6),
                 task // record.blocks,
             )
             part, split = rest % record.panel_splits, rest // record.panel_splits
@@ -112,7 +114,7 @@ class _Builder:
             step = parts(end - begin, parts(end - begin, DEPTH))
             with kernel.loop(begin, end, step) as start:
                 count = kernel.minimum(end - start, step)
-                self.pixels.tabulate(kernel, start, 2 * count, self.table)
+                self.pixels.tabulate(kernel, self.slices, start, 2 * count, self.table)
                 self._gather(block, count)
                 with kernel.loop(first, last) as panel:
                     self._pack(panel, count)
@@ -123,14 +125,14 @@ class _Builder:
 
     def _gather(self, block: list[Value], count: Value) -> None:
         """Copy a block of each pixel's channels, and note in which pixels each is not zero."""
-        kernel, lanes, (down, across, offset, channels, _) = self.kernel, self.tile.lanes, block
+        kernel, lanes, (*tap, offset, channels, _) = self.kernel, self.tile.lanes, block
         starts = range(0, CHANNEL_UNIT, lanes)
         with kernel.loop(0, 2) as half, kernel.loop(0, channels, CHANNEL_UNIT) as channel:
             masks = [kernel.variable(kernel.constant(0, "i32", lanes)) for _ in starts]
             with kernel.loop(half * 32, kernel.minimum(half * 32 + 32, count)) as row:
                 pixel = pixel_at(self.table, row)
                 bit = kernel.cast("trunc", kernel.constant(1) << (row & 31), "i32")
-                with kernel.when(self.pixels.is_inside(pixel, down, across)):
+                with kernel.when(self.pixels.is_inside(self.slices, pixel, tap)):
                     for start, mask in zip(starts, masks, strict=True):
                         values = self.x.load(pixel.source + offset, channel + start, lanes)
                         line, inside = divmod(start, LINE_WORDS)
@@ -160,7 +162,7 @@ class _Builder:
     ) -> None:
         """Meanwhile the next panel arrives, and after the last one the next pixels too."""
         kernel, tile = self.kernel, self.tile
-        (_, _, offset, channels, _), (first, panel, last) = block, panels
+        (*_, offset, channels, _), (first, panel, last) = block, panels
         ends = (panel + 1).equals(last)
         following = kernel.select(ends, first, panel + 1) * tile.columns
         with kernel.loop(0, channels) as row:

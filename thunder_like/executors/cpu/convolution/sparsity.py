@@ -11,13 +11,14 @@ fails, the launch declines and the ordinary kernel runs.
 from __future__ import annotations
 
 import functools
+import operator
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from thunder_like.executors.cpu.convolution.geometry import Sweep
+from thunder_like.executors.cpu.convolution.geometry import Slices, Sweep
 from thunder_like.executors.cpu.convolution.records import declare_tensor, look_up
 from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.native import Kernel, Table, Target, Value, compile_kernel
@@ -38,8 +39,7 @@ def sparse_tile(sweep: Sweep, machine: Machine) -> Tile | None:
     """The tile for a sweep that may gain from skipping zeros."""
     target = machine.target
     tile = Tile(target, 1, 4 * machine.multipliers)  # four vectors keep a multiplier busy
-    matrix, source = sweep.filter, sweep.source
-    pixels = source.shape[0] * sweep.down.length * sweep.across.length
+    matrix, source, pixels = sweep.filter, sweep.source, sweep.pixels
     suits = (
         _has_quick_loads(tile, machine)
         and not (source.dtype == torch.bfloat16 and multiplies_pairs(target))
@@ -61,10 +61,10 @@ def _has_quick_loads(tile: Tile, machine: Machine) -> bool:
 
 def blocks_of(sweep: Sweep, most: int) -> list[tuple[int, ...]]:
     """The tap's distances, the offset in the source, the channels, and the depth before them."""
-    summed, (line, pixel) = sweep.filter.summed, sweep.source.strides[2:]
+    summed, strides = sweep.filter.summed, sweep.source.strides[2:]
     return [
-        (down, across, down * line + across * pixel + at, min(most, summed - at), tap * summed + at)
-        for tap, (down, across, _) in enumerate(sweep.taps)
+        (*tap, at + sum(map(operator.mul, tap, strides)), min(most, summed - at), n * summed + at)
+        for n, (*tap, _) in enumerate(sweep.taps)
         for at in range(0, summed, most)
     ]
 
@@ -119,6 +119,7 @@ def prefetch(first: Value, count: int) -> None:
 class Pixel(NamedTuple):
     source: Value  # the offset of its first tap
     result: Value
+    front: Value
     top: Value
     left: Value
 
@@ -135,43 +136,44 @@ class Pixels(NamedTuple):
     left: Number
     source_height: Number
     source_width: Number
-    source_image: Number
     source_line: Number
     source_pixel: Number
-    result_image: Number
     result_line: Number
     result_pixel: Number
 
     @staticmethod
     def of(sweep: Sweep) -> Pixels:
-        source, result, _, down, across = sweep
-        sizes = source.shape[0] * down.length * across.length, down.length, across.length
+        source, result, *_, down, across = sweep
+        sizes = sweep.pixels, down.length, across.length
         moves = down.step, across.step, down.origin, across.origin
-        strides = [layout.strides[dim] for layout in (source, result) for dim in (0, 2, 3)]
-        return Pixels._make((*sizes, *moves, *source.shape[2:], *strides))
+        strides = *source.strides[3:], *result.strides[3:]
+        return Pixels._make((*sizes, *moves, *source.shape[3:], *strides))
 
-    def tabulate(self, kernel: Kernel, first: Value, count: Value | int, table: Value) -> None:
+    def tabulate(
+        self, kernel: Kernel, slices: Slices, first: Value, count: Value | int, table: Value
+    ) -> None:
         """Write a `Pixel` for each of a run of them, which may go on past the last."""
         stop = first + count
         with kernel.loop(first // self.width, (stop - 1) // self.width + 1) as number:
             image, line, start = number // self.height, number % self.height, number * self.width
-            top = line * self.step_down + self.top
-            source = image * self.source_image + top * self.source_line
-            result = image * self.result_image + line * self.result_line
+            front, top = slices.front(image), line * self.step_down + self.top
+            source = slices.source(image)[0] + top * self.source_line
+            result = slices.result(image) + line * self.result_line
             with kernel.loop(
                 kernel.maximum(first - start, 0), kernel.minimum(stop - start, self.width)
             ) as column:
                 left = column * self.step_across + self.left
                 offsets = source + left * self.source_pixel, result + column * self.result_pixel
-                for field, value in enumerate(Pixel(*offsets, top, left)):
+                for field, value in enumerate(Pixel(*offsets, front, top, left)):
                     kernel.store(
                         table + ((start + column - first) * len(Pixel._fields) + field), value
                     )
 
-    def is_inside(self, pixel: Pixel, down: Value, across: Value) -> Value:
-        compare = functools.partial(down.function.compare, "ult")
-        has_line = compare(pixel.top + down, self.source_height)
-        return has_line & compare(pixel.left + across, self.source_width)
+    def is_inside(self, slices: Slices, pixel: Pixel, tap: Sequence[Value]) -> Value:
+        places = map(operator.add, (pixel.front, pixel.top, pixel.left), tap)
+        sizes = slices.source_length, self.source_height, self.source_width
+        deep, down, across = map(functools.partial(tap[0].function.compare, "ult"), places, sizes)
+        return deep & down & across
 
 
 def pixel_at(table: Value, row: Value) -> Pixel:

@@ -31,6 +31,7 @@ class Pattern(NamedTuple):
     """What is built into a kernel."""
 
     pixels: int
+    rows: int  # of taps, down and in depth
     taps: int
     uses: tuple[tuple[int, tuple[tuple[int, int], ...]], ...]  # source column: (pixel, tap), ...
     lanes: int
@@ -46,17 +47,16 @@ class Walk(NamedTuple):
     strips: Number
     line_strips: Number
     splits: Number
-    height: Number
+    height: Number  # the lines of all slices
     width: Number
     image_stride: Number
-    line_stride: Number
     pixel_stride: Number
     source_width: Number
     source_image: Number
     source_line: Number
     source_pixel: Number
     source_advance: Number  # in columns, from one strip to the next
-    line_table: Number  # the start of each line's entries in `row_table`
+    line_table: Number  # rows of: the start of a line's entries in `row_table`, and its offset
     row_table: Number  # a spare row, then: offset of a source line, offset in a vector's weights
     vector_table: Number  # rows of: first result channel, first source channel
     vectors: Number
@@ -68,10 +68,10 @@ class Walk(NamedTuple):
 
 @dataclass(frozen=True)
 class Places:
-    """The weight as [vector][tap down][summed channel][tap across][lane]. Equal ones lie alike."""
+    """The weight as [vector][row of taps][summed channel][tap][lane]. Equal ones lie alike."""
 
     filter: Filter
-    taps: tuple[tuple[int, ...], ...]  # their offsets, down and across
+    taps: tuple[tuple[int, ...], ...]  # their offsets, along each axis
     lanes: int
     lane_offsets: Table = field(compare=False)
     step_offsets: Table = field(compare=False)
@@ -106,7 +106,7 @@ def suits_strips(
 ) -> bool:
     """A matrix product is quicker once its tile is two vectors wide, or if no taps overlap."""
     results = filter_of(weight, settings.groups, backward).results
-    is_plain = settings.stride[1] == 1 and results >= _NARROW
+    is_plain = settings.stride[2] == 1 and results >= _NARROW
     slides = _slides(weight, settings) and (settings.groups > 1 or is_plain)
     is_quicker = has_narrow_groups(weight, settings.groups) or (
         slides and results < 2 * target.lanes(4)
@@ -130,7 +130,7 @@ def has_narrow_groups(weight: Any, groups: Any) -> bool:
 
 
 def _slides(weight: Layout, settings: Settings) -> bool:
-    return weight.shape[3] > settings.stride[1]
+    return weight.shape[4] > settings.stride[2]
 
 
 def _is_possible(source: Layout, weight: Layout, result: Layout) -> bool:
@@ -148,9 +148,10 @@ def describe_strips(
     threads: int,
 ) -> Strips:
     """Source and result have adjacent channels. In a `backward` they are the two gradients."""
-    matrix, (images, _, height, width) = filter_of(weight, settings.groups, backward), result.shape
-    down, across = (_reader(weight, settings, axis, backward) for axis in (0, 1))
-    step = settings.stride[1]
+    matrix, (images, *_, width) = filter_of(weight, settings.groups, backward), result.shape
+    deep, down, across = (_reader(weight, settings, axis, backward) for axis in range(3))
+    lines = [*itertools.product(*map(range, result.shape[2:4]))]
+    height, step = len(lines), settings.stride[2]
     pixels = _strip_pixels(width, step if backward else 1)
     lanes, advance = _vector_lanes(matrix, target), pixels // step if backward else pixels * step
     uses: dict[int, list[tuple[int, int]]] = {}
@@ -159,24 +160,30 @@ def describe_strips(
             uses.setdefault(column, []).append((pixel, tap))
     pattern = Pattern(
         pixels,
-        weight.shape[3],
+        weight.shape[2] * weight.shape[3],
+        weight.shape[4],
         tuple((column, tuple(uses[column])) for column in sorted(uses)),
         lanes,
         min(matrix.results, lanes),
         matrix.summed if matrix.results < lanes else 0,
-        1 if backward else min(settings.stride[0], weight.shape[2]),
+        1 if backward else min(settings.stride[1], weight.shape[3]),
         min(parts(advance * lanes * matrix.summed, matrix.results), _MOST_PREFETCHED),
     )
 
     row_words = matrix.summed * pattern.taps * lanes
-    rows = [
+    slices, downs = (
         [
-            (n * source.strides[2], tap * row_words)
-            for n, tap in down(line)
-            if 0 <= n < source.shape[2]
+            [(n * source.strides[dim], tap * words) for n, tap in read(at) if 0 <= n < size]
+            for at in range(result.shape[dim])
         ]
-        for line in range(height)
-    ]
+        for dim, size, read, words in (
+            (2, source.shape[2], deep, weight.shape[3] * row_words),
+            (3, source.shape[3], down, row_words),
+        )
+    )
+    rows = [[(a + c, b + d) for a, b in slices[z] for c, d in downs[y]] for z, y in lines]
+    offsets = [z * result.strides[2] + y * result.strides[3] for z, y in lines]
+    first_rows = itertools.accumulate(map(len, rows), initial=1)
     starts = _vector_starts(matrix, lanes)
     places = _places(matrix, weight, backward, starts, lanes)
     strips = images * height * parts(width, pixels)
@@ -190,14 +197,13 @@ def describe_strips(
         height=height,
         width=width,
         image_stride=result.strides[0],
-        line_stride=result.strides[2],
-        pixel_stride=result.strides[3],
-        source_width=source.shape[3],
+        pixel_stride=result.strides[4],
+        source_width=source.shape[4],
         source_image=source.strides[0],
-        source_line=source.strides[2],
-        source_pixel=source.strides[3],
+        source_line=source.strides[3],
+        source_pixel=source.strides[4],
         source_advance=advance,
-        line_table=Table(itertools.accumulate(map(len, rows), initial=1)),
+        line_table=Table(itertools.chain(*zip(first_rows, [*offsets, 0], strict=True))),
         row_table=Table(itertools.chain((0, 0), *itertools.chain(*rows))),
         vector_table=Table(n for at in starts for n in (at, at // matrix.results * matrix.summed)),
         vectors=len(starts),
@@ -251,10 +257,10 @@ def _places(
 ) -> Places:
     channels = (divmod(start + lane, matrix.results) for start in starts for lane in range(lanes))
     lane_offsets = Table(g * matrix.group_stride + n * matrix.result_stride for g, n in channels)
-    down, across = (
+    deep, down, across = (
         tuple(n * stride for n in range(size))[:: -1 if backward else 1]
         for size, stride in zip(weight.shape[2:], weight.strides[2:], strict=True)
     )
     summed = [n * matrix.summed_stride for n in range(matrix.summed)]
-    step_offsets = Table(map(sum, itertools.product(down, summed, across)))
-    return Places(matrix, (down, across), lanes, lane_offsets, step_offsets)
+    step_offsets = Table(map(sum, itertools.product(deep, down, summed, across)))
+    return Places(matrix, (deep, down, across), lanes, lane_offsets, step_offsets)

@@ -14,7 +14,13 @@ from typing import NamedTuple, cast
 
 import torch
 
-from thunder_like.executors.cpu.convolution.geometry import Layout, Sweep, flattened
+from thunder_like.executors.cpu.convolution.geometry import (
+    Layout,
+    Slices,
+    Sweep,
+    channels_last,
+    flattened,
+)
 from thunder_like.executors.cpu.convolution.records import (
     declare,
     declare_tensor,
@@ -66,7 +72,7 @@ class _Blocks(NamedTuple):
 class WeightGradient:
     """Takes a gradient and an input with adjacent channels, and fills in a weight's gradient."""
 
-    padding: tuple[Layout, int, Staging] | None  # a padded copy of the input is made first
+    padding: tuple[int, Staging, Slices] | None  # a padded copy of the input is made first
     target: Target
     launch: Callable[..., None]
     tasks: int
@@ -78,10 +84,10 @@ class WeightGradient:
     def __call__(self, gradient: Buffer, x: Buffer, result: Buffer) -> list[Launch]:
         places, launches = self.places, []
         if self.padding:
-            layout, lines, staging = self.padding
-            x, original = Buffer.contiguous((lines, staging.staged_line), layout.dtype), x
-            pad = _padding_kernel(layout.dtype, self.target)
-            launches.append(Launch(pad, (lines, original, x, *staging)))
+            lines, staging, slices = self.padding
+            x, original = Buffer.contiguous((lines, staging.staged_line), x.dtype), x
+            pad = _padding_kernel(x.dtype, self.target)
+            launches.append(Launch(pad, (lines, original, x, *staging, *slices)))
         words = places.splits * places.rows * places.columns
         sums = WorkingBuffer(words) if self.add_parts else None
         operands = gradient, x, result, sums, Scratch(self.thread_words, is_per_thread=True)
@@ -121,7 +127,8 @@ def plan_weight_gradient(
     record = _Blocks(Table(row_pieces), Table(column_pieces), *sizes)
     launch = _kernel(tile, piece, dtype, matrix.dtype)
     add_parts = _adding_kernel(matrix.dtype, target) if splits > 1 else None
-    places, numbers = _places(rows, columns, splits), (*windows, *record, matrix.results)
+    places = _places(rows, columns, splits)
+    numbers = *windows, *Slices.of(sweep), *record, matrix.results
     return WeightGradient(
         padding, target, launch, blocks * splits, words, places, numbers, add_parts
     )
@@ -146,20 +153,21 @@ def _splits(windows: Windows, sums: int, blocks: int, threads: int) -> int:
     return splits
 
 
-def _padded(sweep: Sweep) -> tuple[Sweep, tuple[Layout, int, Staging]]:
-    down, across = sweep.down, sweep.across
-    shape = *sweep.source.shape[:2], down.extent(down.length), across.extent(across.length)
-    layout = Layout.channels_last(shape, sweep.source.dtype)
-    inside = Sweep(layout, *sweep[1:3], down._replace(origin=0), across._replace(origin=0))
-    return inside, (layout, shape[0] * shape[2], Staging.of(sweep, across.length))
+def _padded(sweep: Sweep) -> tuple[Sweep, tuple[int, Staging, Slices]]:
+    depth, height, width = (axis.extent(axis.length) for axis in sweep.axes)
+    volumes, channels = sweep.source.shape[:2]
+    layout = Layout.of(channels_last((volumes, channels, depth, height, width), sweep.source.dtype))
+    inside = Sweep(layout, *sweep[1:3], *(axis._replace(origin=0) for axis in sweep.axes))
+    every_slice = Slices.of(sweep)._replace(length=depth, step=1)
+    return inside, (volumes * depth * height, Staging.of(sweep, sweep.across.length), every_slice)
 
 
 def _runs(sweep: Sweep) -> list[list[tuple[int, int]]]:
     """The offsets in the input and in the weight of each column, in runs of adjacent inputs."""
-    (_, _, line, pixel), matrix = sweep.source.strides, sweep.filter
+    (_, _, layer, line, pixel), matrix = sweep.source.strides, sweep.filter
     runs: list[list[tuple[int, int]]] = []
-    for down, across, in_weight in sweep.taps:
-        start = down * line + across * pixel
+    for deep, down, across, in_weight in sweep.taps:
+        start = deep * layer + down * line + across * pixel
         if not runs or runs[-1][-1][0] + 1 != start:
             runs.append([])
         runs[-1] += [
@@ -224,10 +232,11 @@ def _adding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
 def _padding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
     kernel = Kernel(target)
     source, padded = declare_tensor(kernel, dtype), declare_tensor(kernel, dtype)
-    staging = declare(kernel, Staging)
+    staging, slices = declare(kernel, Staging), declare(kernel, Slices)
     with kernel.loop(kernel.first, kernel.last) as line:
         pixels, row = staging.staged_line // staging.channels, line * staging.staged_line
-        staging.copy_line(kernel, source, line, staging.left, pixels, padded.starting_at(row, 0))
+        copy = padded.starting_at(row, 0)
+        staging.copy_line(kernel, source, slices, line, 0, staging.left, pixels, copy)
     return compile_kernel(kernel, grain=8)
 
 
@@ -257,8 +266,8 @@ class _Builder:
         self.gradient, self.x = declare_tensor(kernel, dtype), declare_tensor(kernel, dtype)
         self.result, self.parts = declare_tensor(kernel, result), kernel.pointer("float")
         scratch, self.places = kernel.pointer("float"), declare(kernel, _Places)
-        self.windows, self.record = declare(kernel, Windows), declare(kernel, _Blocks)
-        self.group_channels = kernel.integer()
+        self.windows, self.slices = declare(kernel, Windows), declare(kernel, Slices)
+        self.record, self.group_channels = declare(kernel, _Blocks), kernel.integer()
         scratch += kernel.thread * self.record.thread_words
         self.sources = scratch.pointing_to("i64")
         self.results = (scratch + self.windows.table_words).pointing_to("i64")
@@ -309,7 +318,7 @@ class _Builder:
 
     def _tabulate(self, number: Value) -> Value:
         window: Window = self.windows.at(self.kernel, number)
-        return self.windows.tabulate(self.kernel, window, self.sources, self.results)
+        return self.windows.tabulate(self.kernel, self.slices, window, self.sources, self.results)
 
     def _pack(self, operand: _Operand, pixels: Value) -> None:
         """Whole tiles are filled, by repeating the last piece: stray values could be slow ones."""

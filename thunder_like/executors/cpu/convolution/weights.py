@@ -44,6 +44,7 @@ class FrozenWeight(Held):
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self.shape, self.strides = tensor, tensor.shape, tensor.stride()
+        self.dtype = tensor.dtype
         self._copies: dict[Format, torch.Tensor] = {}
 
     def packed(self, form: Format) -> torch.Tensor:

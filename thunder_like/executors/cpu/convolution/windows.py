@@ -3,14 +3,14 @@
 Note [Staging]
 Kernels never test for borders. Where a sweep has padding, or its source is not float32 with
 adjacent channels, each window first gets a private copy of its source that is. Lines are numbered
-through the whole batch, so a window may span images.
+through the whole batch, so a window may span images. Each tap in depth has a copy of its own.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from thunder_like.executors.cpu.convolution.geometry import Sweep
+from thunder_like.executors.cpu.convolution.geometry import Slices, Sweep
 from thunder_like.executors.cpu.convolution.records import in_vectors
 from thunder_like.executors.cpu.native import Kernel, Value
 from thunder_like.executors.cpu.toolkit.division import Number, parts
@@ -35,25 +35,20 @@ class Windows(NamedTuple):
     width: Number
     window_lines: Number
     window_width: Number
-    source_image: Number
     source_line: Number
     source_pixel: Number
-    result_start: Number
-    result_image: Number
     result_line: Number
     result_pixel: Number
 
     @staticmethod
     def over(sweep: Sweep, lines: int, width: int, staging: Staging | None) -> Windows:
         down, across = sweep.down, sweep.across
-        image, _, line, pixel = sweep.source.strides
+        line, pixel = sweep.source.strides[3:]
         if staging:
             line, pixel = staging.staged_line, staging.channels
-            image = staging.staged_height * line
-        sizes = sweep.source.shape[0] * down.length, down.length, across.length
-        start = down.result_start + across.result_start
-        result = start, sweep.result.strides[0], down.result_stride, across.result_stride
-        return Windows(*sizes, lines, width, image, line * down.step, pixel * across.step, *result)
+        sizes = sweep.images * down.length, down.length, across.length, lines, width
+        strides = line * down.step, pixel * across.step, down.result_stride, across.result_stride
+        return Windows(*sizes, *strides)
 
     @property
     def total(self) -> Number:
@@ -70,12 +65,14 @@ class Windows(NamedTuple):
         lines = kernel.minimum(self.window_lines, self.lines - line)
         return Window(line, lines, column, kernel.minimum(self.window_width, self.width - column))
 
-    def tabulate(self, kernel: Kernel, window: Window, sources: Value, results: Value) -> Value:
+    def tabulate(
+        self, kernel: Kernel, slices: Slices, window: Window, sources: Value, results: Value
+    ) -> Value:
         """Write each pixel's offset in the source and in the result, and return their count."""
         with kernel.loop(0, window.lines) as line:
             image, down = (window.line + line) // self.height, (window.line + line) % self.height
-            source = image * self.source_image + down * self.source_line
-            result = self.result_start + image * self.result_image + down * self.result_line
+            source = slices.source(image)[0] + down * self.source_line
+            result = slices.result(image) + down * self.result_line
             row = line * window.columns - window.column
             with kernel.loop(window.column, window.column + window.columns) as across:
                 kernel.store(sources + row + across, source + across * self.source_pixel)
@@ -94,7 +91,6 @@ class Staging(NamedTuple):
     channels: Number
     height: Number
     width: Number
-    image_stride: Number
     channel_stride: Number
     line_stride: Number
     pixel_stride: Number
@@ -110,15 +106,23 @@ class Staging(NamedTuple):
     @staticmethod
     def of(sweep: Sweep, window_width: int) -> Staging:
         source, down, across = sweep.source, sweep.down, sweep.across
-        image, channel, line, pixel = source.strides
-        strides = image, 1 if source.has_adjacent_channels else channel, line, pixel
+        _, channel, _, line, pixel = source.strides
+        strides = 1 if source.has_adjacent_channels else channel, line, pixel
         moves = down.origin, across.origin, down.step, across.step, down.reach, across.reach
         staged_line = across.extent(window_width) * source.shape[1]
-        return Staging._make((*source.shape[1:], *strides, *moves, down.length, staged_line))
+        sizes = source.shape[1], *source.shape[3:]
+        return Staging._make((*sizes, *strides, *moves, down.length, staged_line))
 
     @property
     def staged_height(self) -> Number:
         return (self.result_height - 1) * self.step_down + self.reach_down
+
+    def staged(self, slices: Slices) -> Slices:
+        """Where the images would lie, if one copy had them all."""
+        image = self.staged_height * self.staged_line
+        return slices._replace(
+            step=1, origin=0, source_slice=image, source_volume=slices.length * image
+        )
 
     def words(self, lines: int) -> int:
         """Room for any window of that many lines, in whole cache lines."""
@@ -128,8 +132,13 @@ class Staging(NamedTuple):
         words: int = staged_lines * self.staged_line + _SPARE_WORDS + 15 & -16
         return words
 
-    def copy(self, kernel: Kernel, source: Matrix, window: Window, staged: Matrix) -> Value:
-        """Stage a window, and return the pointer that the offsets of `Windows` count from."""
+    def copy(
+        self, kernel: Kernel, source: Matrix, slices: Slices, window: Window, staged: Matrix
+    ) -> Value:
+        """Stage a window, and return the pointer that the offsets of `Windows` count from.
+
+        `staged` has a row for each tap in depth.
+        """
         first, last = (
             line // self.result_height * self.staged_height
             + line % self.result_height * self.step_down
@@ -137,24 +146,27 @@ class Staging(NamedTuple):
         )
         start = window.column * self.step_across
         pixels = (window.columns - 1) * self.step_across + self.reach_across
-        with kernel.loop(first, last + self.reach_down) as line:
-            target = staged.starting_at((line - first) * self.staged_line, 0)
-            self.copy_line(kernel, source, line, start + self.left, pixels, target)
-        return staged.at(-first * self.staged_line, -start * self.channels)
+        with kernel.loop(0, slices.taps) as tap, kernel.loop(first, last + self.reach_down) as line:
+            target = Matrix(staged.at(tap, (line - first) * self.staged_line), staged.dtype, 1)
+            self.copy_line(kernel, source, slices, line, tap, start + self.left, pixels, target)
+        return staged.at(0, -first * self.staged_line - start * self.channels)
 
     def copy_line(
         self,
         kernel: Kernel,
         source: Matrix,
+        slices: Slices,
         line: Value,
+        tap: Value | int,
         left: Value,
         pixels: Value,
         target: Matrix,
     ) -> None:
+        image, has_image = slices.source(line // self.staged_height, tap)
         down = line % self.staged_height + self.top
         start = kernel.minimum(kernel.maximum(-left, 0), pixels)
         stop = kernel.maximum(kernel.minimum(self.width - left, pixels), start)
-        stop = kernel.select(kernel.compare("ult", down, self.height), stop, start)
+        stop = kernel.select(has_image & kernel.compare("ult", down, self.height), stop, start)
         with kernel.loop(0, 2) as side:
             begin, end = kernel.select(side > 0, stop, 0), kernel.select(side > 0, pixels, start)
 
@@ -162,8 +174,7 @@ class Staging(NamedTuple):
                 target.store(begin * self.channels, at, kernel.constant(0, "float", lanes))
 
             in_vectors(kernel, (end - begin) * self.channels, clear)
-        origin = line // self.staged_height * self.image_stride + down * self.line_stride
-        source = source.starting_at(origin, left * self.pixel_stride)
+        source = source.starting_at(image + down * self.line_stride, left * self.pixel_stride)
         with kernel.when(self.channel_stride.equals(1)) as otherwise:
             whole = self.pixel_stride.equals(self.channels)
             run = kernel.select(whole, kernel.maximum(stop - start, 1), 1)
@@ -185,7 +196,7 @@ def window_size(sweep: Sweep, most: int, unit: int = 1) -> tuple[int, int]:
 
     It aims at equal windows whose pixels are nearly a multiple of `unit`.
     """
-    lines, width = sweep.source.shape[0] * sweep.down.length, sweep.across.length
+    lines, width = sweep.images * sweep.down.length, sweep.across.length
     fewest_lines = min(lines, 2 * sweep.down.reach - 1)  # or most of a staged copy is overlap
     if width * fewest_lines > most and width > 8 * unit:
         pieces = parts(width, max(most // fewest_lines, 8 * unit))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from thunder_like.executors.cpu.convolution.epilogue import Epilogue, Writer
-from thunder_like.executors.cpu.convolution.geometry import Sweep
+from thunder_like.executors.cpu.convolution.geometry import Slices, Sweep
 from thunder_like.executors.cpu.convolution.records import (
     declare,
     declare_tensor,
@@ -44,7 +44,7 @@ from thunder_like.executors.cpu.toolkit.tiles import (
 )
 from thunder_like.launch.plan import Buffer, Launch, Scratch, WorkingBuffer
 
-_FEWEST_CHANNELS = 32
+_FEWEST_SUMMED, _FEWEST_RESULTS = 32, 16
 # Rounding errors grow with the length of a sum, and the transform to results magnifies them.
 _CHUNK = 64
 _PRIVATE_WORDS = 56 << 10
@@ -52,29 +52,34 @@ _SHARED_PATCHES = 132
 _TRANSFORM_COST = 20  # of one plane's element, in multiplications
 
 
-def plane_tile(target: Target) -> Tile:
+def plane_tile(target: Target, columns: int) -> Tile:
     """36 planes of a panel must fit in the cache, so the widest vectors get a narrower tile."""
-    return Tile(target, 8, 2) if target.lanes(4) > 8 else choose_tile(target, 1 << 20, 1 << 20)
+    if (lanes := target.lanes(4)) > 8:
+        return Tile(target, 8, min(parts(columns, lanes), 2))
+    return choose_tile(target, 1 << 20, 1 << 20)
 
 
 def suits_winograd(sweep: Sweep, target: Target) -> bool:
     """Whether it applies, rounds about as little as a direct sum, and saves much of the work."""
-    matrix, (images, *_), lanes = sweep.filter, sweep.result.shape, target.lanes(4)
+    groups, channels, results = sweep.filter[:3]
+    summed, lanes = channels * len(sweep.deep.taps), target.lanes(4)
     if not (
-        matrix.groups == 1
-        and all(axis.step == 1 and axis.reach == len(axis.taps) == 3 for axis in sweep[3:])
-        and (sweep.down.length, sweep.across.length) == tuple(sweep.result.shape[2:])
+        groups == 1
+        and all(axis.step == 1 and axis.reach == len(axis.taps) == 3 for axis in sweep.axes[1:])
+        and (sweep.down.length, sweep.across.length) == tuple(sweep.result.shape[3:])
         and sweep.source.has_adjacent_channels
-        and min(matrix.summed, matrix.results) >= _FEWEST_CHANNELS
-        and matrix.summed % lanes == 0
+        and summed >= _FEWEST_SUMMED
+        and results >= _FEWEST_RESULTS
+        and channels % lanes == 0
     ):
         return False
-    patches, products = Patches.of(sweep.result).total, matrix.summed * matrix.results
-    transformed = patches * (matrix.summed + matrix.results) + products / 3
-    cost = PLANES * (
-        round_up(patches, plane_tile(target).rows) * products + transformed * _TRANSFORM_COST
+    patches, products = Patches.of(sweep).total, summed * results
+    transformed, rows = (
+        patches * (summed + results) + products / 3,
+        plane_tile(target, results).rows,
     )
-    direct = images * sweep.down.length * sweep.across.length * 9 * products
+    cost = PLANES * (round_up(patches, rows) * products + transformed * _TRANSFORM_COST)
+    direct = sweep.pixels * 9 * products
     paired = sweep.source.dtype == torch.bfloat16 and multiplies_pairs(target)
     return bool(cost < direct * (0.4 if paired else 0.8))
 
@@ -82,11 +87,13 @@ def suits_winograd(sweep: Sweep, target: Target) -> bool:
 class Taps(NamedTuple):
     """A transformed weight: [panel][chunk][plane][summed channel][column]."""
 
-    summed: Number
+    summed: Number  # the channels of all taps in depth
+    channels: Number
     results: Number
     summed_stride: Number
     result_stride: Number
     start: Number
+    deep_stride: Number
     down_stride: Number
     across_stride: Number
     chunk: Number
@@ -94,10 +101,11 @@ class Taps(NamedTuple):
 
     @staticmethod
     def of(sweep: Sweep, chunk: int, columns: int) -> Taps:
-        matrix, (down, across) = sweep.filter, ([tap for _, tap in axis.taps] for axis in sweep[3:])
-        sizes = matrix.summed, matrix.results, matrix.summed_stride, matrix.result_stride
-        strides = down[1] - down[0], across[1] - across[0]
-        return Taps(*sizes, down[0] + across[0], *strides, chunk, columns)
+        matrix, offsets = sweep.filter, [[tap for _, tap in axis.taps] for axis in sweep.axes]
+        sizes = matrix.summed * len(offsets[0]), matrix.summed, matrix.results
+        strides = [(each[-1] - each[0]) // max(len(each) - 1, 1) for each in offsets]
+        start = sweep.taps[0][-1]
+        return Taps._make((*sizes, *matrix[4:6], start, *strides, chunk, columns))
 
     @property
     def plane_words(self) -> Number:
@@ -115,12 +123,18 @@ class Taps(NamedTuple):
     def panels(self) -> Number:
         return parts(self.results, self.columns)
 
+    def offset(self, step: Value) -> Value:
+        """Of the first tap, at a step of the sum."""
+        layer, channel = step // self.channels, step % self.channels
+        offset: Value = self.start + layer * self.deep_stride + channel * self.summed_stride
+        return offset
+
     def origin(self, weight: Matrix, number: Value) -> Matrix:
         """The middle taps of one chunk of one panel, by summed channel and column."""
-        middle = weight.pointer + (self.start + self.down_stride + self.across_stride)
-        taps = Matrix(middle, weight.dtype, self.summed_stride, self.result_stride)
         panel, chunk = number // self.chunks, number % self.chunks
-        return taps.starting_at(chunk * self.chunk, panel * self.columns)
+        middle = self.offset(chunk * self.chunk) + self.down_stride + self.across_stride
+        taps = Matrix(weight.pointer + middle, weight.dtype, self.summed_stride, self.result_stride)
+        return taps.starting_at(0, panel * self.columns)
 
     def fill(self, kernel: Kernel, weight: Matrix, number: Value, target: Value) -> None:
         """Transform one chunk of one panel. Vectors past the end move back, as in `Planes`."""
@@ -132,7 +146,7 @@ class Taps(NamedTuple):
             )
             columns = [(channel + lane) * self.result_stride for lane in range(lanes)]
             with kernel.loop(0, kernel.minimum(self.chunk, self.summed - first)) as step:
-                origin = self.start + (first + step) * self.summed_stride
+                origin = self.offset(first + step)
 
                 def read(column: Value, row: int) -> Value:
                     offset = origin + column * self.across_stride + self.down_stride * row
@@ -149,7 +163,6 @@ class Taps(NamedTuple):
 class _Record(NamedTuple):
     height: Number
     width: Number
-    image_stride: Number
     line_stride: Number
     pixel_stride: Number
     splits: Number  # of the panels, for each block of patches
@@ -165,6 +178,7 @@ class Winograd:
     form: Format | None  # of the shared weight
     share_inputs: Callable[..., None] | None
     patches: Patches
+    slices: Slices
     planes: Planes
     taps: Taps
     record: _Record
@@ -172,41 +186,43 @@ class Winograd:
     def __call__(
         self, source: Buffer, weight: Weight, result: Buffer, epilogue: Epilogue
     ) -> list[Launch]:
-        patches, planes, record = self.patches, self.planes, self.record
-        blocks = parts(patches.total, planes.block_patches)
+        planes, record = self.planes, self.record
+        blocks = parts(self.patches.total, planes.block_patches)
+        geometry = *self.patches, *self.slices, *planes
         if self.share_inputs:
             inputs: Buffer = WorkingBuffer(blocks * planes.block_words)
-            sharing = blocks * planes.block_patches, source, inputs, 0, *patches, *planes
+            sharing = blocks * planes.block_patches, source, inputs, 0, *geometry
             taps, ahead = unpacked(weight), [Launch(self.share_inputs, sharing)]
         else:
             assert self.form
             inputs, (taps, ahead) = source, packed(weight, self.form)
         operands = inputs, taps, Scratch(record.thread_words, is_per_thread=True), result, *epilogue
-        numbers = *patches, *planes, *self.taps, *record
+        numbers = *geometry, *self.taps, *record
         return [*ahead, Launch(self.launch, (blocks * record.splits, *operands, *numbers))]
 
 
 def plan_winograd(sweep: Sweep, curve: str, target: Target, threads: int) -> Winograd:
-    tile, matrix, patches = plane_tile(target), sweep.filter, Patches.of(sweep.result)
+    matrix, patches, slices = sweep.filter, Patches.of(sweep), Slices.of(sweep)
+    tile = plane_tile(target, matrix.results)
     taps, shares_inputs = Taps.of(sweep, _CHUNK, tile.columns), patches.total < matrix.results
     if shares_inputs:
         block, splits = even_part(patches.total, _SHARED_PATCHES, tile.rows), taps.panels
     else:
-        most = max(_PRIVATE_WORDS // (PLANES * round_up(matrix.summed, _CHUNK)), 24)
+        most = max(_PRIVATE_WORDS // (PLANES * round_up(taps.summed, _CHUNK)), 24)
         block = even_part(patches.total, min(most, parts(patches.total, threads)), tile.rows)
         splits = min(parts(threads, parts(patches.total, block)), taps.panels)
-    planes = Planes.of(sweep.source, sweep.down.origin, sweep.across.origin, block, _CHUNK)
+    planes = Planes.of(sweep, block, _CHUNK)
     private = taps.chunk_words if shares_inputs else planes.block_words
-    (height, width), (image, _, line, pixel) = sweep.result.shape[2:], sweep.result.strides
+    (*_, height, width), (*_, line, pixel), _ = sweep.result
     words = private + PLANES * (block * tile.columns + 16)
-    record = _Record(height, width, image, line, pixel, splits, private, words)
+    record = _Record(height, width, line, pixel, splits, private, words)
     launch = _kernel(tile, matrix.dtype, shares_inputs, curve)
     if shares_inputs:
         share = planes_kernel(matrix.dtype, 6, target)
-        return Winograd(launch, None, share, patches, planes, taps, record)
+        return Winograd(launch, None, share, patches, slices, planes, taps, record)
     count, transform = taps.panels * taps.chunks, _taps_kernel(matrix.dtype, target)
     form = Format(taps, count * taps.chunk_words, transform, count, taps)
-    return Winograd(launch, form, None, patches, planes, taps, record)
+    return Winograd(launch, form, None, patches, slices, planes, taps, record)
 
 
 @functools.cache
@@ -234,10 +250,8 @@ class _Builder:
         self.source = declare_tensor(kernel, torch.float32 if shares_inputs else dtype)
         self.weight = declare_tensor(kernel, dtype if shares_inputs else torch.float32)
         scratch, self.writer = kernel.pointer("float"), Writer(kernel, dtype, curve)
-        self.patches, self.planes = (
-            declare(kernel, Patches),
-            declare(kernel, Planes)._replace(chunk=_CHUNK),
-        )
+        self.patches, self.slices = declare(kernel, Patches), declare(kernel, Slices)
+        self.planes = declare(kernel, Planes)._replace(chunk=_CHUNK)
         self.taps, self.record = declare(kernel, Taps), declare(kernel, _Record)
         self.private = scratch + kernel.thread * self.record.thread_words
         self.sums = self.private + self.record.private_words
@@ -261,7 +275,7 @@ class _Builder:
                 inputs = self.private
                 with kernel.loop(0, round_up(count, self.tile.rows)) as row:
                     corner = self.patches.corner(first + row)
-                    planes.fill(kernel, self.source, corner, inputs + row * _CHUNK)
+                    planes.fill(kernel, self.source, self.slices, corner, inputs + row * _CHUNK)
             with kernel.loop(
                 *(taps.panels * n // record.splits for n in (split, split + 1))
             ) as panel:
@@ -320,7 +334,7 @@ class _Builder:
         """The results' places arrive while tiles multiply."""
         kernel, record = self.kernel, self.record
         image, top, left = self.patches.corner(patch)
-        corner = image * record.image_stride + left * record.pixel_stride
+        corner = self.slices.result(image) + left * record.pixel_stride
         with kernel.loop(top, kernel.minimum(top + PATCH, record.height)) as line:
             start = corner + line * record.line_stride
             pixels = [start + record.pixel_stride * n for n in range(PATCH)]
@@ -333,7 +347,10 @@ class _Builder:
         columns = [
             kernel.minimum(left + n, record.width - 1) * record.pixel_stride for n in range(PATCH)
         ]
-        probe = kernel.variable(kernel.constant(0, "float", lanes))
+        probe, start = (
+            kernel.variable(kernel.constant(0, "float", lanes)),
+            self.slices.result(image),
+        )
         with kernel.loop(
             0, kernel.minimum(taps.columns, taps.results - panel * taps.columns), lanes
         ) as at:
@@ -344,7 +361,7 @@ class _Builder:
 
             def write(row: Value, values: list[Value]) -> None:
                 down = kernel.minimum(top + row, record.height - 1)
-                line = image * record.image_stride + down * record.line_stride
+                line = start + down * record.line_stride
                 total = (values[0] + values[1]) + (values[2] + values[3])
                 probe.set(kernel.fma(total, 0.0, probe.get()))
                 pixels = [line + column for column in reversed(columns)]

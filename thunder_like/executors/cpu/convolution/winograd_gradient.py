@@ -13,7 +13,7 @@ from typing import cast
 
 import torch
 
-from thunder_like.executors.cpu.convolution.geometry import Sweep
+from thunder_like.executors.cpu.convolution.geometry import Slices, Sweep
 from thunder_like.executors.cpu.convolution.records import (
     declare,
     fail_unless_finite,
@@ -46,6 +46,7 @@ class WinogradGradient:
     tasks: int
     round_patches: int
     patches: Patches
+    slices: tuple[Slices, Slices]
     operands: tuple[Planes, Planes]
     taps: Taps
     thread_words: int
@@ -60,9 +61,9 @@ class WinogradGradient:
         for first in range(0, total, self.round_patches):
             count = min(self.round_patches, total - first)
             launches += [
-                Launch(transform, (count, source, target, first, *self.patches, *layout))
-                for transform, source, target, layout in zip(
-                    transforms, (gradient, x), planes, self.operands, strict=True
+                Launch(transform, (count, source, target, first, *self.patches, *slices, *layout))
+                for transform, source, target, slices, layout in zip(
+                    transforms, (gradient, x), planes, self.slices, self.operands, strict=True
                 )
             ]
             numbers = first, count, self.thread_words, *rows, *columns, *self.taps
@@ -74,16 +75,19 @@ class WinogradGradient:
 
 def plan_winograd_gradient(sweep: Sweep, dtype: torch.dtype, target: Target) -> WinogradGradient:
     """`sweep` is the forward one, with the two gradients in place of its result and weight."""
-    tile, matrix, patches = plane_tile(target), sweep.filter, Patches.of(sweep.result)
-    most = max(_ROUND_WORDS // (PLANES * (matrix.summed + matrix.results)), _BLOCK_PATCHES)
+    taps, patches = Taps.of(sweep, 0, 0), Patches.of(sweep)
+    tile = plane_tile(target, taps.summed)
+    most = max(_ROUND_WORDS // (PLANES * (taps.summed + taps.results)), _BLOCK_PATCHES)
     round_patches = even_part(patches.total, most)
     block = even_part(round_patches, _BLOCK_PATCHES)
-    rows = Planes.of(sweep.result, 0, 0, block, _TASK_ROWS)
-    columns = Planes.of(sweep.source, sweep.down.origin, sweep.across.origin, block, tile.columns)
+    axes = (axis._replace(step=1, origin=0, taps=axis.taps[:1]) for axis in sweep.axes)
+    in_place = Sweep(sweep.result, sweep.result, sweep.filter, *axes)
+    slices = Slices.of(in_place), Slices.of(sweep)
+    planes = Planes.of(in_place, block, _TASK_ROWS), Planes.of(sweep, block, tile.columns)
     kernels = planes_kernel(dtype, PATCH, target), planes_kernel(dtype, 6, target), _kernel(tile)
-    tasks = parts(matrix.results, _TASK_ROWS) * parts(matrix.summed, tile.columns)
-    taps, words = Taps.of(sweep, 0, 0), PLANES * _sums_plane(tile)
-    return WinogradGradient(kernels, tasks, round_patches, patches, (rows, columns), taps, words)
+    tasks = parts(taps.results, _TASK_ROWS) * parts(taps.summed, tile.columns)
+    words = PLANES * _sums_plane(tile)
+    return WinogradGradient(kernels, tasks, round_patches, patches, slices, planes, taps, words)
 
 
 def _sums_plane(tile: Tile) -> int:
@@ -151,11 +155,8 @@ def _write_row(
                 kernel.store(square + (down * 3 + across) * lanes, value)
 
         on_both_axes(kernel, to_taps, 6, read, write)
-        first = (
-            result
-            + (row - overlap) * taps.result_stride
-            + (panel * tile.columns + at) * taps.summed_stride
-        )
+        column = taps.offset(panel * tile.columns + at)
+        first = result + (row - overlap) * taps.result_stride + column
         offsets = [
             taps.down_stride * down + taps.across_stride * across
             for down in range(3)

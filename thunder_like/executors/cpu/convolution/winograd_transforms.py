@@ -5,6 +5,7 @@ A patch of 4 by 4 results reads 6 by 6 inputs. Inputs and taps are taken as poly
 evaluated at six points along each axis, which gives 36 planes that multiply independently.
 The points are 0, infinity, and plus and minus `_NEAR` and `_FAR`: these round about half as much
 as the usual 1 and 2, and the matrices for inputs and results are exact in float32.
+In a volume, the slices under the taps in depth count as so many more channels.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from thunder_like.executors.cpu.convolution.geometry import Layout
+from thunder_like.executors.cpu.convolution.geometry import Slices, Sweep
 from thunder_like.executors.cpu.convolution.records import at_address, declare, declare_tensor
 from thunder_like.executors.cpu.native import Kernel, Table, Target, Value, compile_kernel
 from thunder_like.executors.cpu.toolkit.division import Number, parts
@@ -113,9 +114,9 @@ class Patches(NamedTuple):
     across: Number
 
     @staticmethod
-    def of(result: Layout) -> Patches:
-        down, across = (parts(size, PATCH) for size in result.shape[2:])
-        return Patches(result.shape[0] * down * across, down, across)
+    def of(sweep: Sweep) -> Patches:
+        down, across = (parts(size, PATCH) for size in sweep.result.shape[3:])
+        return Patches(sweep.images * down * across, down, across)
 
     def corner(self, patch: Value) -> tuple[Value, Value, Value]:
         """The image, and the line and the column in it. The last patch stands in for later ones."""
@@ -131,9 +132,9 @@ class Planes(NamedTuple):
     """
 
     channels: Number
+    layers: Number  # the taps in depth, whose channels follow one another
     height: Number
     width: Number
-    image_stride: Number
     line_stride: Number
     pixel_stride: Number
     top: Number
@@ -143,10 +144,12 @@ class Planes(NamedTuple):
     chunk: Number
 
     @staticmethod
-    def of(source: Layout, top: int, left: int, block_patches: int, chunk: int) -> Planes:
-        (_, channels, height, width), (image, _, line, pixel), _ = source
-        sizes, zeros = (channels, height, width), Table([0] * channels)
-        return Planes(*sizes, image, line, pixel, top, left, zeros, block_patches, chunk)
+    def of(sweep: Sweep, block_patches: int, chunk: int) -> Planes:
+        """For the sweep's source."""
+        (_, channels, _, height, width), (*_, line, pixel), _ = sweep.source
+        sizes, zeros = (channels, len(sweep.deep.taps), height, width), Table([0] * channels)
+        corner = sweep.down.origin, sweep.across.origin
+        return Planes(*sizes, line, pixel, *corner, zeros, block_patches, chunk)
 
     @property
     def plane_words(self) -> Number:
@@ -159,42 +162,60 @@ class Planes(NamedTuple):
 
     @property
     def block_words(self) -> Number:
-        return parts(self.channels, self.chunk) * self.chunk_words
+        return parts(self.layers * self.channels, self.chunk) * self.chunk_words
 
     def fill(
-        self, kernel: Kernel, source: Matrix, corner: Sequence[Value], target: Value, size: int = 6
+        self,
+        kernel: Kernel,
+        source: Matrix,
+        slices: Slices,
+        corner: Sequence[Value],
+        target: Value,
+        size: int = 6,
     ) -> None:
         """Transform a patch of inputs, or of results' gradients if `size` is 4."""
-        image, top, left = corner
-        lanes, pixels = kernel.target.lanes(4), kernel.local("ptr", size * size)
-        zeros = kernel.cast("inttoptr", self.zeros, "ptr")
-        with kernel.loop(0, size) as column:
-            across = left + self.left + column
-            first = source.at(image * self.image_stride, across * self.pixel_stride)
-            for row in range(size):
-                down = top + self.top + row
-                inside = kernel.compare("ult", down, self.height) & kernel.compare(
-                    "ult", across, self.width
-                )
-                pixel = kernel.select(inside, first + down * self.line_stride, zeros)
-                kernel.store(pixels + (column * size + row), pixel)
-        plane, chunk_words = self.plane_words, self.chunk_words
-        place = kernel.variable(target)
-        with kernel.loop(0, self.channels, self.chunk) as start:
-            with kernel.loop(0, kernel.minimum(self.chunk, self.channels - start), lanes) as at:
-                channel = kernel.minimum(start + at, self.channels - lanes)
+        lanes, plane, chunk_words = kernel.target.lanes(4), self.plane_words, self.chunk_words
+        place, filled = kernel.variable(target), kernel.variable(0)
+        with kernel.loop(0, self.layers) as layer:
+            pixels = self._pixels(kernel, source, slices.source(corner[0], layer), corner, size)
+            with kernel.loop(0, self.channels, lanes) as at:
+                channel = kernel.minimum(at, self.channels - lanes)
 
                 def read(column: Value, row: int) -> Value:
                     pixel = at_address(source, kernel.load(pixels + (column * size + row)))
                     return pixel.load(0, channel, lanes)
 
                 def write(row: Value, values: list[Value]) -> None:
-                    first = place.get() + at + row * 6 * plane
+                    first = place.get() + filled.get() + row * 6 * plane
                     for n, value in enumerate(values):
                         kernel.store(first + plane * n, value)
 
                 on_both_axes(kernel, from_inputs if size == 6 else from_results, size, read, write)
-            place.set(place.get() + chunk_words)
+                is_full = (filled.get() + lanes).equals(self.chunk)
+                place.set(place.get() + kernel.select(is_full, chunk_words, 0))
+                filled.set(kernel.select(is_full, 0, filled.get() + lanes))
+
+    def _pixels(
+        self,
+        kernel: Kernel,
+        source: Matrix,
+        image: tuple[Value, Value],
+        corner: Sequence[Value],
+        size: int,
+    ) -> Value:
+        """A table of the addresses of a patch's pixels, column by column."""
+        (offset, has_image), (_, top, left) = image, corner
+        pixels, zeros = kernel.local("ptr", size * size), kernel.cast("inttoptr", self.zeros, "ptr")
+        with kernel.loop(0, size) as column:
+            across = left + self.left + column
+            first = source.at(offset, across * self.pixel_stride)
+            has_column = has_image & kernel.compare("ult", across, self.width)
+            for row in range(size):
+                down = top + self.top + row
+                inside = has_column & kernel.compare("ult", down, self.height)
+                pixel = kernel.select(inside, first + down * self.line_stride, zeros)
+                kernel.store(pixels + (column * size + row), pixel)
+        return pixels
 
 
 @functools.cache
@@ -202,9 +223,10 @@ def planes_kernel(dtype: torch.dtype, size: int, target: Target) -> Callable[...
     """Transforms one patch in each task, counting from a first one."""
     kernel = Kernel(target)
     source, result, first = declare_tensor(kernel, dtype), kernel.pointer("float"), kernel.integer()
-    patches, planes = declare(kernel, Patches), declare(kernel, Planes)
+    patches, slices = declare(kernel, Patches), declare(kernel, Slices)
+    planes = declare(kernel, Planes)
     with kernel.loop(kernel.first, kernel.last) as patch:
         block, row = patch // planes.block_patches, patch % planes.block_patches
         place = result + block * planes.block_words + row * planes.chunk
-        planes.fill(kernel, source, patches.corner(first + patch), place, size)
+        planes.fill(kernel, source, slices, patches.corner(first + patch), place, size)
     return compile_kernel(kernel)
