@@ -16,6 +16,7 @@ from thunder_like.inspection import (
 )
 from thunder_like.ir import BoundSymbol, FloatProxy, IntegerProxy, Symbol, TensorProxy, Trace
 from thunder_like.jitting import jit, mark_dynamic, reset, unwrap
+from thunder_like.quantization import quantize
 from thunder_like.runtime.segments import GraphBreakError
 from thunder_like.tools.dynamo import DynamoBackend
 from thunder_like.tools.explaining import explain
@@ -46,6 +47,7 @@ __all__ = [
     "load",
     "mark_dynamic",
     "minify",
+    "quantize",
     "regions",
     "release_memory",
     "reset",

@@ -129,6 +129,8 @@ def test_pairs_of_bfloat16(left, right, monkeypatch):
 )
 def test_code_for_other_processors(processor, dtype, instruction):
     tile = choose_tile(processor, 1000, 1000, pairs=dtype == torch.bfloat16)
-    variant = gemm.Variant(tile, dtype, dtype, 0, 0, False, 1, True, True, False)
+    variant = gemm.Variant(
+        tile, gemm.Dtypes(dtype, dtype, dtype), 0, 0, False, 1, True, True, False
+    )
     code = assembly(str(gemm.write_gemm(variant)), processor)
     assert code.count(instruction) >= tile.rows * tile.vectors

@@ -14,6 +14,7 @@ from thunder_like.executors.cpu.fuser.policy import is_translatable
 from thunder_like.executors.cpu.machine import Machine, host_machine
 from thunder_like.executors.cpu.products.attention.planning import is_worth_fusing
 from thunder_like.executors.cpu.products.prepacking import prepack
+from thunder_like.executors.cpu.products.quantized import use_narrow_weights
 from thunder_like.executors.cpu.sequences import join_sequences
 from thunder_like.ir import BoundSymbol, Symbol, Trace
 from thunder_like.ir.verify import is_strict
@@ -38,6 +39,12 @@ class CpuExecutor(Executor):
         machine, after = self.machine, Phase.AFTER_GRAD
         return [
             passes.match_attention(functools.partial(is_worth_fusing, machine)),
+            Pass(
+                "narrow weights",
+                after,
+                lambda trace, _: use_narrow_weights(trace, machine),
+                reorders=True,
+            ),
             passes.channels_last(functools.partial(prefers_channels_last, machine.target)),
             Pass(
                 "our convolutions",

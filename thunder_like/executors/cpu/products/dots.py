@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
-from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix, along_row
+from thunder_like.executors.cpu.toolkit.matrices import Arguments, Dtypes, Matrix, along_row
 from thunder_like.executors.cpu.toolkit.tiles import SUM_DEPTH
 
 MOST_ROWS = 4
@@ -19,7 +19,7 @@ _BYTES_AHEAD = 512
 
 @functools.cache
 def dots_kernel(
-    target: Target, dtype: torch.dtype, rows: int, addends: int, transposed: bool
+    target: Target, dtypes: Dtypes, rows: int, addends: int, transposed: bool
 ) -> Callable[..., None]:
     """`launch(workers, numbers, None, out, *addends, left, right)`.
 
@@ -30,8 +30,8 @@ def dots_kernel(
     arguments, order = Arguments(kernel), -1 if transposed else 1
     kernel.pointer("float")  # it needs no scratch memory
     workers, batches, columns, depth = (arguments.number() for _ in range(4))
-    operands = [arguments.batch(dtype, None) for _ in range(1 + addends)]
-    operands += [arguments.batch(dtype, axis) for axis in (1, 0)[::order]][::order]
+    operands = [arguments.batch(dtypes.out, None) for _ in range(1 + addends)]
+    operands += [*map(arguments.batch, dtypes[1:], (1, 0)[::order])][::order]
     together = 4 if rows <= 2 or target.registers > 16 else 2
     groups = (columns + (together - 1)) // together
     tasks = batches * groups
@@ -76,7 +76,7 @@ def _dots(
 
 
 @functools.cache
-def weighted_rows_kernel(target: Target, dtype: torch.dtype, rows: int) -> Callable[..., None]:
+def weighted_rows_kernel(target: Target, dtypes: Dtypes, rows: int) -> Callable[..., None]:
     """`launch(workers, numbers, None, partial_sums, left, right)`, for a `right` stored by rows.
 
     Each worker does a part of the sum. `numbers` holds the workers, columns and depth, and then
@@ -85,7 +85,8 @@ def weighted_rows_kernel(target: Target, dtype: torch.dtype, rows: int) -> Calla
     kernel = Kernel(target)
     arguments, _, partial_sums = Arguments(kernel), kernel.pointer("float"), kernel.pointer("float")
     workers, columns, depth = (arguments.number() for _ in range(3))
-    left, right = (arguments.batch(dtype, axis, rank=2).at() for axis in (None, 1))
+    left = arguments.batch(dtypes.left, None, rank=2).at()
+    right = arguments.batch(dtypes.right, 1, rank=2).at()
     streams = 4 if rows < 4 or target.registers > 16 else 3
 
     def add_rows(sums: Matrix, steps: list[Value]) -> None:
@@ -94,7 +95,7 @@ def weighted_rows_kernel(target: Target, dtype: torch.dtype, rows: int) -> Calla
 
         def add(column: Value, lanes: int) -> None:
             for source in sources if lanes > 1 else ():
-                kernel.prefetch(source.at(0, column + _BYTES_AHEAD // dtype.itemsize))
+                kernel.prefetch(source.at(0, column + _BYTES_AHEAD // right.dtype.itemsize))
             values = [source.load(0, column, lanes) for source in sources]
             for row, (first, *others) in enumerate(weights):
                 total = first * values[0]

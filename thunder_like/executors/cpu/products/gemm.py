@@ -9,14 +9,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
+from thunder_like.executors.cpu.products.coded import CodedMatrix, Coding
 from thunder_like.executors.cpu.products.packing import pack
-from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix, along_row, is_unit
+from thunder_like.executors.cpu.toolkit.matrices import (
+    Arguments,
+    Dtypes,
+    Matrix,
+    along_row,
+    is_unit,
+)
 from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, UNROLL, Tile
 
 STRIPS_PACKED_TOGETHER = 16
@@ -27,8 +34,7 @@ class Variant:
     """What the code depends on. A unit axis is the one that is contiguous, if any is."""
 
     tile: Tile
-    dtype: torch.dtype
-    out_dtype: torch.dtype
+    dtypes: Dtypes
     left_unit_axis: int | None
     right_unit_axis: int | None
     transposed: bool  # it computes `right.T @ left.T`, and the other fields and sizes describe that
@@ -36,6 +42,7 @@ class Variant:
     packs_left: bool
     packs_right: bool
     streams_left: bool  # a strip serves so few tiles that the next must be fetched all the while
+    coding: Coding | None = None  # then the tensors and their strides end with the weight's others
 
 
 class Sizes(NamedTuple):
@@ -77,12 +84,16 @@ class _Writer:
         scratch = kernel.pointer("float")
         self.sizes = Sizes(*(arguments.number() for _ in Sizes._fields))
         results = [
-            arguments.batch(variant.out_dtype, int(not variant.transposed))
+            arguments.batch(variant.dtypes.out, int(not variant.transposed))
             for _ in range(1 + variant.addends)
         ]
         order = -1 if variant.transposed else 1
         unit_axes = (variant.left_unit_axis, variant.right_unit_axis)[::order]
-        self.operands = results + [arguments.batch(variant.dtype, n) for n in unit_axes][::order]
+        self.operands = results + [*map(arguments.batch, variant.dtypes[1:], unit_axes)][::order]
+        if variant.coding:
+            codes = self.operands.pop()
+            weight = CodedMatrix.declare(arguments, codes.first, variant.coding)
+            self.operands.append(replace(codes, first=weight))
         self.slab = scratch + kernel.first * self.sizes.scratch_words
         self.strips = self.slab + self.sizes.strips_offset
         self.sums = self.slab + self.sizes.sums_offset

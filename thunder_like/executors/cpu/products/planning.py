@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ import torch
 from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.planning import shared_out
-from thunder_like.executors.cpu.products import dots, gemm
+from thunder_like.executors.cpu.products import coded, dots, gemm
 from thunder_like.executors.cpu.toolkit.division import parts, round_up
+from thunder_like.executors.cpu.toolkit.matrices import Dtypes
 from thunder_like.executors.cpu.toolkit.tiles import (
     LINE_WORDS,
     SUM_DEPTH,
@@ -87,16 +89,55 @@ def plan_product_into(machine: Machine, result: Buffer, *operands: Buffer) -> Pl
     return Plan(_route(_problem(machine, result, *operands), machine, result, *operands), ())
 
 
+def plan_float_product(machine: Machine, left: Buffer, right: Buffer) -> Plan:
+    """For matrices of any dtypes, and a result in float32."""
+    result = Buffer.contiguous((left.shape[0], right.shape[1]), torch.float32)
+    problem = _problem(machine, result, left, right)
+    return Plan(_own_route(problem, machine, result, left, right) if problem.rows else [], result)
+
+
+def plan_coded_product(
+    machine: Machine, coding: coded.Coding, left: Buffer, codes: Buffer, *sides: Buffer
+) -> Plan:
+    """The result is float32. The sides are the scales, and any tensor of zeros."""
+    (rows, depth), columns, target = left.shape, codes.shape[1], machine.target
+    result = Buffer.contiguous((rows, columns), torch.float32)
+    problem, tensors = _problem(machine, result, left, codes), (result, left, codes, *sides)
+    if rows <= dots.MOST_ROWS:
+        lanes = coded.lanes_for(target, coding, depth)
+        kernel = coded.coded_dots_kernel(target, left.dtype, coding, max(rows, 1), lanes)
+        words = round_up(coded.scratch_words(coding, rows, depth), LINE_WORDS)
+        workers, strides = problem.workers, (n for x in tensors for n in x.broadcast_strides(2))
+        numbers = (workers, words, columns, depth, *strides)
+    else:
+        problem = problem._replace(right=Strides(0, 1, codes.strides[1]))
+        dtypes = Dtypes(result.dtype, left.dtype, codes.dtype)
+        variant = replace(
+            _variant(problem, dtypes, target, False), coding=coding, right_unit_axis=0
+        )
+        sizes = _sizes(problem, variant, depth, machine)
+        kernel, workers, words = gemm.gemm_kernel(variant), sizes.workers, sizes.scratch_words
+        numbers = (*sizes, *problem.strides, *(n for x in sides for n in x.broadcast_strides(2)))
+    return Plan([shared_out(kernel, workers, numbers, words, *tensors)] if rows else [], result)
+
+
 def _route(problem: Problem, machine: Machine, result: Buffer, *operands: Buffer) -> list[Launch]:
-    dtype, target = result.dtype, machine.target
+    dtype = result.dtype
     # Our kernels share out results, so a single one would be left to one thread.
     is_long_dot = not result.shape and dtype == torch.float32 and problem.depth >= _LONG_DOT
     if is_long_dot or not _suits_our_kernels(problem, dtype, machine):
         return _plan_library(result, *operands)
+    return _own_route(problem, machine, result, *operands)
+
+
+def _own_route(
+    problem: Problem, machine: Machine, result: Buffer, *operands: Buffer
+) -> list[Launch]:
+    target = machine.target
     for way in (problem, problem.transposed):
         if way.rows <= dots.MOST_ROWS and way.left.column == way.right.row == 1:
             return _plan_dots(way, target, result, *operands)
-    if _weighs_rows(problem, dtype, machine):
+    if _weighs_rows(problem, operands[-1].dtype, machine):
         return _plan_weighted_rows(problem, target, result, *operands)
     way = min(problem, problem.transposed, key=lambda way: _cycles(way, target))
     if _splits_sum(way):
@@ -132,8 +173,14 @@ def _suits_our_kernels(problem: Problem, dtype: torch.dtype, machine: Machine) -
 
 
 def prefers_library(rows: int, columns: int, dtype: torch.dtype, machine: Machine) -> bool:
+    if min(rows, columns) <= dots.MOST_ROWS:  # it waits for memory, whatever does the arithmetic
+        return False
     is_large = dtype == torch.float32 and min(rows, columns) > _SMALL_SIDE
     return has_matrix_unit(machine.target, dtype) or (is_large and machine.has_tuned_libraries)
+
+
+def _dtypes(result: Buffer, *operands: Buffer) -> Dtypes:
+    return Dtypes(result.dtype, operands[-2].dtype, operands[-1].dtype)
 
 
 def _plan_library(result: Buffer, *operands: Buffer) -> list[Launch]:
@@ -149,7 +196,9 @@ def _plan_library(result: Buffer, *operands: Buffer) -> list[Launch]:
 
 def _plan_dots(problem: Problem, target: Target, result: Buffer, *operands: Buffer) -> list[Launch]:
     addends, workers = len(problem.results) - 1, problem.workers
-    kernel = dots.dots_kernel(target, result.dtype, problem.rows, addends, problem.is_transposed)
+    kernel = dots.dots_kernel(
+        target, _dtypes(result, *operands), problem.rows, addends, problem.is_transposed
+    )
     numbers = (workers, problem.batches, problem.columns, problem.depth, *problem.strides)
     return [shared_out(kernel, workers, numbers, 0, result, *operands)]
 
@@ -167,7 +216,7 @@ def _plan_weighted_rows(
     problem: Problem, target: Target, result: Buffer, *operands: Buffer
 ) -> list[Launch]:
     _, rows, columns, depth, _, left, right, workers, _ = problem
-    kernel = dots.weighted_rows_kernel(target, result.dtype, rows)
+    kernel = dots.weighted_rows_kernel(target, _dtypes(result, *operands), rows)
     numbers = (workers, columns, depth, *left[1:], *right[1:])
     sums = Buffer.contiguous((workers, rows, columns), torch.float32)
     first = shared_out(kernel, workers, numbers, 0, sums, *operands[-2:])
@@ -223,30 +272,28 @@ def _plan_split(
 def _plan_tiles(
     problem: Problem, machine: Machine, last_depth: int, result: Buffer, *operands: Buffer
 ) -> list[Launch]:
-    dtype, target = operands[-1].dtype, machine.target
-    pairs = dtype == torch.bfloat16 and multiplies_pairs(target) and last_depth % 2 == 0
-    variant = _variant(problem, dtype, result.dtype, target, pairs)
+    dtypes, target = _dtypes(result, *operands), machine.target
+    pairs = set(dtypes[1:]) == {torch.bfloat16} and multiplies_pairs(target) and last_depth % 2 == 0
+    variant = _variant(problem, dtypes, target, pairs)
     sizes = _sizes(problem, variant, last_depth, machine)
     kernel, numbers = gemm.gemm_kernel(variant), (*sizes, *problem.strides)
     return [shared_out(kernel, sizes.workers, numbers, sizes.scratch_words, result, *operands)]
 
 
-def _variant(
-    problem: Problem, dtype: torch.dtype, out_dtype: torch.dtype, target: Target, pairs: bool
-) -> gemm.Variant:
+def _variant(problem: Problem, dtypes: Dtypes, target: Target, pairs: bool) -> gemm.Variant:
     left, right = problem.left, problem.right
     tile = choose_tile(target, problem.rows, problem.columns, pairs)
-    left_has_words = left.column == 1 if pairs else dtype == torch.float32
+    left_dtype, right_dtype = dtypes[:0:-1] if problem.is_transposed else dtypes[1:]
+    left_has_words = left.column == 1 if pairs else left_dtype == torch.float32
     return gemm.Variant(
         tile,
-        dtype,
-        out_dtype,
+        dtypes,
         left.unit_axis,
         right.unit_axis,
         problem.is_transposed,
         addends=len(problem.results) - 1,
         packs_left=not left_has_words or left.unit_axis == 0,
-        packs_right=dtype != torch.float32 or right.column != 1 or problem.rows > _FEW_ROWS,
+        packs_right=right_dtype != torch.float32 or right.column != 1 or problem.rows > _FEW_ROWS,
         streams_left=left.column == 1 and problem.columns <= _FEW_TILES * tile.columns,
     )
 

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Value
 from thunder_like.executors.cpu.toolkit import elements
+
+
+class Dtypes(NamedTuple):
+    """Of a product's tensors, in the caller's order. Addends have the result's."""
+
+    out: torch.dtype
+    left: torch.dtype
+    right: torch.dtype
 
 
 @dataclass(frozen=True)
