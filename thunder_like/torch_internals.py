@@ -45,6 +45,30 @@ def has_onednn() -> bool:
     return bool(_C._has_mkldnn and _C._get_mkldnn_enabled())
 
 
+def onednn_convolves(dtype: torch.dtype) -> bool:
+    """Whether it has float32's range, and `onednn_convolution` takes it on this processor."""
+    return has_onednn() and (
+        dtype == torch.float32
+        or (dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
+    )
+
+
+def pack_onednn_filters(weight: torch.Tensor, options: Any, input_shape: Sequence[int]) -> Any:
+    """`options` are the padding, the stride, the dilation and the groups."""
+    return torch.ops.mkldnn._reorder_convolution_weight(weight, *options, input_shape)
+
+
+def onednn_convolution(
+    x: torch.Tensor, residual: Any, weight: Any, bias: Any, options: Any, activation: Any
+) -> Any:
+    """`activation` is a name, numbers and an algorithm. After a residual it can only be a ReLU."""
+    convolve = torch.ops.mkldnn._convolution_pointwise
+    if residual is None:
+        return convolve.default(x, weight, bias, *options, *activation)
+    name = None if activation[0] == "none" else activation[0]
+    return convolve.binary(x, residual, weight, bias, *options, "add", None, name, [], None)
+
+
 def fast_callable(operator: Any) -> Any:
     """The operator without its Python wrapper."""
     return operator._op
