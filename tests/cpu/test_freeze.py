@@ -7,7 +7,9 @@ from torch import nn
 
 import thunder_like
 from tests.cpu.convolving import calls, compare, compare_call, forward_text, tensors
-from tests.cpu.processors import LIBRARY_ROUTES, OUR_ROUTES, using_target
+from tests.cpu.processors import LIBRARY_ROUTES, OUR_ROUTES, current_target, using_target
+from thunder_like import torch_internals
+from thunder_like.executors.cpu.convolution import library, routes
 
 
 @pytest.fixture(autouse=True)
@@ -91,11 +93,71 @@ def test_half_precision_keeps_eagers_roundings_unless_frozen():
 
 
 @using_target(LIBRARY_ROUTES)
-def test_half_precision_on_a_matrix_unit_keeps_eagers_roundings_even_if_frozen():
-    """The library rounds the convolution's result, so there is no epilogue to skip that."""
+def test_bfloat16_on_a_matrix_unit_rounds_no_more_than_in_eager():
+    """oneDNN takes it only with AVX-512, and elsewhere the convolution stays torch's."""
     model, x = Block(FUSED["residual"]).bfloat16(), images().bfloat16()
-    model.convolution.weight.random_(-2, 3), x.random_(-2, 3)
-    assert calls(forward_text(compare(model, x, close={}, freeze=True)), "aten.convolution")
+    frozen = thunder_like.jit(model, fullgraph=True, freeze=True)
+    actual, again, eager = frozen(x), frozen(x), model(x)
+    is_packed = torch_internals.onednn_convolves(torch.bfloat16)
+    assert calls(forward_text(frozen), "onednn_convolution" if is_packed else "aten.convolution")
+    exact = model.double()(x.double())
+    assert torch.equal(actual, again) and (actual - exact).norm() < 1.25 * (eager - exact).norm()
+
+
+@pytest.fixture
+def matrix_unit(monkeypatch):
+    """Sends float32 where bfloat16 goes with AMX, since any x86 processor can run that."""
+    if not (current_target().is_x86 and torch_internals.has_onednn()):
+        pytest.skip("needs oneDNN on x86")
+    monkeypatch.setattr(routes, "has_matrix_unit", lambda target, dtype: True)
+
+
+ON_A_MATRIX_UNIT = FUSED | PARTLY_FUSED | {
+    "silu": lambda y, x, gain: F.silu(y),
+    "plain gelu": lambda y, x, gain: F.gelu(y),
+    "clamped above zero": lambda y, x, gain: y.clamp(1, 2),
+    "changing scale": lambda y, x, gain: (y * x[0, :, 3:4, 3:4] + x).relu(),
+    "changing shift": lambda y, x, gain: F.silu(y + x[0, :, 3:4, 3:4]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", ON_A_MATRIX_UNIT)
+def test_a_matrix_unit_gets_packed_weights_and_epilogues(name, matrix_unit):
+    model, x = Block(ON_A_MATRIX_UNIT[name], groups=2 if name == "scaled" else 1), images()
+    jitted = compare(model, x, freeze=True)
+    x[0, 0, 0, 0] = torch.nan
+    compare_call(jitted, model, [x])
+    text = forward_text(jitted)
+    assert len(calls(text, "onednn_convolution")) == 1 and "batch_norm_legit" not in text
+    if name in ("residual", "scaled", "hardswish", "silu", "plain gelu"):
+        assert "aten." not in text
+
+
+@pytest.mark.parametrize("special", [torch.nan, torch.inf, 3e38])
+def test_a_matrix_unit_hides_no_nan_and_seldom_looks_for_one(special, matrix_unit, monkeypatch):
+    model = nn.Sequential(*(Block(FUSED["residual"]) for _ in range(4)))
+    model[0].convolution.weight.mul_(100 if special == 3e38 else 1)
+    jitted, x = thunder_like.jit(model, fullgraph=True, freeze=True, dynamic=True), images(3)
+    jitted(images())
+    measured, measure = [], library._magnitude
+    monkeypatch.setattr(library, "_magnitude", lambda x: measured.append(x) or measure(x))
+    compare_call(jitted, model, [x], {"rtol": 1e-4, "atol": 1e-2})
+    assert len(measured) == 2  # the first block's input, which is also its residual
+    x[0, 0, 0, 0] = special
+    actual, expected = jitted(x), model(x)
+    assert expected[0, :, :3, :3].isnan().all() and torch.equal(actual.isnan(), expected.isnan())
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_matrix_unit_takes_any_settings_and_weights_that_change(rank, matrix_unit):
+    layer = getattr(nn, f"Conv{rank}d")(20, 24, (3, 2, 1)[:rank], (2, 1, 3)[:rank], 1, 2)
+
+    def program(x, weight):
+        return getattr(F, f"conv{rank}d")(layer(x).relu(), weight, layer.bias).relu()
+
+    inputs = tensors((2, 20, *[6] * rank), (24, 24, *[2] * rank), grad=False)
+    text = forward_text(compare(program, *inputs, freeze=True))
+    assert [len(calls(text, name)) for name in ("onednn_convolution", "aten.convolution")] == [1, 1]
 
 
 @pytest.mark.parametrize("freeze", [False, True])

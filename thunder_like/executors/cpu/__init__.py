@@ -49,7 +49,7 @@ class CpuExecutor(Executor):
             Pass(
                 "our convolutions",
                 after,
-                lambda trace, context: use_our_kernels(trace, context.exact, machine.target),
+                lambda trace, context: use_our_kernels(trace, context, machine.target),
             ),
             Pass("fuse epilogues", after, fuse_epilogues),
             passes.FOLD_CONSTANTS,

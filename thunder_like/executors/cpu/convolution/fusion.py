@@ -7,6 +7,7 @@ import torch
 
 from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.convolution.epilogue import CURVES
+from thunder_like.executors.cpu.convolution.library import use_library
 from thunder_like.executors.cpu.convolution.routes import as_channel_vector
 from thunder_like.executors.cpu.convolution.symbols import WITH_EPILOGUE
 from thunder_like.executors.cpu.convolution.weights import FrozenWeight
@@ -118,6 +119,7 @@ _EXTENSIONS: dict[Symbol, Extension] = {
 
 def with_frozen_weights(trace: Trace, context: Context) -> Trace:
     frozen = context.frozen
+    trace = use_library(trace, frozen)
     if not frozen or not any(line.symbol in WITH_EPILOGUE for line in trace.lines):
         return trace
     weights: dict[TensorProxy, FrozenWeight] = {}

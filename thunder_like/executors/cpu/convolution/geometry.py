@@ -53,7 +53,7 @@ class Settings(NamedTuple):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
-    shortcuts: tuple[str, ...] = ()  # those of "sparse" and "winograd" that it may take
+    shortcuts: tuple[str, ...] = ()  # those of "sparse", "winograd" and "library" that it may take
 
     def for_volumes(self) -> Settings:
         stride, padding, dilation = map(in_three_dimensions, self[:3], (1, 0, 1))

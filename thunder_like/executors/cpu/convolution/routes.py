@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
+from thunder_like import torch_internals
+from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.convolution import symbols
 from thunder_like.executors.cpu.convolution.noise import showing_noise
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow
 from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
-from thunder_like.ir.numbers import hint
-from thunder_like.ir.proxies import tensors_in
+from thunder_like.ir.numbers import hint, variables_in
+from thunder_like.ir.proxies import leaves, tensors_in
 from thunder_like.ir.strides import channels_last_strides
 from thunder_like.ops import aten, structure
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
@@ -62,12 +64,20 @@ def _suits_our_kernels(line: BoundSymbol, target: Target) -> bool:
     return not (has_matrix_unit(target, x.dtype) or may_narrow(target, x.dtype, "conv"))
 
 
+def _suits_packing(line: BoundSymbol, target: Target) -> bool:
+    """Whether `library.py` can take one that does not suit our kernels."""
+    x, _, _, *settings, transposed, _, groups = _operands(line)
+    is_plain = line.symbol is _FORWARD and x.ndim > 3 and not transposed
+    is_static = not variables_in(leaves((settings, groups)))
+    return is_plain and is_static and target.is_x86 and torch_internals.onednn_convolves(x.dtype)
+
+
 def prefers_channels_last(target: Target, line: BoundSymbol) -> bool:
     """In one dimension, torch's own kernels make their input contiguous."""
     return _is_candidate(line) and (line.args[0].ndim > 3 or _suits_our_kernels(line, target))
 
 
-def use_our_kernels(trace: Trace, exact: bool, target: Target) -> Trace:
+def use_our_kernels(trace: Trace, context: Context, target: Target) -> Trace:
     """For a trace that is laid out."""
     if not any(_is_candidate(line) or _is_worth_moving(line, target) for line in trace.lines):
         return trace
@@ -75,7 +85,7 @@ def use_our_kernels(trace: Trace, exact: bool, target: Target) -> Trace:
     showing = showing_noise(trace)
 
     def shortcuts(line: BoundSymbol) -> tuple[str, ...]:
-        if exact:
+        if context.exact:
             return ()
         must_sum = line.symbol is _FORWARD and line.output in showing
         return ("sparse",) if must_sum else ("sparse", "winograd")
@@ -85,6 +95,8 @@ def use_our_kernels(trace: Trace, exact: bool, target: Target) -> Trace:
             return _pool(line, producers, used, target)
         if _is_candidate(line) and _suits_our_kernels(line, target):
             return (_forward if line.symbol is _FORWARD else _backward)(line, shortcuts(line))
+        if context.frozen and _is_candidate(line) and _suits_packing(line, target):
+            return _forward(line, ("library",))
         return None
 
     return rewrite(trace, "Convolutions on our kernels", route)
