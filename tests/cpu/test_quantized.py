@@ -1,11 +1,24 @@
 """Products with weights that a program widens from integers."""
 
+import copy
+import math
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import thunder_like
-from tests.cpu.processors import using_threads
+from tests.cpu.processors import (
+    AVX2,
+    AVX512,
+    LOOKALIKES,
+    NEON,
+    assembly,
+    using_target,
+    using_threads,
+)
+from thunder_like.executors.cpu.products import coded
 
 COLUMNS, DEPTH = 37, 192
 
@@ -29,18 +42,26 @@ FORMS = {
     "scaled along the sum": (lambda c, s, z: c.to(s.dtype) * s[0], torch.int8, DEPTH),
     "groups": (lambda c, s, z: in_groups(c.to(s.dtype), s), torch.int8, 4),
     "one zero": (lambda c, s, z: (c.to(s.dtype) - 128) * 0.02, torch.uint8, 1),
-    "zeros": (lambda c, s, z: in_groups(c.view(*z.shape, -1).int() - z[..., None], s), torch.uint8, 6),
+    "zeros": (
+        lambda c, s, z: in_groups(c.view(*z.shape, -1).int() - z[..., None], s),
+        torch.uint8,
+        6,
+    ),
     "halves": (lambda c, s, z: in_groups(halves(c[:, ::2]).to(s.dtype) - 8, s), torch.uint8, 6),
     "halves of 16": (lambda c, s, z: in_groups(halves(c[:, 96:]).char() - 8, s), torch.uint8, 12),
     "high half first": (
         lambda c, s, z: in_groups(torch.stack([(h := c[:, :96]) >> 4 & 15, h & 15], 2), s),
-        torch.uint8, 2,
+        torch.uint8,
+        2,
     ),
     "halves with zeros": (
-        lambda c, s, z: in_groups(halves(c[:, :96]).view(*z.shape, -1).to(s.dtype) - z[..., None], s),
-        torch.uint8, 3,
+        lambda c, s, z: in_groups(
+            halves(c[:, :96]).view(*z.shape, -1).to(s.dtype) - z[..., None], s
+        ),
+        torch.uint8,
+        3,
     ),
-}  # fmt: skip
+}
 
 # These look alike, but mean something else.
 OTHERS = {
@@ -51,10 +72,12 @@ OTHERS = {
     "subtracts last": lambda c, s, z: in_groups(c.float(), s) - 3,
     "subtracts twice as much": lambda c, s, z: in_groups(torch.sub(c.float(), 8, alpha=2), s),
     "scales take turns": lambda c, s, z: (c.view(COLUMNS, -1, 6) * s[:, None]).flatten(1),
-    "halves far apart": lambda c, s, z: in_groups(torch.stack([c[:, :96] & 15, c[:, :96] >> 4], 1), s),
+    "halves far apart": lambda c, s, z: in_groups(
+        torch.stack([c[:, :96] & 15, c[:, :96] >> 4], 1), s
+    ),
     "halves of two": lambda c, s, z: in_groups(torch.stack([c[:, :96] & 15, c[:, 96:] >> 4], 2), s),
     "axes mixed": lambda c, s, z: in_groups(c.float(), s).view(DEPTH, COLUMNS).T,
-}  # fmt: skip
+}
 
 
 def operands(kind, groups, dtype=torch.float32):
@@ -128,4 +151,44 @@ def test_rows_that_data_chooses_may_be_none(bits):
     jitted = thunder_like.jit(chosen, fullgraph=True)
     for x in (torch.randn(20, 32), -torch.rand(20, 32)):
         torch.testing.assert_close(jitted(x), chosen(x))
+    assert "cpu_quantized_mm" in names(jitted)
+
+
+@pytest.mark.parametrize("target", LOOKALIKES)
+@pytest.mark.parametrize("form", ["halves", "high half first", "halves with zeros", "zeros"])
+def test_other_vector_widths(target, form):
+    widen, kind, groups = FORMS[form]
+
+    def layer(x, *weight):
+        return F.linear(x, widen(*weight))
+
+    weight, jitted = operands(kind, groups, torch.float16), thunder_like.jit(layer, fullgraph=True)
+    with using_target(target):
+        for rows in (2, 19):
+            assert_as_exact_as_eager(jitted, layer, torch.randn(rows, DEPTH).half(), *weight)
+            assert "cpu_quantized_mm" in names(jitted)
+
+
+@pytest.mark.parametrize(
+    "target, instruction", [(AVX2, "vpmaddwd.*ymm"), (AVX512, "vpmaddwd.*zmm"), (NEON, "fmla")]
+)
+def test_code_for_other_processors(target, instruction, monkeypatch):
+    monkeypatch.setattr(coded, "compile_kernel", str)
+    coding = coded.Coding(4, False, False, coded.Grouped(torch.bfloat16, 32), 8)
+    code = coded.coded_dots_kernel.__wrapped__(target, torch.bfloat16, coding, 1, target.lanes())
+    assert re.search(instruction, assembly(code, target))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_inputs_of_any_magnitude(bits):
+    layer = thunder_like.quantize(torch.nn.Linear(256, 64, bias=False).bfloat16(), bits)
+    exact, jitted = copy.deepcopy(layer).double(), thunder_like.jit(layer, fullgraph=True)
+    spread = torch.randn(256).mul(4).exp()
+    for size in (0, 1e-25, 1e25, spread):
+        x = (torch.randn(2, 256) * size).bfloat16()
+        actual, eager, expected = jitted(x), layer(x), exact(x.double())
+        assert (actual - expected).norm() <= 1.5 * (eager - expected).norm()
+    for bad in (math.nan, math.inf):
+        x[0, 77] = bad
+        assert not jitted(x)[0].isfinite().any() and torch.equal(jitted(x)[1], actual[1])
     assert "cpu_quantized_mm" in names(jitted)

@@ -18,7 +18,7 @@ import contextlib
 import enum
 import math
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -82,7 +82,7 @@ class Break(NamedTuple):
 class Capture:
     trace: Trace | None  # None if the segment is to run natively
     frozen: dict[TensorProxy, torch.Tensor]
-    weights: WeightCheck | None  # the check of those
+    guard_weights: Callable[[Container[TensorProxy]], WeightCheck | None]  # given some of those
     epilogue: Listing | None
     stop: Break | None
     catches: bool  # whether the program would catch what some operator raises
@@ -192,7 +192,7 @@ def _capture(
     return Capture(
         trace,
         frozen,
-        tracer.tensors.weights,
+        tracer.tensors.guard_weights,
         epilogue,
         stop,
         tracer.catches,

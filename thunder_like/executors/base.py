@@ -1,7 +1,7 @@
 """What an executor is. The built-in ones and users' own share this interface."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ class Context:
     """What an executor may know about a compilation beyond its trace."""
 
     # Under `freeze=True`, the inputs that may be folded or prepacked, with their values.
-    frozen: dict[TensorProxy, Any] = field(default_factory=dict)
+    frozen: Mapping[TensorProxy, Any] = field(default_factory=dict)
     # The autograd node of each cotangent of a joint trace. The nodes' backwards run one by one, so
     # no line may depend on the cotangents of two of them.
     cotangents: dict[TensorProxy, int] = field(default_factory=dict)

@@ -87,10 +87,14 @@ class Compiler:
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
-        for segment in self.entry.segments:
+        has_missed = False
+        for segment in self.entry.order:
             found = segment.prologue(function, args, kwargs, None, None)
             if found is None:
+                has_missed = True
                 continue
+            if has_missed and segment in self.latest:  # twice in a row, as in decoding
+                self.entry.promote(segment)
             if segment.stop is not None:
                 return _Call(self, function, args, kwargs).run(segment, found)
             self.latest = segment.alone
@@ -367,7 +371,7 @@ class _Call:
             self._note_native(reason, Obstacle.FAULT, warns=True)
             return None, None
         if segment.stop is None or not self._options.fullgraph:
-            place.add(segment, cause)
+            place.add(segment, cause, values)
         log.info("compiled a segment from %s", segment.location or "the start")
         if cause:
             log.info("  again, because %s", cause.reason)

@@ -4,7 +4,7 @@ import contextlib
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,7 +43,7 @@ class Compilation:
     exact: bool = False
     cuda_graphs: bool = False
     draws_like_eager: bool = False
-    frozen: dict[TensorProxy, Any] = field(default_factory=dict)
+    frozen: Mapping[TensorProxy, Any] = field(default_factory=dict)
     bucket_bytes: int | None = None
     stages: list[Trace] = field(default_factory=list)
     seconds: Counter[str] = field(default_factory=Counter)

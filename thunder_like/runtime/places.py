@@ -13,6 +13,7 @@ from thunder_like.runtime.segments import Segment
 
 # Once one step runs natively, what it gives usually changes too, and need not prove that again.
 _MOST_REPEATS = 2
+_NEVER_GENERALISED = (Change.MODE, Change.TYPE, Change.ARGUMENTS)
 
 
 @dataclass
@@ -22,16 +23,18 @@ class Place:
     history: History
     freezes: bool
     segments: list[Segment] = field(default_factory=list)  # oldest first
+    order: list[Segment] = field(default_factory=list)  # in which they are tried
     causes: list[Miss] = field(default_factory=list)  # of all compilations but the first
     is_native: bool = False  # whether compiling has been given up
     compilations: int = 0  # in this round
     additions: int = 0  # in all rounds
     _round: list[Segment] = field(default_factory=list)
+    _distinct: set[Segment] = field(default_factory=set)  # no older one takes any of their calls
     _remedied: set[Any] = field(default_factory=set)
 
     def find(self, values: Sequence[Any]) -> tuple[Segment, Any] | None:
         """The first segment whose prologue passes, and what that gave."""
-        for segment in self.segments:
+        for segment in self.order:
             if (found := segment.prologue(*values)) is not None:
                 return segment, found
         return None
@@ -39,7 +42,16 @@ class Place:
     def why_missed(self, values: Sequence[Any]) -> Miss | None:
         return why_missed([segment.guards for segment in self._round], values)
 
-    def add(self, segment: Segment, cause: Miss | None) -> None:
+    def promote(self, segment: Segment) -> None:
+        """Try it first from now on, unless that could change which segment takes a call."""
+        if segment in self._distinct:
+            self.order = [segment, *(x for x in self.order if x is not segment)]
+
+    def add(self, segment: Segment, cause: Miss | None, values: Sequence[Any]) -> None:
+        """`values` are those for which it was compiled."""
+        misses = (why_missed([older.guards], values) for older in self.segments)
+        if all(miss and miss.change in _NEVER_GENERALISED for miss in misses):
+            self._distinct.add(segment)
         if cause is not None:
             self.causes.append(cause._replace(location=cause.location or segment.location))
         if (weights := segment.weights) is not None:
@@ -47,6 +59,7 @@ class Place:
                 [x for x in self.segments if x.weights and x.weights.is_superseded_by(weights)]
             )
         self.segments.append(segment)
+        self.order = [*self.order, segment]
         self._round.append(segment)
         self.compilations += 1
         self.additions += 1
@@ -80,7 +93,9 @@ class Place:
         """Each holds a copy of a model's weights, in reference cycles."""
         if segments:
             self.segments = [x for x in self.segments if x not in segments]
+            self.order = [x for x in self.order if x not in segments]
             self._round = [x for x in self._round if x not in segments]
+            self._distinct.difference_update(segments)
             segments.clear()
             gc.collect()
 

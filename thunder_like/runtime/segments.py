@@ -14,6 +14,7 @@ from thunder_like.interpreter import Frame
 from thunder_like.ir import Location
 from thunder_like.runtime.pipeline import Compilation, Transform
 from thunder_like.runtime.program import Program
+from thunder_like.transforms.optimize.freeze import Frozen
 
 MOST_COMPILATIONS = 16  # for one place, by default
 
@@ -75,18 +76,19 @@ class Segment:
         ):
             self.stop = stop = captured.stop
             self.is_trivial = captured.is_trivial
-            self.catches, self.weights = captured.catches, captured.weights
+            self.catches, frozen = captured.catches, Frozen(captured.frozen)
             if stop and options.fullgraph:
                 if stop.kind in (BreakKind.STEP, BreakKind.FRAME):
                     raise GraphBreakError(stop)
             elif captured.trace is not None and not captured.trace.lines:
                 self.compilation.stages.append(captured.trace)
             elif captured.trace is not None:
-                self.compilation.frozen = captured.frozen
+                self.compilation.frozen = frozen
                 self.compilation.draws_like_eager = captured.draws_like_eager
                 self.compilation.bucket_bytes = torch_internals.active_bucket_bytes()
                 self.program = Program(captured.trace, self.compilation)
                 self.run, self.compilation.frozen = self.program.function, {}
+            self.weights = captured.guard_weights(frozen.read)
             self.guards = captured.write_prologue()
             self.prologue = self.guards.function
             is_usable = captured.epilogue is not None and not (stop and options.fullgraph)

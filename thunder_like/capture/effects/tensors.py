@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -42,7 +42,6 @@ class Tensors:
         self._by_root: dict[Any, Input] = {}
         self._superseded: dict[int, tuple[TracedTensor, tuple[int, str]]] = {}
         self.attributes: dict[int, dict[str, Any]] = {}  # those set on traced tensors
-        self.weights: WeightCheck | None = None  # of those that are frozen
         self.gradients: dict[Known, Any] = {}  # what `.grad` has been set to
         self._siblings_sizes: dict[str | None, IntegerProxy] = {}  # see `History.siblings`
         self.subclasses = Subclasses(outside, classes)
@@ -172,15 +171,18 @@ class Tensors:
             check = guards.constant(OverlapCheck(written, entries), "writes_overlap")
             guards.add_located(f"{check}({names})", None, lambda _: "inputs now share memory")
         frozen = [entry for entry in entries if freeze and self._can_freeze(entry)]
-        if frozen:
-            paths = [entry.known.path for entry in frozen]
-            self.weights = WeightCheck([entry.known.value for entry in frozen])
-            check = guards.constant(self.weights, "weights_changed")
-            describe = self.weights.describer([entry.known.name for entry in frozen], paths)
-            names = ", ".join(entry.known.name for entry in frozen)
-            guards.add_located(f"{check}({names})", None, describe)
         # A view of the weight itself would hold it, and torch then refuses to swap it.
         return {entry.proxy: entry.known.value.detach() for entry in frozen}
+
+    def guard_weights(self, folded: Container[TensorProxy]) -> WeightCheck | None:
+        """Only those whose values the compiler has read. Others may change as they like."""
+        weights = [entry.known for entry in self.inputs.values() if entry.proxy in folded]
+        if not weights:
+            return None
+        check, names = WeightCheck([x.value for x in weights]), [x.name for x in weights]
+        condition = f"{self._guards.constant(check, 'weights_changed')}({', '.join(names)})"
+        self._guards.add_located(condition, None, check.describer(names, [x.path for x in weights]))
+        return check
 
     def _can_freeze(self, entry: Input) -> bool:
         is_weight = entry.known.stability > Stability.FREE or _is_parameter(entry.known)

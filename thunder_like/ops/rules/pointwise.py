@@ -51,6 +51,13 @@ for _name, _combine in (("and", Term.__and__), ("or", Term.__or__), ("xor", Term
     )
 
 
+@elementwise(aten.__rshift__.Scalar, aten.bitwise_right_shift.Tensor_Scalar)
+def _shift_right(x: Term, count: Any) -> Any:
+    """Processors disagree about shifts by the whole width or more."""
+    is_plain = type(count) is int and 0 <= count < 8 * x.dtype.itemsize
+    return x >> count if is_plain and not x.dtype.is_floating_point else NotImplemented
+
+
 elementwise(aten.exp2.default, floating=True)(lambda x: as_term(2, x).pow(x))
 
 

@@ -1,6 +1,6 @@
 """Computes once what depends only on weights that `freeze=True` promises will not change."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,27 @@ from thunder_like.transforms.rewrite import Producers, rewrite
 
 # Broadcasting may make a result far larger than its operands, and quicker to compute than to read.
 _MOST_GROWTH, _SMALL_BYTES = 4, 1 << 20
+
+
+class Frozen(Mapping[TensorProxy, torch.Tensor]):
+    """The frozen inputs' values. It notes which are `read`, since only those need a guard."""
+
+    def __init__(self, values: Mapping[TensorProxy, torch.Tensor]) -> None:
+        self._values, self.read = values, set[TensorProxy]()
+
+    def __getitem__(self, x: TensorProxy) -> torch.Tensor:
+        value = self._values[x]
+        self.read.add(x)
+        return value
+
+    def __contains__(self, x: object) -> bool:
+        return x in self._values
+
+    def __iter__(self) -> Iterator[TensorProxy]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
 
 
 def frozen_value(
@@ -53,8 +74,9 @@ def fold_constants(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
     ends = [line for line in ends if trace.storage(line.outputs[0]) not in frozen]
     results = tuple(x for line in ends for x in line.outputs)
     lines = [replace(line, check_layout=True) for line in cone(foldable, results)]
+    used = {x: frozen[x] for line in lines for x in line.inputs if x in frozen}
     try:
-        values = Trace("fold", [*frozen], lines, results, trace.names, frees=True)(*frozen.values())
+        values = Trace("fold", [*used], lines, results, trace.names, frees=True)(*used.values())
     except (RuntimeError, IndexError):
         return trace  # and each call raises it, in its proper place
     constants = dict(zip(results, values, strict=True))

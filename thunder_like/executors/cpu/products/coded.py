@@ -12,10 +12,17 @@ from typing import NamedTuple
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
+from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix
 
 SMALLEST_GROUP = 16  # groups are multiples of this, so that any vector of steps has one scale
 _BYTES_AHEAD = 512
+_LARGEST_SHORT = 32767
+_PAIR_PRODUCTS = {  # by the lanes of the result: the feature, and its instruction
+    4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
 
 
 class Grouped(NamedTuple):
@@ -131,15 +138,16 @@ def coded_dots_kernel(
     """`launch(workers, numbers, scratch, out, left, codes, scales, zeros)`, for very few rows.
 
     `numbers` holds the workers, the words of scratch for each, the columns and the depth, and then
-    the strides. Each lane of a vector has one word of codes, and masks out one code after another.
-    So each worker first copies `left` in that order, and divides it by the codes' place values.
+    the strides. Each worker has its own copy of `left`.
     """
     kernel = Kernel(target)
     arguments, scratch = Arguments(kernel), kernel.pointer("float")
     workers, words, columns, depth = (arguments.number() for _ in range(4))
     out, left = (arguments.batch(kind, 1, rank=2).at() for kind in (torch.float32, dtype))
     right = CodedMatrix.declare(arguments, arguments.batch(torch.uint8, 0, rank=2).at(), coding)
-    block = _Block(kernel, coding, rows, lanes, scratch + kernel.first * words)
+    has_pairs = lanes in _PAIR_PRODUCTS and _PAIR_PRODUCTS[lanes][0] in target.features
+    kind = _IntegerBlock if has_pairs and coding.bits == 4 and dtype != torch.float32 else _Block
+    block = kind(kernel, coding, rows, lanes, scratch + kernel.first * words)
     with kernel.loop(0, depth, block.steps) as step:
         block.arrange(left, step)
     together = 4 if rows == 1 or target.registers > 16 else 2
@@ -160,65 +168,101 @@ def coded_dots_kernel(
 
 
 class _Block:
-    """The steps whose codes fill one vector."""
+    """The steps whose codes fill one vector. Each lane has a word, and takes one code at a time."""
 
     def __init__(self, kernel: Kernel, coding: Coding, rows: int, lanes: int, copy: Value) -> None:
-        self.kernel, self.coding, self.rows, self.lanes, self.copy = (
-            kernel,
-            coding,
-            rows,
-            lanes,
-            copy,
-        )
-        self.steps = lanes * coding.in_word
-
-    def _place(self, step: Value, row: int, piece: int) -> Value:
-        """After the pieces comes their sum, which the zeros multiply."""
-        pieces = self.coding.in_word + 1
-        start = self.kernel.binary("udiv", step, self.steps) * (self.rows * pieces * self.lanes)
-        return self.copy + start + (row * pieces + piece) * self.lanes
-
-    def _is_in_place(self, piece: int) -> bool:
-        """Whether a mask alone leaves the code as a positive number."""
-        return not self.coding.is_signed and self.coding.shift(piece) + self.coding.bits < 32
+        self.kernel, self.coding, self.rows, self.lanes = kernel, coding, rows, lanes
+        self.copy, self.steps = copy, lanes * coding.in_word
 
     def arrange(self, left: Matrix, step: Value) -> None:
-        kernel, coding = self.kernel, self.coding
+        """Copy `left` in the order in which the lanes meet its codes."""
+        kernel, count, zeros = self.kernel, self.coding.in_word, self.coding.zeros
         for row in range(self.rows):
-            values, count = left.load(row, step, self.steps), coding.in_word
+            values = left.load(row, step, self.steps)
             pieces = [
                 kernel.shuffle(values, None, range(n, self.steps, count)) for n in range(count)
             ]
-            for n, piece in enumerate(pieces):
-                factor = math.ldexp(1, -coding.shift(n)) if self._is_in_place(n) else 1
-                kernel.store(self._place(step, row, n), piece * factor)
-            factor = -1 if isinstance(coding.zeros, Grouped) else -coding.zeros
-            kernel.store(
-                self._place(step, row, count), functools.reduce(operator.add, pieces) * factor
-            )
+            total, stored = self._prepared(pieces)
+            start = total * (-1 if isinstance(zeros, Grouped) else -zeros)
+            for place, value in enumerate([start, *stored]):
+                kernel.store(self._place(step, row) + place * self.lanes, value)
 
     def multiply(self, columns: list[CodedMatrix], step: Value) -> list[list[tuple[Value, Value]]]:
         """For each row and column, the sums and their scales."""
-        kernel, lanes, count = self.kernel, self.lanes, self.coding.in_word
+        kernel, lanes = self.kernel, self.lanes
         for column in columns:
             kernel.prefetch(column.at(step, 0) + _BYTES_AHEAD)
         words = [kernel.load(x.at(step, 0).pointing_to("i32"), lanes) for x in columns]
         factors = [x.factors(step, 0, self.steps, lanes) for x in columns]
-        starts = [kernel.load(self._place(step, row, count), lanes) for row in range(self.rows)]
+        places = [self._place(step, row) for row in range(self.rows)]
+        starts = [kernel.load(place, lanes) for place in places]
         sums = [[start * n[1] if len(n) > 1 else start for n in factors] for start in starts]
-        for piece in range(count):
-            codes = [self._codes(word, piece) for word in words]
-            for row, parts in enumerate(sums):
-                values = kernel.load(self._place(step, row, piece), lanes)
-                parts[:] = map(kernel.fma, codes, [values] * len(codes), parts)
+        self._add_products(sums, words, [place + lanes for place in places])
         return [[(part, n[0]) for part, n in zip(parts, factors, strict=True)] for parts in sums]
+
+    def _place(self, step: Value, row: int) -> Value:
+        size = (self.coding.in_word + 1) * self.lanes
+        return self.copy + (self.kernel.binary("udiv", step, self.steps) * self.rows + row) * size
+
+    def _prepared(self, pieces: list[Value]) -> tuple[Value, list[Value]]:
+        """Their sum, which the zeros multiply, and what `_add_products` will read."""
+        shifts = [self.coding.shift(n) * self._is_in_place(n) for n in range(len(pieces))]
+        return _sum(pieces), [x * math.ldexp(1, -n) for x, n in zip(pieces, shifts, strict=True)]
+
+    def _add_products(self, sums: list[list[Value]], words: list[Value], rows: list[Value]) -> None:
+        kernel = self.kernel
+        for piece in range(self.coding.in_word):
+            codes = [kernel.cast("sitofp", self._codes(word, piece), "float") for word in words]
+            for parts, row in zip(sums, rows, strict=True):
+                values = kernel.load(row + piece * self.lanes, self.lanes)
+                parts[:] = map(kernel.fma, codes, [values] * len(codes), parts)
+
+    def _is_in_place(self, piece: int) -> bool:
+        """Whether a mask alone leaves a positive number. `left` is divided by its place value."""
+        return not self.coding.is_signed and self.coding.shift(piece) + self.coding.bits < 32
 
     def _codes(self, words: Value, piece: int) -> Value:
         bits, shift = self.coding.bits, self.coding.shift(piece)
         if self._is_in_place(piece):
-            codes = words & ((1 << bits) - 1 << shift)
-        elif self.coding.is_signed:
-            codes = words << (32 - bits - shift) >> (32 - bits)
-        else:
-            codes = words.shifted_right(shift)
-        return self.kernel.cast("sitofp", codes, "float")
+            return words & ((1 << bits) - 1 << shift)
+        if self.coding.is_signed:
+            return words << (32 - bits - shift) >> (32 - bits)
+        return words.shifted_right(shift)
+
+
+class _IntegerBlock(_Block):
+    """Multiplies 4-bit codes by 16-bit integers, two in each lane, which takes half the time.
+
+    The 8 values of a lane share a factor. That rounds them by at most 2**-16 of their largest, so
+    it serves only half precision, where eager rounds each weight by 2**-11 or more.
+    """
+
+    def _prepared(self, pieces: list[Value]) -> tuple[Value, list[Value]]:
+        kernel = self.kernel
+        magnitudes = [kernel.intrinsic("fabs", x) for x in pieces]
+        largest = kernel.maximum(functools.reduce(kernel.maximum, magnitudes), 2.0**-110)
+        factor, inverse = largest / _LARGEST_SHORT, _LARGEST_SHORT / largest
+        rounded = [kernel.intrinsic("nearbyint", x * inverse) for x in pieces]
+        whole = [elements.convert(x, torch.float32, torch.int32) for x in rounded]
+        swap = int(self.coding.is_high_first)
+        pairs = [whole[n ^ swap] & 0xFFFF | whole[4 + n ^ swap] << 16 for n in range(4)]
+        return _sum(rounded) * factor, [*pairs, factor]  # the sum carries any NaN
+
+    def _add_products(self, sums: list[list[Value]], words: list[Value], rows: list[Value]) -> None:
+        kernel, lanes = self.kernel, self.lanes
+        multiply = functools.partial(kernel.call, _PAIR_PRODUCTS[lanes][1], "i32", lanes=lanes)
+        for column, word in enumerate(words):
+            shorts = kernel.bitcast(word, "i16")
+            codes = [shorts & 15, *(shorts.shifted_right(n) & 15 for n in (4, 8, 12))]
+            for parts, row in zip(sums, rows, strict=True):
+                pairs = [
+                    kernel.load((row + n * lanes).pointing_to("i16"), 2 * lanes) for n in range(4)
+                ]
+                total = kernel.cast("sitofp", _sum([*map(multiply, codes, pairs)]), "float")
+                parts[column] = kernel.fma(
+                    total, kernel.load(row + 4 * lanes, lanes), parts[column]
+                )
+
+
+def _sum(values: list[Value]) -> Value:
+    return functools.reduce(operator.add, values)

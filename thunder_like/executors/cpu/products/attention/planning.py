@@ -11,6 +11,7 @@ import torch
 from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.native import Target, compile_kernel
 from thunder_like.executors.cpu.planning import Planner, planned, shared_out
+from thunder_like.executors.cpu.products import dots
 from thunder_like.executors.cpu.products.attention.backward import Backward
 from thunder_like.executors.cpu.products.attention.decoding import Decoding
 from thunder_like.executors.cpu.products.attention.forward import Forward
@@ -51,14 +52,14 @@ def _suits_our_kernels(query: Shape, key: Shape, like: TensorProxy, target: Targ
     return (
         like.device.type == "cpu"
         and like.dtype in SUMMED_AS_FLOAT32
-        and not _prefers_library(like.dtype, target)
+        and (hint(query[2]) <= dots.MOST_ROWS or not _prefers_library(like.dtype, target))
         and hint(query[3]) <= _MOST_FEATURES
         and all(bounds(size)[0] > 0 for size in (*query, *key))
     )
 
 
 def _prefers_library(dtype: torch.dtype, target: Target) -> bool:
-    """Our kernels widen everything to float32."""
+    """Our kernels widen everything to float32. That costs nothing only if queries are very few."""
     has_pairs = dtype == torch.bfloat16 and multiplies_pairs(target)
     return has_pairs or has_matrix_unit(target, dtype) or may_narrow(target, dtype, "matmul")
 
