@@ -236,3 +236,26 @@ def test_a_draw_shaped_like_a_transposed_tensor_has_eager_strides():
         return [y.stride() for _ in range(2) for y in f(torch.ones(3, 4).T)]
 
     assert_like_eager(scenario, fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: torch.randint_like(x, 5),
+        lambda x: torch.randint_like(x, 2, 5),
+        lambda x: torch.linspace(x[0], x[1], 4),
+        lambda x: torch.logspace(x[0], 1, 4),
+        lambda x: x.new_empty_strided((4,), (1,)).fill_(2),
+        lambda x: torch.full_like(x, 3),
+    ],
+)
+def test_no_gradient_passes_through_a_factory(make):
+    def scenario(jit):
+        f, results = jit(lambda x: (make(x) * x.sin(), make(x))), []
+        for _ in range(2):
+            x = torch.linspace(0, 1, 4, requires_grad=True)
+            product, made = f(x)
+            results.append((product, made.requires_grad, torch.autograd.grad(product.sum(), x)))
+        return results
+
+    assert_like_eager(scenario, fullgraph=True)

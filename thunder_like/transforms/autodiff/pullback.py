@@ -1,8 +1,10 @@
 """Differentiates a stretch of lines where it stands, with no autograd nodes involved."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from thunder_like import torch_internals
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace, builder
 from thunder_like.ops import aten, structure
 from thunder_like.ops.derivatives import gradients_of
@@ -32,26 +34,22 @@ _FIRST_RESULT_ONLY = {
     aten._linalg_det.default,
     aten._linalg_solve_ex.default,
 }
-# These read only their operand's shape.
-_LIKES = {
-    aten.empty_like.default,
-    aten.zeros_like.default,
-    aten.ones_like.default,
-    aten.full_like.default,
-    aten.rand_like.default,
-    aten.randn_like.default,
-    aten.new_empty.default,
-    aten.new_zeros.default,
-    aten.new_ones.default,
-    aten.new_full.default,
-}
+
+
+@functools.cache
+def _is_factory(operator: Any) -> bool:
+    """Autograd never sees `rand_like` or `linspace`, whatever tensors they are given."""
+    names = [argument.name for argument in torch_internals.schema(operator).arguments]
+    return "pin_memory" in names and operator is not aten._to_copy.default.operator
 
 
 def reached_from(lines: Iterable[BoundSymbol], sources: Iterable[TensorProxy]) -> set[TensorProxy]:
     """The tensors whose gradients could flow back to one of `sources`."""
     needs = set(sources)
     for line in lines:
-        if line.tracked and line.symbol not in _LIKES and not needs.isdisjoint(line.inputs):
+        if not line.tracked or needs.isdisjoint(line.inputs):
+            continue
+        if not (line.symbol.is_aten and _is_factory(line.symbol.operator)):
             results = line.outputs[:1] if line.symbol in _FIRST_RESULT_ONLY else line.outputs
             needs.update(x for x in results if x.dtype.is_floating_point or x.dtype.is_complex)
     return needs
