@@ -1,5 +1,7 @@
 """`grad` and `vjp`: functions whose one trace holds a forward and its backward."""
 
+import collections
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -100,7 +102,11 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 def _refilled(value: Any, is_replaced: Any, new: Iterator[Any], otherwise: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _refilled(item, is_replaced, new, otherwise) for key, item in value.items()}
+        # `copy` would take an `OrderedDict` apart in native code, which is a break.
+        twin = value.copy() if type(value) is collections.OrderedDict else copy.copy(value)
+        for key, item in value.items():
+            twin[key] = _refilled(item, is_replaced, new, otherwise)
+        return twin
     if not isinstance(value, tuple | list):
         return next(new) if is_replaced(value) else otherwise(value)
     items = [_refilled(item, is_replaced, new, otherwise) for item in value]

@@ -1,5 +1,7 @@
 """`grad` and `vjp`, against `torch.func`."""
 
+import collections
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -129,3 +131,21 @@ def test_a_whole_training_step_is_one_trace():
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(torch.ones(3))
+
+
+class Weights(dict):
+    pass
+
+
+@pytest.mark.parametrize("kind", [collections.OrderedDict, Weights])
+def test_a_dictionary_keeps_its_class(kind):
+    def scaled(weights):
+        return kind(y=weights["a"].sin() * (2 if type(weights) is kind else 1))
+
+    weights, pull_back = kind(a=double(3)), vjp(scaled, fullgraph=True)
+    for _ in range(2):
+        result, (gradients,) = pull_back((weights,), torch.ones(3, dtype=torch.float64))
+        assert type(result) is type(gradients) is kind
+        assert_close(
+            (result["y"], gradients["a"]), (2 * weights["a"].sin(), 2 * weights["a"].cos())
+        )
