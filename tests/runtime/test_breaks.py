@@ -4,6 +4,7 @@ import collections.abc
 import copy
 import ctypes
 import itertools
+import pickle
 import random
 import warnings
 import weakref
@@ -235,3 +236,10 @@ def test_a_new_generator_for_each_call_costs_few_compilations():
 
     jitted = assert_like_eager(scenario)
     assert thunder_like.cache_misses(jitted) <= 4 and programs(jitted)
+
+
+def test_the_error_for_a_break_can_reach_another_process():
+    with pytest.raises(thunder_like.GraphBreakError) as raised:
+        thunder_like.jit(lambda x: x if x.sum() > 0 else -x, fullgraph=True)(torch.ones(2))
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert type(error) is thunder_like.GraphBreakError and str(error) == str(raised.value)

@@ -52,6 +52,11 @@ class GraphBreakError(RuntimeError):
             else ""
         )
         super().__init__(f"{demand}, but the call is not one trace: {stop.reason}{where}")
+        self._parts = stop, demand
+
+    def __reduce__(self) -> Any:
+        """A pool of processes pickles what a worker raises."""
+        return type(self), self._parts
 
 
 class Segment:

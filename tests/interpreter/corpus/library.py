@@ -208,6 +208,14 @@ def function_tools(n):
     )
 
 
+class _Subtractor:
+    def __bool__(self):
+        return False
+
+    def __call__(self, total, item):
+        return total - item
+
+
 @program
 def iterator_tools(n):
     items = list(range(n))
@@ -216,6 +224,7 @@ def iterator_tools(n):
         itertools.chain.from_iterable([items, items]),
         itertools.islice(itertools.count(n, 2), 1, 6, 2),
         itertools.accumulate(items, initial=1),
+        itertools.accumulate(items, _Subtractor()),
         itertools.pairwise(items),
         itertools.product(items[:2], repeat=2),
         itertools.repeat(n, 2),

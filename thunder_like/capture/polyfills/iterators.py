@@ -204,7 +204,7 @@ def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Itera
     if initial is not None:
         yield total
     for item in iterable:
-        total = item if total is NULL else (func or add)(total, item)
+        total = item if total is NULL else (add if func is None else func)(total, item)
         yield total
 
 
