@@ -50,7 +50,7 @@ def jit(
 
     Args:
         executors: The chain that runs the trace, by name or as `Executor` objects. The names are
-            `nvfuser`, `cpu`, `torch_compile` and `torch`, which always comes last.
+            `nvfuser`, `triton`, `cpu`, `torch_compile` and `torch`, which always comes last.
         transforms: Functions from trace to trace, applied before differentiation.
         dynamic: `None` makes sizes and numbers symbolic once they are seen to change, `True` from
             the first call, and `False` never.

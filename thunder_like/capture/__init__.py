@@ -13,9 +13,10 @@ from thunder_like.capture.locations import Site, locate, site_of
 from thunder_like.capture.python import containers, copying, operators, type_checks  # noqa: F401
 from thunder_like.capture.segment import Break, BreakKind, Capture, capture, entry_frame
 from thunder_like.capture.torch import (  # noqa: F401
-    autograd,
     backward,
+    checkpoints,
     control_flow,
+    custom_functions,
     distributed,
     distributions,
     flex_attention,

@@ -243,9 +243,11 @@ def _run(tracer: Tracer, blocks: Blocks, limit: tuple[int, Break] | None) -> Bre
             except Unsupported as error:
                 failed = isinstance(error, Failed)
                 effects = Tag.RANDOM | Tag.EFFECT | Tag.MAY_RAISE
-                if recorder.writes != writes or any(line.has(effects) for line in lines[count:]):
-                    raise Earlier(tracer.steps, str(error), error.obstacle, failed) from None
-                if len(outside.fixed) > fixed:  # a native step needs no guard on its numbers
+                is_half_done = recorder.writes != writes or any(
+                    line.has(effects) for line in lines[count:]
+                )
+                # Tracing again also drops the guards on numbers, which a native step does not need.
+                if is_half_done or len(outside.fixed) > fixed:
                     raise Earlier(tracer.steps, str(error), error.obstacle, failed) from None
                 kind = BreakKind.FAILURE if failed else BreakKind.STEP
                 stop = Break(str(error), None, kind, error.obstacle)
@@ -289,9 +291,8 @@ def _hand_over(tracer: Tracer) -> None:
     outside, handover = tracer.outside, tracer.outside.history.shared.handover
     held = [value for frame in tracer.frames for value in slots(frame)]
     symbols = [x for x in held if is_symbolic(x) and outside.is_restless(x)]
-    handover.numbers |= {
-        (type(x.hint), x.hint) for x in symbols
-    } | outside.history.restless_values()
+    handover.numbers |= {(type(x.hint), x.hint) for x in symbols}
+    handover.numbers |= outside.history.restless_values()
     tensors = [*tracer.tensors.by_proxy, *(x for n in tracer.builder.lines for x in n.outputs)]
     sizes = (size for x in tensors for size in x.shape)
     handover.steady_sizes.update(size for size in sizes if type(size) is int)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,18 +33,6 @@ class Contents:
     traces: list[bytes]  # the JSON of each variant
     weights: dict[str, torch.Tensor]
     state: frozenset[str]  # the weights that must not be frozen
-
-
-@contextlib.contextmanager
-def collecting_later() -> Iterator[None]:
-    """Compiling makes enough objects to start a full collection, which walks all of torch's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Compiled(Segment):

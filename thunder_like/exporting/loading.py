@@ -11,7 +11,7 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.capture import handles
 from thunder_like.exporting import archive, constants, tensors, traces
-from thunder_like.exporting.compiling import Compiled, Contents, collecting_later
+from thunder_like.exporting.compiling import Compiled, Contents
 from thunder_like.exporting.errors import decoding, refusal
 from thunder_like.exporting.signature import Signature
 from thunder_like.exporting.sizes import Sizes
@@ -56,6 +56,7 @@ class LoadedProgram:
             frozenset(manifest["state"]),
         )
         entries = tensors.read(*reader.seek(archive.KERNELS)) if reader.has(archive.KERNELS) else {}
+        # The kernel cache looks in it for as long as it is alive.
         self._kernels = cache.Overlay({k: bytes(tensors.memory_of(x)) for k, x in entries.items()})
         # It compiles nothing. It keeps the segments and the counts where `explain` looks for them.
         self._jit_compiler = Compiler(Options(freeze=True))
@@ -91,7 +92,7 @@ class LoadedProgram:
         if (index := next(fitting, None)) is None:
             nearest = min(self._sizes, key=lambda sizes: sizes.distance(leaves))
             raise ValueError(nearest.complaints(leaves)[0])
-        with compiler_lock.held(), collecting_later():
+        with compiler_lock.held():
             # The stored kernels were made for the stored hints. But the passes may assume more of
             # the sizes than the trace does, and then need those of this call.
             segment = Compiled(self._contents, index)

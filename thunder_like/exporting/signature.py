@@ -49,7 +49,8 @@ class Signature:
 
     def leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The value of each of `arguments`. It raises if the call does not fit."""
-        given, found = self._bind(args, kwargs), {}  # type: dict[str, Any], dict[int, Any]
+        given = self._bind(args, kwargs)
+        found: dict[int, Any] = {}
         for name, node in self.parameters.items():
             nesting.collect(node, given[name], name.lstrip("*"), found, self.in_order)
         leaves = [found[position] for position in range(len(self.arguments))]

@@ -155,9 +155,8 @@ class Sizes:
                 return word[0]
             text, position = words[word[0]]
             leaf, (path, _, device) = leaves[position], self._arguments[position]
-            facts[f"{path} has the shape {list(leaf.shape)}" if device else f"{path} is {leaf}"] = (
-                None
-            )
+            fact = f"{path} has the shape {list(leaf.shape)}" if device else f"{path} is {leaf}"
+            facts[fact] = None
             return str(text)
 
         needed = re.sub(r"(?<![.\w])\w+", spell, condition)

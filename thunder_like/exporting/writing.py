@@ -171,6 +171,7 @@ class _Weights:
 def _write(path: Path, name: str, signature: Signature, variants: list[Traced]) -> None:
     weights = _Weights()
     documents = [weights.encode(traced) for traced in variants]
+    entries = list(map(requirements, variants))
     manifest = {
         "format": archive.FORMAT,
         "version": archive.VERSION,
@@ -178,12 +179,12 @@ def _write(path: Path, name: str, signature: Signature, variants: list[Traced]) 
         "torch": str(torch.__version__),
         "default_dtype": constants.name_of(torch.get_default_dtype()),
         "signature": signature.encode(),
-        "variants": list(map(requirements, variants)),
+        "variants": entries,
         "operators": sorted({name for x in documents for name in traces.operators_in(x["lines"])}),
         "state": sorted(weights.state),
         "devices": {key: str(x.device) for key, x in weights.tensors.items() if not x.is_cpu},
     }
-    for document, variant in zip(documents, map(requirements, variants), strict=True):
+    for document, variant in zip(documents, entries, strict=True):
         # What `load` could not decode should fail here.
         nesting.builder(traces.decode(document, Sizes(variant, signature.arguments)).result)
     with archive.appending(path) as members:

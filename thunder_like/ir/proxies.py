@@ -70,12 +70,8 @@ class TensorProxy:
     def renamed(self, name: str) -> TensorProxy:
         """Another tensor with the same layout."""
         twin = object.__new__(TensorProxy)
-        twin.name, twin.dtype, twin.device, twin.requires_grad = (
-            name,
-            self.dtype,
-            self.device,
-            False,
-        )
+        twin.name, twin.requires_grad = name, False
+        twin.dtype, twin.device = self.dtype, self.device
         twin.shape, twin.strides, twin.offset = self.shape, self.strides, self.offset
         twin.variables = self.variables
         return twin

@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 from thunder_like.ir.lazy import lazy
 from thunder_like.ir.numbers import NumberProxy
 from thunder_like.ir.obstacles import Obstacle
-from thunder_like.ir.proxies import Proxy, TensorProxy, leaves, proxies_in, tensors_in
-from thunder_like.ir.proxies import substitute as substitute
+from thunder_like.ir.proxies import Proxy, TensorProxy, leaves, proxies_in, substitute, tensors_in
 
 
 class Location(NamedTuple):

@@ -20,9 +20,8 @@ from thunder_like.ir import (
     builder,
 )
 from thunder_like.ir.numbers import SealedError, usual_sizes
-from thunder_like.ir.proxies import leaves, map_leaves, structure_key
+from thunder_like.ir.proxies import leaves, map_leaves, structure_key, substitute
 from thunder_like.ir.strides import broadcast_shapes
-from thunder_like.ir.symbols import substitute
 from thunder_like.ops import structure
 from thunder_like.ops.recording import Recorder, resolve, wrap
 from thunder_like.ops.registry import aten

@@ -5,8 +5,7 @@ from typing import Any
 
 from thunder_like.ir import BoundSymbol, Names, Tag, TensorProxy, Trace, builder, building
 from thunder_like.ir.numbers import SealedError, same
-from thunder_like.ir.proxies import leaves, structure_key
-from thunder_like.ir.symbols import substitute
+from thunder_like.ir.proxies import leaves, structure_key, substitute
 from thunder_like.ops import prims
 
 _MOST_ANSWERS = 8192

@@ -39,10 +39,9 @@ class _CompilerLock:
                 yield
             finally:
                 if was_collecting:
+                    # Left to itself, the collector would visit them once for each generation.
                     if gc.get_count()[0] > _MANY_OBJECTS:
-                        gc.collect(
-                            1
-                        )  # left to itself, it would visit them once for each generation
+                        gc.collect(1)
                     self._resume_collector()
 
 

@@ -64,11 +64,10 @@ class Compilation:
         return trace
 
     def run(self, passes: Sequence[Pass], phase: Phase, trace: Trace, context: Context) -> Trace:
-        for step in passes:
-            if step.phase is phase and not (step.reorders and self.exact):
-                before, trace = trace, self.keep(step.run(trace, context))
-                if trace is not before:
-                    log.debug("the pass %r changed the trace", step.name)
+        for step in self._due(passes, phase):
+            before, trace = trace, self.keep(step.run(trace, context))
+            if trace is not before:
+                log.debug("the pass %r changed the trace", step.name)
         return trace
 
     def run_in_bodies(
@@ -80,9 +79,8 @@ class Compilation:
         def change(body: Trace, repeated: frozenset[TensorProxy]) -> Trace:
             inner = replace(context, frozen={}, cotangents={}, repeated=repeated)
             body = tidy(body)
-            for step in passes:
-                if step.phase is phase and not (step.reorders and self.exact):
-                    body = step.run(body, inner)
+            for step in self._due(passes, phase):
+                body = step.run(body, inner)
             return tidy(body)
 
         return self.keep(change_bodies(merge_scans(trace), change, phase is Phase.AFTER_GRAD))
@@ -100,6 +98,9 @@ class Compilation:
         if not self.cuda_graphs:
             return claimed.function
         return with_graphs(claimed, self.without_graphs.setdefault, saved)
+
+    def _due(self, passes: Sequence[Pass], phase: Phase) -> list[Pass]:
+        return [x for x in passes if x.phase is phase and not (x.reorders and self.exact)]
 
     def _reclaim(self, region: Trace, executors: Sequence[Executor]) -> Trace:
         with compiler_lock.held(), torch_internals.compiler_context(), self.timing("executors"):

@@ -15,11 +15,8 @@ _VARIABLE = "THUNDER_LIKE_DISABLE"
 # Every call asks, and `os.environ.get` takes a microsecond to find that a variable is not set.
 _environment: Any = getattr(os.environ, "_data", os.environ)
 _KEY = _VARIABLE if _environment is os.environ else os.environ.encodekey(_VARIABLE)
-_Module, _CALL, _DYNAMO = (
-    torch.nn.Module,
-    torch_internals.MODULE_CALL,
-    torch_internals.STANCE_MODULE,
-)
+_Module, _CALL = torch.nn.Module, torch_internals.MODULE_CALL
+_DYNAMO = torch_internals.STANCE_MODULE
 
 
 def why_off() -> str | None:

@@ -6,8 +6,7 @@ from typing import Any
 from thunder_like.ir import BoundSymbol, TensorProxy, Trace, building
 from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.numbers import same
-from thunder_like.ir.proxies import leaves
-from thunder_like.ir.symbols import substitute
+from thunder_like.ir.proxies import leaves, substitute
 from thunder_like.ops import structure
 
 Producers = Mapping[TensorProxy, BoundSymbol]

@@ -9,6 +9,7 @@ from thunder_like.capture.guards.prologue import Source, Stability
 from thunder_like.capture.values import is_constant
 from thunder_like.interpreter import NULL
 from thunder_like.interpreter.semantics import class_attribute
+from thunder_like.ir import Unsupported
 
 IMMUTABLE_FLAG = 1 << 8
 _VERSION_TAG_OFFSET = 48 * ctypes.sizeof(ctypes.c_void_p)
@@ -88,6 +89,11 @@ class Classes:
             if name in vars(base):
                 return found
         return NULL
+
+    def refuse_finalizer(self, kind: type) -> None:
+        """Before making an instance. Its `__del__` would run for the tracer's copy too."""
+        if self.lookup(kind, "__del__") is not NULL:
+            raise Unsupported(f"a {kind.__name__}, which has a finalizer, is made")
 
     def _guarded(self, kind: type, name: str) -> Any:
         found, guards = class_attribute(kind, name), self._outside.guards

@@ -91,8 +91,7 @@ class Subclasses:
     def stand_in(self, kind: Any, payload: Any, make: Callable[..., Any]) -> Any:
         if not issubclass(kind, torch.Tensor) or self.dispatches(kind) != (type(payload) is Shell):
             raise Unsupported(f"a {kind.__name__} is made", Obstacle.UNUSUAL_TENSOR)
-        if self._classes.lookup(kind, "__del__") is not NULL:
-            raise Unsupported(f"a {kind.__name__}, which has a finalizer, is made")
+        self._classes.refuse_finalizer(kind)
         with torch_internals.compiler_context():
             value = (
                 torch_internals.make_wrapper_subclass(kind, (0,))

@@ -131,10 +131,9 @@ def ask(tracer: Tracer, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
         modes = tracer.guards.literal(tuple(tracer.modes.changes()))
         arguments = ", ".join([known.name, modes, *texts])
         expression = f"{tracer.guards.constant(_cached_answer)}({arguments})"
-    if cached is not None and texts:
-        # Its numbers can become symbolic only under a path that does not change with the arguments.
-        calls = tracer.cached_calls.setdefault(known, {})
-        path = f"{known.name}(... of call {calls.setdefault(expression, len(calls) + 1)})"
+        if texts:  # its numbers can become symbolic only under a path without the arguments
+            calls = tracer.cached_calls.setdefault(known, {})
+            path = f"{known.name}(... of call {calls.setdefault(expression, len(calls) + 1)})"
     return tracer.outside.load(answer, Source(expression, path, Stability.IN_LIBRARY))
 
 

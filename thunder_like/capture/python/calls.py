@@ -171,8 +171,7 @@ class _Defaults(Sequence[Any]):
 @handles(type.__call__)
 def _instantiate(tracer: Tracer, kind: type, /, *args: Any, **kwargs: Any) -> Any:
     lookup = tracer.classes.lookup
-    if lookup(kind, "__del__") is not NULL:
-        raise Unsupported(f"a {kind.__name__}, which has a finalizer, is made")
+    tracer.classes.refuse_finalizer(kind)
     allocator = lookup(kind, "__new__")
     is_handled = allocator is tuple.__new__ or allocator is torch_internals.TensorBase.__new__
     if type(allocator) is types.BuiltinFunctionType and not is_handled:
@@ -194,8 +193,7 @@ def _require_constructible(base: Any) -> None:
 
 def _allocate(tracer: Tracer, base: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     _require_constructible(base)
-    if tracer.classes.lookup(args[0], "__del__") is not NULL:
-        raise Unsupported(f"a {args[0].__name__}, which has a finalizer, is made")
+    tracer.classes.refuse_finalizer(args[0])
     return natively(base.__new__, *args, **kwargs)
 
 

@@ -22,7 +22,7 @@ from thunder_like.capture.pure import plain
 from thunder_like.capture.recording.tensor_methods import read_property, write_property
 from thunder_like.capture.recording.torch_calls import call_torch
 from thunder_like.capture.stops import Earlier, Failed, WithoutReplay
-from thunder_like.capture.torch.autograd import finish_call
+from thunder_like.capture.torch.whole_calls import finish_call
 from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import is_instance, is_tensor
 from thunder_like.ir import Obstacle, Unsupported

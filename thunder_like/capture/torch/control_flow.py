@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.capture.effects.reaching import Snapshot
 from thunder_like.capture.handlers import DECLINED, handles
 from thunder_like.capture.recording.torch_calls import call_torch
-from thunder_like.capture.torch.autograd import as_a_whole, finish_call, proxy_of, without_effects
+from thunder_like.capture.torch.whole_calls import (
+    as_a_whole,
+    call_without_effects,
+    proxy_of,
+)
 from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import is_symbolic, is_tensor
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Unsupported
@@ -76,19 +79,6 @@ def _is_watched(tracer: Tracer, tensors: Sequence[Any]) -> bool:
 def _wrapped(x: TensorProxy, is_watched: bool) -> Any:
     is_inexact = x.dtype.is_floating_point or x.dtype.is_complex
     return computed(x) if is_watched and is_inexact else wrap(x)
-
-
-def call_without_effects(tracer: Tracer, function: Any, args: Sequence[Any]) -> Any:
-    """For a function that is traced once, however often it is to run."""
-    written = [tracer.mappings.latest(x) for x in tracer.mappings.overlays.values() if x.writes]
-    roots = function, args, written, [*tracer.cell_writes.values()]
-    snapshot = Snapshot(tracer.outside, tracer.tensors, *roots)
-    ambient = tracer.modes.changes(), len(tracer.warnings)
-    with without_effects(tracer):
-        result = finish_call(tracer, function, args)
-    if snapshot.has_changed() or (tracer.modes.changes(), len(tracer.warnings)) != ambient:
-        raise Unsupported("it changes something that outlives it")
-    return result
 
 
 def _trace(

@@ -19,8 +19,7 @@ from thunder_like.capture.handlers import handles_once_imported
 from thunder_like.capture.pure import plain
 from thunder_like.capture.python.attributes import get_attribute
 from thunder_like.capture.recording.torch_calls import call_torch
-from thunder_like.capture.torch.autograd import as_a_whole, proxy_of
-from thunder_like.capture.torch.control_flow import call_without_effects
+from thunder_like.capture.torch.whole_calls import as_a_whole, call_without_effects, proxy_of
 from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import is_tensor
 from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Unsupported

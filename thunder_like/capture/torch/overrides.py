@@ -18,7 +18,7 @@ from thunder_like.capture.python.attributes import get_attribute
 from thunder_like.capture.recording import tensor_methods
 from thunder_like.capture.recording.torch_calls import Arguments, call_torch
 from thunder_like.capture.stops import Earlier, Failed, NotPlain
-from thunder_like.capture.torch.autograd import finish_call
+from thunder_like.capture.torch.whole_calls import finish_call
 from thunder_like.capture.torch.wrappers import call_on_wrappers
 from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import SymbolicSize, is_instance, is_tensor, type_of

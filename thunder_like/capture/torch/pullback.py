@@ -11,7 +11,7 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.capture.handlers import handles
 from thunder_like.capture.recording.torch_calls import call_torch
-from thunder_like.capture.torch.autograd import as_a_whole, finish_call, proxy_of
+from thunder_like.capture.torch.whole_calls import as_a_whole, finish_call, proxy_of
 from thunder_like.capture.tracer import Tracer
 from thunder_like.ir import BoundSymbol, TensorProxy, Unsupported
 from thunder_like.ops import aten, prims, structure

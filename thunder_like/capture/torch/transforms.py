@@ -18,7 +18,7 @@ from thunder_like.capture.handlers import handles
 from thunder_like.capture.python.attributes import field
 from thunder_like.capture.python.libraries import run_transform
 from thunder_like.capture.stops import Earlier
-from thunder_like.capture.torch.autograd import as_a_whole, finish_call
+from thunder_like.capture.torch.whole_calls import as_a_whole, finish_call
 from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import SymbolicSize, is_constant, is_symbolic, is_tensor
 from thunder_like.interpreter import semantics

@@ -18,7 +18,8 @@ from thunder_like.capture.handlers import handles
 from thunder_like.capture.python.attributes import get_attribute
 from thunder_like.capture.recording.torch_calls import Arguments, for_frames
 from thunder_like.capture.stops import Earlier, Failed
-from thunder_like.capture.torch.autograd import WithBackward, finish_call, without_effects
+from thunder_like.capture.torch.custom_functions import WithBackward
+from thunder_like.capture.torch.whole_calls import finish_call, without_effects
 from thunder_like.capture.tracer import Tracer
 from thunder_like.ir import Obstacle, TensorProxy, Unsupported
 from thunder_like.ir.dataflow import descendants

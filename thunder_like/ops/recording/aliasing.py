@@ -109,19 +109,13 @@ class Alias:
     def write(self, value: TensorProxy, tracked: bool, keep_history: bool) -> None:
         root, alias = self.root, self
         old = root.read()
-        if not has_distinct_elements(old):
-            raise Unsupported(
-                "a write to a tensor whose elements share memory", Obstacle.SHARED_MEMORY
-            )
+        _require_distinct_elements(old)
         # Pieces are read without being put together again, which a recurrent cell never needs.
         part = _successor(self.read(), value, tracked, keep_history, True) if self.pieces else None
         intact = [piece for piece in self.pieces if piece.writes == root.writes]
         with tracking(tracked):
             while alias.parent is not None:
-                if not has_distinct_elements(alias.read()):
-                    raise Unsupported(
-                        "a write to a tensor whose elements share memory", Obstacle.SHARED_MEMORY
-                    )
+                _require_distinct_elements(alias.read())
                 if tracked and not alias._tracked:
                     raise Unsupported("a differentiable write to a detached tensor")
                 value, alias = alias._undo_view(value), alias.parent
@@ -181,6 +175,11 @@ def has_distinct_elements(x: TensorProxy) -> bool:
                 return bool(x.numel == 0)
             reach += x.strides[dim] * (x.shape[dim] - 1)
     return True
+
+
+def _require_distinct_elements(x: TensorProxy) -> None:
+    if not has_distinct_elements(x):
+        raise Unsupported("a write to a tensor whose elements share memory", Obstacle.SHARED_MEMORY)
 
 
 def last_element(x: TensorProxy) -> Size:

@@ -30,7 +30,7 @@ from thunder_like.ir.numbers import specialize
 from thunder_like.ir.proxies import leaves, map_leaves, tensors_in
 from thunder_like.ir.strides import contiguous_strides, is_dense
 from thunder_like.ops import prims, structure, views
-from thunder_like.ops.inference import is_data_dependent
+from thunder_like.ops.inference import CPU, is_data_dependent
 from thunder_like.ops.recording import aliasing, constants, foreign
 from thunder_like.ops.recording.aliasing import Alias, tracking
 from thunder_like.ops.recording.finding import Finder
@@ -50,7 +50,6 @@ from thunder_like.ops.registry import EXPANSIONS, SUBSTITUTES, aten, bind, symbo
 from thunder_like.ops.symbolic import SYMBOLIC_TYPES, from_torch, to_torch
 
 _ops = torch.ops.aten
-_HOST = torch.device("cpu")
 _SPLITS = {
     _ops.unsafe_split.Tensor: _ops.split.Tensor,
     _ops.unsafe_split_with_sizes.default: _ops.split_with_sizes.default,
@@ -292,7 +291,7 @@ class Recorder(torch_internals.DispatchMode):
         """`vmap` converts the number in `x + 1` as the tensor that torch has wrapped it in."""
         (x,) = args
         if not isinstance(x, torch.Tensor):
-            x = self._call(_ops.scalar_tensor.default, x, dtype=kwargs["dtype"], device=_HOST)
+            x = self._call(_ops.scalar_tensor.default, x, dtype=kwargs["dtype"], device=CPU)
         return self._compute(operator, (x,), kwargs)
 
     def _reshape_alias(self, operator: Any, args: Any, kwargs: Any) -> Any:

@@ -8,10 +8,9 @@ from thunder_like.ir import Symbol, TensorProxy
 from thunder_like.ir.strides import (
     broadcast_shapes,
     contiguous_strides,
-    is_dense,
-    iteration_order,
     strides_in_order,
 )
+from thunder_like.ops.layouts import preserved_strides
 from thunder_like.ops.registry import aten, shape_rule
 from thunder_like.ops.rules import random
 
@@ -58,11 +57,8 @@ def _flash(
     if dropout_p != 0:
         raise RuntimeError("fused attention has no dropout on a CPU")
     _check(query, key, value, attn_mask)
-    strides = query.strides
-    if not is_dense(query.shape, strides):
-        strides = strides_in_order(query.shape, iteration_order(query.shape, [strides]))
     accumulated = torch.promote_types(query.dtype, torch.float32)
-    return query.fresh(strides=strides), _heads_inside(query, 3, accumulated)
+    return query.fresh(strides=preserved_strides(query)), _heads_inside(query, 3, accumulated)
 
 
 @shape_rule(flash_backward)

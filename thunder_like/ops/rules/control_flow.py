@@ -17,8 +17,7 @@ import torch
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace, builder
 from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.numbers import current
-from thunder_like.ir.proxies import map_leaves, tensors_in
-from thunder_like.ir.symbols import substitute
+from thunder_like.ir.proxies import map_leaves, substitute, tensors_in
 from thunder_like.ops import structure
 from thunder_like.ops.layouts import dense_strides
 

@@ -8,8 +8,7 @@ import torch
 from thunder_like.ir import Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import current
 from thunder_like.ir.printing import with_strides
-from thunder_like.ir.proxies import map_leaves, tensors_in
-from thunder_like.ir.symbols import substitute
+from thunder_like.ir.proxies import map_leaves, substitute, tensors_in
 from thunder_like.ir.trace import evaluator
 from thunder_like.ops import structure
 

@@ -61,7 +61,8 @@ class Excerpt:
             for line in self.lines
         ]
         inputs = free_proxies(lines, ())
-        return Trace("program", inputs, lines, output, whole.names, "", {}, bool(self.trained))
+        is_trained = bool(self.trained)
+        return Trace("program", inputs, lines, output, whole.names, differentiable=is_trained)
 
     @property
     def proxies(self) -> list[TensorProxy]:

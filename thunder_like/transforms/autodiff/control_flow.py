@@ -13,8 +13,7 @@ from typing import Any
 
 from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace, builder, building
 from thunder_like.ir.dataflow import cone, descendants, free_proxies, live_lines
-from thunder_like.ir.proxies import proxies_in, tensors_in
-from thunder_like.ir.symbols import substitute
+from thunder_like.ir.proxies import proxies_in, substitute, tensors_in
 from thunder_like.ops import aten, structure, views
 from thunder_like.ops.registry import gradient
 from thunder_like.ops.rules import control_flow as flow

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from thunder_like.ir import BoundSymbol, Proxy, Tag, TensorProxy, Trace, building
 from thunder_like.ir.dataflow import cone, descendants, free_proxies, live_lines
-from thunder_like.ir.proxies import proxies_in, tensors_in
-from thunder_like.ir.symbols import substitute
+from thunder_like.ir.proxies import proxies_in, substitute, tensors_in
 from thunder_like.ops import structure
 from thunder_like.ops.layouts import dense_strides
 from thunder_like.ops.rules import attention

@@ -13,9 +13,8 @@ from typing import NamedTuple
 from thunder_like.ir import BoundSymbol, Shape, Tag, TensorProxy, Trace, building
 from thunder_like.ir.dataflow import cone, live_lines
 from thunder_like.ir.numbers import same
-from thunder_like.ir.proxies import tensors_in
+from thunder_like.ir.proxies import substitute, tensors_in
 from thunder_like.ir.strides import is_dense
-from thunder_like.ir.symbols import substitute
 from thunder_like.ops import aten, prims, structure
 from thunder_like.ops.views import same_elements
 

@@ -12,9 +12,8 @@ from dataclasses import replace
 
 from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace, building
 from thunder_like.ir.dataflow import live_lines
-from thunder_like.ir.proxies import tensors_in
+from thunder_like.ir.proxies import substitute, tensors_in
 from thunder_like.ir.strides import is_dense
-from thunder_like.ir.symbols import substitute
 from thunder_like.ops import prims, structure
 from thunder_like.transforms.memory.edges import Write
 from thunder_like.transforms.memory.in_place import (
@@ -39,11 +38,11 @@ def add_writes(trace: Trace, writes: Sequence[Write], values: Sequence[TensorPro
     targets = [uncounted.get(write.target, write.target) for write in writes]
     values = substitute(list(values), uncounted)
     functional = _with_parts_copied(trace.derive("", lines), targets, values)
-    plan = _Plan(functional, set(targets), values)
-    for target, value in zip(targets, plan.values, strict=True):
-        if not plan.scatter_in_place(target, value):
-            plan.write_whole(target, value)
-    return trace.derive("With writes in place", live_lines(plan.lines(), trace.output))
+    schedule = _Schedule(functional, set(targets), values)
+    for target, value in zip(targets, schedule.values, strict=True):
+        if not schedule.scatter_in_place(target, value):
+            schedule.write_whole(target, value)
+    return trace.derive("With writes in place", live_lines(schedule.lines(), trace.output))
 
 
 def fill_in_place(trace: Trace) -> Trace:
@@ -96,7 +95,7 @@ def _with_parts_copied(
     """Copy each small view that is still read once a scatter has overwritten its memory."""
     last_reader = {x: index for index, line in enumerate(trace.lines) for x in line.inputs}
     scatters: dict[TensorProxy, tuple[int, list[BoundSymbol]]] = {}
-    position = {line: index for index, line in enumerate(trace.lines)}
+    position = trace.positions
     for target, value in zip(targets, values, strict=True):
         for line in _scatters(trace, target, value) or ():
             step, parts = as_write(trace, line)
@@ -117,13 +116,14 @@ def _with_parts_copied(
     return trace.derive(trace.stage, built.lines) if copies else trace
 
 
-class _Plan:
+class _Schedule:
+    """Where in the trace each write goes."""
+
     def __init__(
         self, trace: Trace, targets: set[TensorProxy], values: Sequence[TensorProxy]
     ) -> None:
         self.trace, self.values = trace, values
         self.overwritten = set(map(trace.storage, targets))
-        self.position = {line: index for index, line in enumerate(trace.lines)}
         self.replaced: dict[BoundSymbol, BoundSymbol] = {}
         self.added: dict[int, list[BoundSymbol]] = {}
         self.last_reader: dict[TensorProxy, int] = {}
@@ -155,7 +155,9 @@ class _Plan:
                 self.copies.append(built.lines.pop())
             prims.write(target, value)
         producer = self.trace.producers.get(value)
-        ready = end if producer is None or storage in self.sources else self.position[producer]
+        ready = (
+            end if producer is None or storage in self.sources else self.trace.positions[producer]
+        )
         index = max(ready, self.last_reader.get(storage, -1), self.last_fallible)
         self.added.setdefault(index, []).extend(built.lines)
 
@@ -172,9 +174,9 @@ class _Plan:
             if is_shared or line.output in self.escaping:
                 return False
             others = step.inputs[1:]
-            if self.last_reader[base] > self.position[line] or base in map(trace.storage, others):
+            if self.last_reader[base] > trace.positions[line] or base in map(trace.storage, others):
                 return False
-            is_early = self.last_fallible >= self.position[line]
+            is_early = self.last_fallible >= trace.positions[line]
             if is_early and not (len(scatters) == 1 and self._is_harmless(target, step, parts)):
                 if not _are_small(others, target):
                     return False

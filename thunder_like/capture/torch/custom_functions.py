@@ -1,6 +1,4 @@
-"""Custom autograd functions and activation checkpoints.
-
-Each is traced whole or not at all, since torch must see one call from its start to its end.
+"""Custom autograd functions.
 
 Note [Assumptions about a custom function]
 Its backward is traced at once, and eager runs it much later. The two agree only if nothing that the
@@ -28,87 +26,26 @@ from thunder_like.capture.polyfills import torch_parts
 from thunder_like.capture.python.attributes import get_attribute
 from thunder_like.capture.recording.tensor_methods import read_property
 from thunder_like.capture.recording.torch_calls import call_torch
-from thunder_like.capture.stops import Earlier
-from thunder_like.capture.torch.statistics import Statistics
+from thunder_like.capture.torch.whole_calls import (
+    as_a_whole,
+    finish_call,
+    needs_gradient,
+    proxy_of,
+    undoing_of,
+    without_effects,
+)
 from thunder_like.capture.tracer import Tracer
 from thunder_like.capture.values import is_constant, is_instance, is_singleton, is_tensor
-from thunder_like.interpreter import NULL, semantics
-from thunder_like.ir import BoundSymbol, Obstacle, Tag, TensorProxy, Trace, Unsupported
+from thunder_like.interpreter import semantics
+from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace, Unsupported
 from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ops.layouts import dense_strides
-from thunder_like.ops.recording import computed, graphs, resolve, wrap
+from thunder_like.ops.recording import computed, graphs, wrap
 from thunder_like.ops.recording.aliasing import tracking
 from thunder_like.ops.rules.custom_gradient import CustomBackward, with_backward
 
 _LIBRARIES = ("torch", "math", "numpy", "builtins", "thunder_like")
-
-
-@contextlib.contextmanager
-def as_a_whole(tracer: Tracer, what: str) -> Iterator[None]:
-    try:
-        yield
-    except Unsupported as error:
-        raise Earlier(*_undoing(tracer, what, str(error)), Obstacle.WHOLE_FUNCTION) from None
-
-
-def _undoing(tracer: Tracer, what: str, why: str) -> tuple[int, str]:
-    """The step before which the segment has to end, for the current call to run natively."""
-    return tracer.steps, f"{what} runs natively, because {why}"
-
-
-def finish_call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
-    depth = len(tracer.frames)
-    call = function, tuple(args), kwargs or {}
-    tracer.frames.append(tracer.call(torch_parts.call_or_give_up, call, {}))
-    tracer.run(depth)
-    return tracer.frames[-1].stack.pop()
-
-
-@handles(torch_parts.give_up)
-def _give_up(tracer: Tracer, error: BaseException) -> None:
-    raise Unsupported(f"it raises {type(error).__name__}", Obstacle.RAISES)
-
-
-def _effects(tracer: Tracer) -> list[Any]:
-    """What the segment has changed outside so far, without what it has changed back."""
-    written = {
-        (overlay.known, key): id(value)
-        for overlay in tracer.mappings.overlays.values()
-        if overlay.writes
-        for key, value in tracer.mappings.latest(overlay).items()
-        if value is not dict.get(overlay.known.value, key, NULL)
-    }
-    contents = [
-        (len(shadow.appended), list(map(id, shadow.contents or ())))
-        for shadow in tracer.sequences.shadows.values()
-        if shadow.known.is_changed
-    ]
-    others = (
-        tracer.cell_writes,
-        tracer.field_writes,
-        tracer.classes.writes,
-        tracer.tensors.gradients,
-    )
-    identities = [list(map(id, writes.values())) for writes in others]
-    return [
-        written,
-        contents,
-        identities,
-        len(tracer.generator_shadows),
-        len(tracer.tensors.actions),
-    ]
-
-
-@contextlib.contextmanager
-def without_effects(tracer: Tracer, new: Sequence[TensorProxy] = ()) -> Iterator[None]:
-    """Eager runs this code during the backward, so its effects would come at another time."""
-    lines, overwritten = tracer.builder.lines, tracer.tensors.overwritten
-    effects, start, writes = _effects(tracer), len(lines), len(overwritten)
-    yield
-    made = {*new, *(x for line in lines[start:] for x in line.outputs)}
-    if _effects(tracer) != effects or not made.issuperset(overwritten[writes:]):
-        raise Unsupported("it changes something that outlives it")
 
 
 @contextlib.contextmanager
@@ -119,56 +56,6 @@ def _switched_off(tracer: Tracer, *settings: tuple[Any, ...]) -> Iterator[None]:
         tracer.modes.set(setter, (*args, value))
 
 
-def _needs_gradient(tracer: Tracer, value: Any) -> bool:
-    return is_tensor(value) and bool(read_property(tracer, value, "requires_grad"))
-
-
-def proxy_of(tracer: Tracer, tensor: Any) -> Any:
-    return resolve(tracer.tensors.wrapper(tensor, tracer.steps))
-
-
-@handles(torch.utils.checkpoint.checkpoint)
-def _checkpoint(
-    tracer: Tracer, function: Any, /, *args: Any, use_reentrant: Any = None, **kwargs: Any
-) -> Any:
-    with as_a_whole(tracer, "a checkpoint"):
-        if use_reentrant is None or "context_fn" in kwargs:
-            raise Unsupported("it has a context_fn, or use_reentrant is not given")
-        if use_reentrant and not any(_needs_gradient(tracer, x) for x in args):
-            raise Unsupported("it is reentrant, and no argument requires a gradient")
-        options = ("preserve_rng_state", "determinism_check", "debug", "early_stop")
-        kwargs = {name: value for name, value in kwargs.items() if name not in options}
-        if not torch.is_grad_enabled():
-            return finish_call(tracer, function, args, kwargs)
-        built = tracer.builder
-        outer, built.recompute = built.recompute, built.recompute or len(built.lines) + 1
-        snapshot = (
-            Snapshot(tracer.outside, tracer.tensors, function, args, kwargs)
-            if use_reentrant
-            else None
-        )
-        statistics, updated = Statistics(tracer), list[TensorProxy]()
-        with without_effects(tracer, updated):
-            result = finish_call(tracer, function, args, kwargs)
-            updated += statistics.accept(lambda: _differentiable(tracer, result))
-        if snapshot and (snapshot.has_changed() or _hides_a_history(tracer, result)):
-            raise Unsupported("it is reentrant, and so only its own results get a history")
-        built.recompute = outer
-        statistics.repeat_in_backward()
-        return result
-
-
-def _differentiable(tracer: Tracer, result: Any) -> list[TensorProxy]:
-    found = reachable(tracer.outside, result)
-    return [proxy_of(tracer, x) for x in found if _needs_gradient(tracer, x)]
-
-
-def _hides_a_history(tracer: Tracer, result: Any) -> bool:
-    results = tracer.sequences.items(result) if is_instance(result, tuple) else [result]
-    nested = reachable(tracer.outside, *(x for x in results if not is_tensor(x)))
-    return any(_needs_gradient(tracer, x) for x in nested)
-
-
 @handles(torch_internals.FUNCTION_APPLY)
 def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     with as_a_whole(tracer, kind.__name__):
@@ -176,7 +63,7 @@ def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
             raise Unsupported("it is given keyword arguments")
         if torch_internals.are_transforms_active():
             raise Unsupported("it is inside a transform of torch.func")
-        needs = tuple([_needs_gradient(tracer, argument) for argument in args])
+        needs = tuple([needs_gradient(tracer, argument) for argument in args])
         watched = [x for x, need in zip(args, needs, strict=True) if need]
         inputs = tuple(proxy_of(tracer, x) for x in watched)
         parents = [graphs.node_of(tracer.tensors.wrapper(x, tracer.steps)) for x in watched]
@@ -195,7 +82,7 @@ def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         context.non_differentiable = ()  # or they would count as held
         given, arguments = list(results), set(map(id, args))
         for position, x in enumerate(given):
-            is_shared = is_tensor(x) and (id(x) in arguments or _needs_gradient(tracer, x))
+            is_shared = is_tensor(x) and (id(x) in arguments or needs_gradient(tracer, x))
             if position not in positions and is_shared:
                 proxy_of(tracer, x)  # which refuses a subclass, whose `detach` eager never calls
                 results[position] = call_torch(tracer, torch.Tensor.detach, (x,), {})
@@ -204,7 +91,7 @@ def _apply(tracer: Tracer, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         for position in positions:
             if id(given[position]) not in arguments:
                 why = "its forward keeps a tensor that it returns"
-                undoing = _undoing(tracer, kind.__name__, why)
+                undoing = undoing_of(tracer, kind.__name__, why)
                 tracer.tensors.supersede(given[position], results[position], undoing)
         return tuple(results) if type(result) is tuple else results[0]
 
@@ -258,7 +145,7 @@ def _attach(
     if snapshot.has_changed():
         raise Unsupported("its backward changes what its ctx holds")
     tracer.contexts.append(
-        (snapshot, _undoing(tracer, kind.__name__, "what its ctx holds can change"))
+        (snapshot, undoing_of(tracer, kind.__name__, "what its ctx holds can change"))
     )
     receivers = [x for x, gradient in zip(parents, gradients, strict=True) if gradient is not None]
     for position in positions:
