@@ -13,6 +13,8 @@ HEADINGS = (
     "Workload", "Eager's step", "torch.compile, x eager", "Ours, x eager", "Ours, x torch.compile",
     "First step: torch.compile", "First step: ours", "Peak memory: eager", "Peak memory: ours",
 )  # fmt: skip
+# They gain far more than models do, and so get a mean of their own.
+SMALL_FUNCTIONS = {"norm_gate_train", "lstm_loop_train", "tiny_call"}
 
 
 def figures(run: dict[str, Any]) -> list[float]:
@@ -27,13 +29,16 @@ def cells(values: list[float]) -> list[str]:
 
 def table(runs: dict[str, Any]) -> str:
     rows = [list(HEADINGS), ["---"] * len(HEADINGS)]
-    for name, run in runs.items():
-        label = name if accurate(run["ours"], run["eager"]) else f"{name} (inaccurate)"
-        step = f"{float(format(run['eager']['step'] * 1e3, '.3g')):g} ms"
-        peaks = [f"{run[system]['peak']:.0f} MB" for system in ("eager", "ours")]
-        rows.append([label, step, *cells(figures(run)), *peaks])
-    means = [statistics.geometric_mean(x) for x in zip(*map(figures, runs.values()), strict=True)]
-    rows.append(["Geometric mean", "", *cells(means), "", ""])
+    for group, is_small in (("real models", False), ("small functions", True)):
+        members = {name: run for name, run in runs.items() if (name in SMALL_FUNCTIONS) is is_small}
+        for name, run in members.items():
+            label = name if accurate(run["ours"], run["eager"]) else f"{name} (inaccurate)"
+            step = f"{float(format(run['eager']['step'] * 1e3, '.3g')):g} ms"
+            peaks = [f"{run[system]['peak']:.0f} MB" for system in ("eager", "ours")]
+            rows.append([label, step, *cells(figures(run)), *peaks])
+        if columns := list(zip(*map(figures, members.values()), strict=True)):
+            means = cells([statistics.geometric_mean(column) for column in columns])
+            rows.append([f"Geometric mean of the {group}", "", *means, "", ""])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
