@@ -103,6 +103,14 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles], path
 
 
+@each(PAGES)
+def test_the_source_files_that_are_named_exist(page):
+    folders = ("thunder_like", "tests", "benchmarks", "examples")
+    files = [x.as_posix() for folder in folders for x in (ROOT / folder).rglob("*.py")]
+    for name in set(re.findall(r"`([\w/]+\.py)`", prose_of(page))) - {"reproducer.py"}:
+        assert any(file.endswith(f"/{name}") for file in files), name
+
+
 @pytest.mark.parametrize(
     ("excerpt", "missing"),
     [
