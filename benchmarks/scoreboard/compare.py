@@ -15,7 +15,8 @@ turns, a short burst each, so that the machine's drift falls on all of them alik
               Accurate means outputs within 3 x eager's own error, and gradients within 10 x
               (a flipped ReLU moves them in jumps) but never more than 0.1 above it.
 
-Frozen systems and ONNX Runtime bake the weights in, so their error shows those as stale.
+Frozen Inductor, ONNX Runtime and OpenVINO bake the weights in, so their error shows those as stale.
+OpenVINO needs `pip install --no-deps openvino`, which leaves its telemetry out.
 Compiler caches start empty, unless --cache names a folder that an earlier run filled.
 """
 

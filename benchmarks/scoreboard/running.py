@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 SYSTEMS = ["eager", "inductor", "ours", "inductor-frozen", "ours-frozen", "onnxruntime"]
-SYSTEMS += ["inductor-graphs", "ours-graphs"]
+SYSTEMS += ["openvino", "inductor-graphs", "ours-graphs"]
 REFERENCE = "the reference"
 BURST_SECONDS = {"cpu": 0.4, "cuda": 0.2}
 SAMPLE_ELEMENTS = 4096
@@ -30,21 +30,43 @@ class Job(NamedTuple):
     system: str = "eager"
 
 
-def exported_to_onnx(model: Any) -> Callable[..., Any]:
-    """Run a model's inference in ONNX Runtime, exporting it on the first call."""
-    import torch
-
+def onnxruntime_function(exported: Any, is_narrow: bool) -> Callable[..., Any]:
     from benchmarks.onnx_sessions import open_session
 
-    sessions: list[Any] = []
+    if is_narrow:
+        raise NotImplementedError("ONNX Runtime has no bfloat16 kernels for a CPU")
+    session = open_session(exported)
+    names = [x.name for x in session.get_inputs()]
+    return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
+
+
+def openvino_function(exported: Any, is_narrow: bool) -> Callable[..., Any]:
+    """On a processor without bfloat16 instructions, OpenVINO computes in float32 all the same."""
+    import openvino
+
+    core = openvino.Core()
+    graph = core.read_model(exported.model_proto.SerializeToString())
+    precision = "bf16" if is_narrow else "f32"
+    options = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
+    request = core.compile_model(graph, "CPU", options).create_infer_request()
+    return lambda arrays: request.infer(arrays, share_inputs=True)[0]
+
+
+ONNX_SYSTEMS = {"onnxruntime": onnxruntime_function, "openvino": openvino_function}
+
+
+def through_onnx(system: str, model: Any) -> Callable[..., Any]:
+    """Run a model's inference in another system, exporting it on the first call."""
+    import torch
+
+    functions: list[Any] = []
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not sessions:
-            sessions.append(
-                open_session(torch.onnx.export(model, args, kwargs=kwargs, verbose=False))
-            )
-        inputs = zip(sessions[0].get_inputs(), [*args, *kwargs.values()], strict=True)
-        return torch.from_numpy(sessions[0].run(None, {i.name: x.numpy() for i, x in inputs})[0])
+        if not functions:
+            with torch.autocast("cpu", enabled=False):
+                exported = torch.onnx.export(model, args, kwargs=kwargs, verbose=False)
+            functions.append(ONNX_SYSTEMS[system](exported, torch.is_autocast_enabled("cpu")))
+        return torch.from_numpy(functions[0]([x.numpy() for x in (*args, *kwargs.values())]))
 
     return run
 
@@ -54,8 +76,8 @@ def wrap(system: str, program: Callable[..., Any]) -> Callable[..., Any]:
 
     if system in ("eager", REFERENCE):
         return program
-    if system == "onnxruntime":
-        return exported_to_onnx(program)
+    if system in ONNX_SYSTEMS:
+        return through_onnx(system, program)
     compiler, _, option = system.partition("-")
     if compiler == "inductor":
         return torch.compile(program, mode="reduce-overhead" if option == "graphs" else None)
