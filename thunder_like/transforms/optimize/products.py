@@ -18,14 +18,22 @@ from thunder_like.transforms.rewrite import Producers, rewrite
 
 def improve_products(trace: Trace, cotangents: Collection[TensorProxy]) -> Trace:
     """For a trace whose gradients are already known."""
-    has_matrices = any(line.symbol is aten.mm.default for line in trace.lines)
-    if has_matrices:
+    if _may_merge(trace):
         trace = rewrite(trace, "Products merged", _Rules(trace, cotangents).shrink)
     if any(map(_is_outer, trace.lines)):
         trace = rewrite(trace, "Products merged", _by_broadcasting)
-    if has_matrices:
+    if _may_merge(trace):
         trace = rewrite(trace, "Products merged", _Rules(trace, cotangents).accumulate)
     return trace
+
+
+def _may_merge(trace: Trace) -> bool:
+    """Whether some product is sliced, or added to something."""
+    products = {line.output for line in trace.lines if line.symbol is aten.mm.default}
+    readers = (aten.slice.Tensor, aten.add.Tensor)
+    return any(
+        line.symbol in readers and not products.isdisjoint(line.inputs) for line in trace.lines
+    )
 
 
 def _is_outer(line: BoundSymbol) -> bool:
