@@ -26,8 +26,10 @@ from thunder_like.interpreter.instructions import (
 )
 
 VERSION = sys.version_info[:2]
-IS_SUPPORTED = sys.implementation.name == "cpython" and (3, 11) <= VERSION <= (3, 14)
+IS_SUPPORTED = sys.implementation.name == "cpython" and (3, 11) <= VERSION <= (3, 15)
 
+# Since 3.15 an index lies above each iterator on the stack. Ours is always `NULL`.
+_ITERATOR_SLOTS = 2 if VERSION >= (3, 15) else 1
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
@@ -329,8 +331,20 @@ class _Decoder:
                 raise Undecodable(f"uses {before.argval}()")
             if before.argval == "super":
                 count = self._implicit_super_arguments()
+        if count == 0 and VERSION >= (3, 15) and self._starts_generator_expression():
+            self._apply(iter, 1)  # see `_get_iter`
         names = self.code.co_consts[before.arg or 0] if before.opname == "KW_NAMES" else ()
         self._emit(Operation.CALL, (count, names))
+
+    def _starts_generator_expression(self) -> bool:
+        """Its iterable is where a plain call has `NULL`. A decorator's call is on another line."""
+        here = self.source[self.index].positions
+        return self.output[-1].argument is not NULL and here in self._generator_expressions
+
+    @functools.cached_property
+    def _generator_expressions(self) -> set[Any]:
+        loads = (i for i in self.source if type(i.argval) is types.CodeType)
+        return {i.positions for i in loads if i.argval.co_name == "<genexpr>"}
 
     def _implicit_super_arguments(self) -> int:
         if "__class__" not in self.code.co_freevars or not self.code.co_argcount:
@@ -357,8 +371,24 @@ class _Decoder:
         old = VERSION < (3, 12)
         self.output[-1].exhaustion = Exhaustion(int(old), pushes_value or not old)
 
+    def _get_iter(self, argument: int, value: Any) -> None:
+        if self.source[self.index + 1].opname == "RETURN_GENERATOR":
+            # CPython runs this when the generator is made, and we run nothing until it is resumed.
+            # So its maker has called `iter`, and the first message must come back to the top.
+            self._emit(Operation.SWAP, 2)
+            self._emit(Operation.CONSTANT, NULL)
+            self._emit(Operation.SWAP, 2)
+            return
+        self._apply(iter, 1)
+        if _ITERATOR_SLOTS == 2:
+            self._emit(Operation.CONSTANT, NULL)
+
+    def _pop_iter(self, argument: int, value: Any) -> None:
+        for _ in range(_ITERATOR_SLOTS):
+            self._emit(Operation.POP)
+
     def _for_iter(self, argument: int, target: int) -> None:
-        self._emit(Operation.COPY, 1)
+        self._emit(Operation.COPY, _ITERATOR_SLOTS)
         self._apply(next, 1)
         self._advance(target, False)
 
@@ -367,13 +397,13 @@ class _Decoder:
             self._emit(Operation.POP)
 
     def _send(self, argument: int, target: int) -> None:
-        self._emit(Operation.COPY, 2)
+        self._emit(Operation.COPY, _ITERATOR_SLOTS + 1)
         self._apply(semantics.delegate, 2, order=(1, 0))
         self._advance(target, True)
 
     def _end_send(self, argument: int, value: Any) -> None:
-        self._emit(Operation.SWAP, 2)
-        self._emit(Operation.POP)
+        self._emit(Operation.SWAP, _ITERATOR_SLOTS + 1)
+        self._pop_iter(argument, value)
 
     def _yield_value(self, argument: int, value: Any) -> None:
         if self._before().opname == "SEND":  # which passes a thrown exception on

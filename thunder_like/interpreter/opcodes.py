@@ -1,4 +1,4 @@
-"""The opcodes of CPython 3.11 to 3.14 that translate without further thought."""
+"""The opcodes of CPython 3.11 to 3.15 that translate without further thought."""
 
 import builtins
 import operator
@@ -22,7 +22,9 @@ COMPARISONS = {
     "!=": operator.ne, ">": operator.gt, ">=": operator.ge,
 }  # fmt: skip
 CONVERSIONS = (None, str, repr, ascii)
-COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+COMMON_CONSTANTS = (
+    AssertionError, NotImplementedError, tuple, all, any, list, set, None, "", True, False, -1,
+)  # fmt: skip
 FUNCTION_PARTS = {1: "defaults", 2: "kwdefaults", 4: "annotations", 8: "closure", 16: "annotate"}
 INTRINSICS = {"INTRINSIC_UNARY_POSITIVE": operator.pos, "INTRINSIC_LIST_TO_TUPLE": tuple}
 
@@ -30,7 +32,7 @@ IGNORED = {"NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "COPY_FREE_VARS", "NOT_TA
 # Opcodes that are one operation with the same argument.
 RENAMED = {
     **dict.fromkeys(["LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW"], Operation.LOAD),
-    **dict.fromkeys(["POP_TOP", "POP_ITER"], Operation.POP),
+    "POP_TOP": Operation.POP,
     "LOAD_CLOSURE": Operation.LOAD,
     "LOAD_FAST_AND_CLEAR": Operation.TAKE,
     "STORE_FAST": Operation.STORE,
@@ -60,7 +62,6 @@ APPLIED: dict[str, tuple[Callable[..., Any], int | None]] = {
     "UNARY_INVERT": (operator.invert, 1),
     "TO_BOOL": (operator.truth, 1),
     "BINARY_SUBSCR": (operator.getitem, 2),
-    "GET_ITER": (iter, 1),
     "GET_YIELD_FROM_ITER": (iter, 1),
     "LIST_TO_TUPLE": (tuple, 1),
     "FORMAT_SIMPLE": (format, 1),

@@ -184,6 +184,27 @@ def comprehensions(n):
 
 
 @program
+def a_generator_expression_begins_to_iterate_when_it_is_made(n):
+    log = []
+
+    class Source:
+        def __iter__(self):
+            log.append("iter")
+            return iter(range(n))
+
+    def wrapped(function):
+        return lambda: (x + 1 for x in (function() if n > 1 else Source()))
+
+    @wrapped
+    def nested():
+        return (x for x in (y * 2 for y in Source()))
+
+    made = (x for x in Source()), nested()
+    log.append("made")
+    return log, [list(each) for each in made], attempt(lambda: (x for x in n))
+
+
+@program
 def a_failed_comprehension_restores_its_variable(n):
     x = n
     try:
