@@ -1,6 +1,6 @@
 """A JIT compiler for PyTorch."""
 
-from thunder_like import extend
+from thunder_like import extend, private_names
 from thunder_like.differentiation import grad, vjp
 from thunder_like.executors.base import Executor
 from thunder_like.executors.cpu.native.pool import release_memory
@@ -22,6 +22,8 @@ from thunder_like.tools.dynamo import DynamoBackend
 from thunder_like.tools.explaining import explain
 from thunder_like.tools.minifying import minify
 from thunder_like.tools.regions import regions
+
+private_names.end_import()
 
 __all__ = [
     "BoundSymbol",

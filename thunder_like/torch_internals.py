@@ -1,4 +1,7 @@
-"""Every private torch API that the project uses, so that a new release has one place to break."""
+"""Every private torch API that the project uses, so that a new release has one place to break.
+
+Each goes through `find`, with the feature that needs it: see Note [Missing names].
+"""
 
 import contextlib
 import ctypes
@@ -8,41 +11,58 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _python_dispatch
 
-_C: Any = torch._C  # for what its type stubs leave out
+from thunder_like.private_names import CPU_KERNELS, find
+
+_C: Any = torch._C  # for what only some builds have
 # These C++ helpers live in Dynamo's extension module, and using them does not import Dynamo.
-_guards: Any = torch._C._dynamo.guards
-GlobalStateGuard = _guards.GlobalStateGuard
+_GUARDS = "_C._dynamo.guards"
+_DISPATCH = "utils._python_dispatch"
 
-OpOverload = torch._ops.OpOverload
-OpOverloadPacket = torch._ops.OpOverloadPacket
-TensorBase = torch._C.TensorBase
-set_conjugate_bit = torch._C._set_conj
-no_torch_function = torch._C._disabled_torch_function_impl
-without_current_modes = _python_dispatch._disable_current_modes
-python_dispatcher = torch._C._EnablePythonDispatcher
+# Attributes that are read from an object at hand, or whose values change.
+for _path in (
+    *(f"ops.aten.add.Tensor.{name}" for name in ("_op", "_op_dk")),
+    *(f"Tensor.{name}" for name in ("_version", "_backward_hooks", "_post_accumulate_grad_hooks")),
+    "autograd.profiler._is_profiler_enabled",
+    "autograd.forward_ad._current_level",
+    "nn.parallel.DistributedDataParallel._active_ddp_module",
+    *(
+        f"nn.modules.module._global_{kind}_hooks"
+        for kind in ("forward", "forward_pre", "backward", "backward_pre")
+    ),
+):
+    find(_path)
+
+GlobalStateGuard = find(f"{_GUARDS}.GlobalStateGuard")
+OpOverload = find("_ops.OpOverload")
+OpOverloadPacket = find("_ops.OpOverloadPacket")
+TensorBase = find("_C.TensorBase", instead=torch.Tensor.__base__)
+set_conjugate_bit = find("_C._set_conj")
+no_torch_function = find("_C._disabled_torch_function_impl")
+without_current_modes = find(f"{_DISPATCH}._disable_current_modes")
+python_dispatcher = find("_C._EnablePythonDispatcher")
 # In older releases, only the Python version of `matmul` takes symbolic sizes.
 NEEDS_PYTHON_COMPOSITES = torch.__version__ < "2.14"  # it compares as a version
-assert_later = torch._assert_async  # an operator that raises unless its tensor is true
-SCAN = torch._higher_order_ops.scan
+assert_later = find("_assert_async")  # an operator that raises unless its tensor is true
+SCAN = find("_higher_order_ops.scan", "tracing `scan`")
 # Older releases leave the stacked outputs along the first dimension.
 SCAN_RESTORES_DIM = torch.__version__ >= "2.14"
+_TorchDispatchMode: Any = find(f"{_DISPATCH}.TorchDispatchMode")
 
 
-class DispatchMode(_python_dispatch.TorchDispatchMode):
+class DispatchMode(_TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Otherwise torch wraps the handler in a function that imports Dynamo."""
         return False
 
 
+_SCHEMA = find("ops.aten.add.Tensor._schema")
+_HAS_SCHEMAS = not isinstance(_SCHEMA, type)  # or else it is a stand-in
+
+
 def schema(operator: Any) -> Any:
-    return operator._schema
-
-
-def has_onednn() -> bool:
-    return bool(_C._has_mkldnn and _C._get_mkldnn_enabled())
+    return operator._schema if _HAS_SCHEMAS else _SCHEMA
 
 
 def onednn_convolves(dtype: torch.dtype) -> bool:
@@ -71,26 +91,36 @@ def onednn_convolution(
 
 def fast_callable(operator: Any) -> Any:
     """The operator without its Python wrapper."""
-    return operator._op
+    return getattr(operator, "_op", operator)
+
+
+DispatchKey = find("_C.DispatchKey")
+_has_kernel = find("_C._dispatch_has_kernel_for_dispatch_key")
 
 
 def has_kernel(operator: Any, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    return bool(_has_kernel(operator.name(), key))
 
 
 def call_composite(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run the C++ definition of an operator that is made of other operators."""
-    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+make_wrapper_subclass = find("Tensor._make_wrapper_subclass")
+# Before torch 2.14, only builds for GPUs have the first.
+_set_access_error = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
+_forbid_writing: Any = None if _set_access_error else find("_C._set_throw_on_mutable_data_ptr")
 
 
 def make_wrapper(
     kind: type[torch.Tensor], shape: Sequence[Any], strides: Sequence[Any], **metadata: Any
 ) -> Any:
     """A tensor that has metadata and no data. C++ code that asks for its data raises."""
-    wrapper = torch.Tensor._make_wrapper_subclass(kind, shape, strides, **metadata)
-    if hasattr(_C, "_set_storage_data_ptr_access_error_msg"):
-        _C._set_storage_data_ptr_access_error_msg(storage_address(wrapper), _NO_VALUES)
-    else:  # before torch 2.14, only builds for GPUs have it
+    wrapper = make_wrapper_subclass(kind, shape, strides, **metadata)
+    if _set_access_error:
+        _set_access_error(storage_address(wrapper), _NO_VALUES)
+    else:
         _forbid_access(wrapper, _read_flag_offset())
     return wrapper
 
@@ -105,7 +135,7 @@ def asked_for_values(error: Exception) -> bool:
 
 
 def _forbid_access(tensor: torch.Tensor, read_flag_offset: int) -> None:
-    _C._set_throw_on_mutable_data_ptr(tensor)
+    _forbid_writing(tensor)
     ctypes.c_bool.from_address(storage_address(tensor) + read_flag_offset).value = True
 
 
@@ -116,7 +146,7 @@ def _read_flag_offset() -> int:
         probe = torch.ones(2, device="cpu")
         fields = (ctypes.c_char * 72).from_address(storage_address(probe))
         before = bytes(fields)
-        _C._set_throw_on_mutable_data_ptr(probe)
+        _forbid_writing(probe)
         # One flag says that there is some check, and the next that writing must raise.
         flipped = [
             i for i, pair in enumerate(zip(before, bytes(fields), strict=True)) if pair == (0, 1)
@@ -136,27 +166,34 @@ def compiler_context() -> Iterator[None]:
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch._C._DisableAutocast(),
-        torch._C.DisableTorchFunction(),
+        without_autocast(),
+        without_overrides_or_modes(),
         without_current_modes(),
     ):
         yield
 
 
-empty_strided_cpu = _guards._empty_strided_cpu
+empty_strided_cpu = find(f"{_GUARDS}._empty_strided_cpu", CPU_KERNELS)
 # (tensor, shape, strides, added offset): the same memory, unchecked and unknown to autograd.
-reinterpret_tensor = _guards._reinterpret_tensor
+reinterpret_tensor = find(f"{_GUARDS}._reinterpret_tensor")
 # Takes a tuple of tensors.
-increment_versions = torch._C._increment_version
+increment_versions = find("_C._increment_version")
+# The address of a C function from a tensor object to its data.
+DATA_POINTER_FUNCTION = find(f"{_GUARDS}._torchinductor_pyobject_tensor_data_ptr", CPU_KERNELS)
+# `c10::memoryProfilingEnabled`, as a linker knows it.
+IS_PROFILING_MEMORY = "_ZN3c1022memoryProfilingEnabledEv"
 
 
 def empty_strided_cuda() -> Any:
     """The function that allocates on the current GPU. Only builds for GPUs have these two."""
-    return _guards._empty_strided_cuda
+    return _C._dynamo.guards._empty_strided_cuda
 
 
 def raw_stream_getter() -> Any:
     return _C._cuda_getCurrentRawStream
+
+
+_copy_each = find("_foreach_copy_")
 
 
 def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
@@ -165,25 +202,24 @@ def copy_all(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> N
     for destination, source in zip(destinations, sources, strict=True):
         groups.setdefault(source.dtype, []).append((destination, source))
     for pairs in groups.values():
-        torch._foreach_copy_([x for x, _ in pairs], [x for _, x in pairs])
+        _copy_each([x for x, _ in pairs], [x for _, x in pairs])
 
 
-def convolutions_may_use_tf32() -> bool:
-    return bool(_C._get_fp32_precision_getter("cuda", "conv") == "tf32")
+def cache_sizes() -> tuple[int, int]:
+    """The bytes of a core's first and second data caches. Either is 0 if it is not known."""
+    if not hasattr(torch.cpu, "get_capabilities"):  # torch 2.10
+        return _C._cpu._L1d_cache_size(), _C._cpu._L2_cache_size()
+    known = torch.cpu.get_capabilities()
+    return known.get("l1d_cache_size", 0), known.get("l2_cache_size", 0)
 
 
-def data_pointer_function() -> int:
-    """The address of a C function from a tensor object to its data."""
-    return int(_guards._torchinductor_pyobject_tensor_data_ptr)
+def arm_has_bfloat16() -> bool:
+    if not hasattr(torch.cpu, "get_capabilities"):
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(torch.cpu.get_capabilities().get("bf16"))
 
 
-@functools.cache
-def native_library() -> ctypes.CDLL:
-    """Looking a symbol up here searches torch's libraries and all that they depend on."""
-    return ctypes.CDLL(torch._C.__file__)
-
-
-storage_address = _C._storage_address
+storage_address = find("_C._storage_address")
 
 
 class StorageWords(NamedTuple):
@@ -218,6 +254,9 @@ class TensorWords(NamedTuple):
     storage_size: int
 
 
+find("Tensor._cdata", CPU_KERNELS)
+
+
 def tensor_words() -> TensorWords | None:
     """None if a probe is not as expected."""
     probe, in_storage = empty_strided_cpu((7, 11, 13), (143, 13, 1), torch.uint8), storage_words()
@@ -229,24 +268,23 @@ def tensor_words() -> TensorWords | None:
     return TensorWords._make([*(words.index(word) for words, word in wanted), in_storage.size])
 
 
-def is_profiling_memory() -> bool:
-    """Where torch cannot be asked, any profile is taken to be one of memory."""
-    if not is_profiling():
-        return False
-    ask = getattr(native_library(), "_ZN3c1022memoryProfilingEnabledEv", None)
-    return ask is None or bool(ask() & 1)
+_convolution_backend = find("_C._select_conv_backend")
+_backend_memory_format = find("_C._conv_determine_backend_memory_format")
 
 
 def convolution_memory_format(x: torch.Tensor, weight: torch.Tensor, *settings: Any) -> Any:
     """The memory format of a convolution's results. `settings` follow the bias in its schema."""
-    backend = torch._C._select_conv_backend(x, weight, None, *settings)
-    return torch._C._conv_determine_backend_memory_format(x, weight, backend)
+    backend = _convolution_backend(x, weight, None, *settings)
+    return _backend_memory_format(x, weight, backend)
+
+
+_without_dispatch_overrides = find("_C._DisableTorchDispatch")
 
 
 def replace_metadata(wrapper: torch.Tensor, like: torch.Tensor) -> None:
     """Give a wrapper another one's shape and strides, keeping its place in autograd's graph."""
-    with torch._C._DisableTorchDispatch():
-        TensorBase.data.__set__(wrapper, like)  # type: ignore[attr-defined]
+    with _without_dispatch_overrides():
+        TensorBase.data.__set__(wrapper, like)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -254,28 +292,33 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+_hide_saved_tensor_hooks = find("_C._autograd._saved_tensors_hooks_set_tracing")
+_top_saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks")
+current_backward = find("_C._current_graph_task_id")
+
+
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
     """The caller's hooks must see only real tensors."""
-    previous = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    previous = _hide_saved_tensor_hooks(True)
     try:
         yield
     finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(previous)
+        _hide_saved_tensor_hooks(previous)
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return current_backward() != -1
 
 
 def cotangent_count(node: Any) -> int:
     return len(node._input_metadata)
 
 
-is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
-without_autocast = torch._C._DisableAutocast
-is_common_autocast_enabled = torch._C._is_any_autocast_enabled  # it leaves out MPS
-set_grad_enabled = torch._C._set_grad_enabled
+is_graph_retained = find("_C._autograd._get_current_graph_task_keep_graph")
+without_autocast = find("_C._DisableAutocast")
+is_common_autocast_enabled = find("_C._is_any_autocast_enabled")  # it leaves out MPS
+set_grad_enabled = find("_C._set_grad_enabled")
 
 
 def _is_autocast_enabled_with_mps() -> bool:
@@ -285,6 +328,10 @@ def _is_autocast_enabled_with_mps() -> bool:
 is_any_autocast_enabled = (
     _is_autocast_enabled_with_mps if torch.backends.mps.is_built() else is_common_autocast_enabled
 )
+
+
+if torch.backends.mps.is_built():
+    find("mps._get_default_mps_generator")
 
 
 def default_generator(device: torch.device) -> torch.Generator | None:
@@ -301,17 +348,21 @@ def direct_apply(function: type[torch.autograd.Function]) -> Any:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-storage_identity = _C._storage_id
-is_view = TensorBase._is_view
+storage_identity = find("_C._storage_id")
+is_view = find("Tensor._is_view")
 
 
 def call_backward_directly(function: Any) -> None:
     """Skip the Python layer that chooses between `backward` and `vjp` on every call."""
-    function._backward_cls.apply = function.backward
+    if node_class := getattr(function, "_backward_cls", None):
+        node_class.apply = function.backward
 
 
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return _top_saved_tensor_hooks(False) is not None
+
+
+_are_tangents_enabled = find("_C._is_fwd_grad_enabled")
 
 
 def may_be_recomputed() -> bool:
@@ -319,25 +370,34 @@ def may_be_recomputed() -> bool:
 
     The first is under saved-tensor hooks or in a custom function, which turns tangents off.
     """
-    is_in_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    is_in_function = not (_are_tangents_enabled() or torch.is_inference_mode_enabled())
     return is_in_function or is_in_backward() or has_saved_tensor_hooks()
+
+
+_has_storage, _dispatch_keys = find("_C._has_storage"), find("_C._dispatch_keys")
+_key_set = find("_C.DispatchKeySet")
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
     """Whether a tensor's values are simply what its memory holds."""
-    return (
-        torch._C._has_storage(tensor)
-        and not torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_KEYS
-    )
+    return _has_storage(tensor) and not _dispatch_keys(tensor).raw_repr() & _unusual_keys()
 
 
-_UNUSUAL_KEYS = sum(
-    torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
+_UNUSUAL_KEYS = [
+    find(f"_C.DispatchKey.{name}")
     for name in ("Python", "Conjugate", "Negative", "ZeroTensor", "Functionalize")
-)
+]
+
+
+@functools.cache
+def _unusual_keys() -> int:
+    return sum(_key_set(key).raw_repr() for key in _UNUSUAL_KEYS)
+
 
 profiler_state = torch.autograd.profiler
-ProfilerRange = torch._C._profiler._RecordFunctionFast
+ProfilerRange = find(
+    "_C._profiler._RecordFunctionFast", "naming kernels in profiles", contextlib.nullcontext
+)
 
 
 def is_profiling() -> bool:
@@ -351,23 +411,24 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
         return [version(tensor) for tensor in tensors]
 
 
-TensorGuards = _guards.TensorGuards
+TensorGuards = find(f"{_GUARDS}.TensorGuards")
 OPERATOR_NAMESPACES = {
-    "torch": torch._C._VariableFunctions,
-    "torch._C._nn": torch._C._nn,
-    "torch._C._linalg": _C._linalg,
-    "torch._C._fft": _C._fft,
-    "torch._C._special": _C._special,
+    "torch": find("_C._VariableFunctions"),
+    **{f"torch._C.{name}": find(f"_C.{name}") for name in ("_nn", "_linalg", "_fft", "_special")},
 }
 forward_ad = torch.autograd.forward_ad
 FORWARD_AD_LEVEL = "_current_level"
-log_api_usage = torch._C._log_api_usage_once
-get_tracing_state = torch._C._get_tracing_state
+log_api_usage = find("_C._log_api_usage_once", "tracing the making of modules")
+_get_tracing_state = find("_C._get_tracing_state")
+_function_mode_stack = find("overrides._get_current_function_mode_stack")
+_dispatch_mode_count = find("_C._len_torch_dispatch_stack")
+# Every jitted call may ask, even one that is not compiled.
+_is_fx_symbolic_tracing = find("fx._symbolic_trace.is_fx_symbolic_tracing", instead=bool)
 
 
 def function_modes() -> tuple[Any, ...]:
     """The active `__torch_function__` modes, with a device for each that only sets the default."""
-    modes = torch.overrides._get_current_function_mode_stack()
+    modes = _function_mode_stack()
     return tuple(
         [mode.device if type(mode).__name__ == "DeviceContext" else None for mode in modes]
     )
@@ -375,20 +436,20 @@ def function_modes() -> tuple[Any, ...]:
 
 def unusual_mode() -> str | None:
     """What, if anything, makes torch calls mean something else than they usually do."""
-    if torch._C._are_functorch_transforms_active():
+    if are_transforms_active():
         return "a torch.func transform"
     if getattr(forward_ad, FORWARD_AD_LEVEL) >= 0:
         return "forward-mode differentiation"
-    if torch._C._len_torch_dispatch_stack():
+    if _dispatch_mode_count():
         return "a __torch_dispatch__ mode"
     if None in function_modes():
         return "a __torch_function__ mode"
-    return "torch.jit.trace" if get_tracing_state() else None
+    return "torch.jit.trace" if _get_tracing_state() else None
 
 
 def is_fx_tracing() -> bool:
     """Whether `torch.fx` or `torch.export` is. Both replace `Module.__call__` while they do."""
-    return torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_exporting()
+    return _is_fx_symbolic_tracing() or torch.compiler.is_exporting()
 
 
 STANCE_MODULE = "torch._dynamo.eval_frame"  # nobody has set a stance until it is imported
@@ -415,11 +476,14 @@ def is_state_query(function: Any) -> bool:
 
 # The setter and the getter of each switch that `sdpa_kernel` throws.
 ATTENTION_SWITCHES = {
-    getattr(torch._C, f"_set_sdp_use_{name}"): getattr(torch._C, f"_get_{name}_sdp_enabled")
+    find(f"_C._set_sdp_use_{name}"): find(f"_C._get_{name}_sdp_enabled")
     for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
 }
 # The enumerations in C++ that torch's functions take.
-OPTION_TYPES = [getattr(torch._C, f"_{x}") for x in ("SDPBackend", "ScalingType", "SwizzleType")]
+OPTION_TYPES = [
+    find(f"_C._{name}", f"tracing code that names a `{name}`")
+    for name in ("SDPBackend", "ScalingType", "SwizzleType")
+]
 
 
 def attention_settings() -> tuple[bool, ...]:
@@ -428,7 +492,7 @@ def attention_settings() -> tuple[bool, ...]:
 
 MODULE_CALL = torch.nn.Module.__call__
 MODULE_CALL_PARTS = {
-    name: getattr(torch.nn.Module, name) for name in ("_call_impl", "_compiled_call_impl")
+    name: find(f"nn.Module.{name}") for name in ("_call_impl", "_compiled_call_impl")
 }
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -473,14 +537,14 @@ def is_dense_data(tensor: torch.Tensor) -> bool:
     )
 
 
-no_torch_dispatch = _C._disabled_torch_dispatch_impl
-is_torch_function_enabled = torch._C._is_torch_function_enabled
-without_overrides = torch._C.DisableTorchFunctionSubclass
-without_overrides_or_modes = torch._C.DisableTorchFunction
-make_subclass: Any = torch.Tensor._make_subclass
-make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
-return_and_correct_aliasing = _python_dispatch.return_and_correct_aliasing
-current_backward = torch._C._current_graph_task_id
+no_torch_dispatch = find("_C._disabled_torch_dispatch_impl")
+is_torch_function_enabled = find("_C._is_torch_function_enabled")
+without_overrides = find("_C.DisableTorchFunctionSubclass")
+without_overrides_or_modes = find("_C.DisableTorchFunction")
+make_subclass = find("Tensor._make_subclass")
+return_and_correct_aliasing = find(
+    f"{_DISPATCH}.return_and_correct_aliasing", "tracing the views of wrapper subclasses"
+)
 
 
 def in_dispatch_order(operands: Sequence[Any], type_of: Callable[[Any], type]) -> list[Any]:
@@ -494,11 +558,13 @@ def in_dispatch_order(operands: Sequence[Any], type_of: Callable[[Any], type]) -
     return ordered
 
 
+_engine = find("autograd.Variable._execution_engine")
+
+
 def run_backward(outputs: Any, cotangents: Any, inputs: Any) -> Any:
     """`torch.autograd.grad` on this thread, without its checks, which import sympy."""
-    engine = torch.autograd.Variable._execution_engine
     with torch.autograd.set_multithreading_enabled(False):
-        return engine.run_backward(outputs, cotangents, False, False, inputs, True, False)
+        return _engine.run_backward(outputs, cotangents, False, False, inputs, True, False)
 
 
 def active_bucket_bytes() -> int | None:
@@ -509,12 +575,15 @@ def active_bucket_bytes() -> int | None:
 
 FUNCTION_APPLY = vars(torch.autograd.Function)["apply"]
 FUNCTION_APPLY = getattr(FUNCTION_APPLY, "__func__", FUNCTION_APPLY)  # Python, in older releases
-group_tensors = torch._C._group_tensors_by_device_and_dtype
-optimizer_scalar = sys.modules["torch.optim.optimizer"]._get_value
-check = torch._check
-LazyPropertyOfClass: Any = torch.distributions.utils._lazy_property_and_property
+group_tensors = find("_C._group_tensors_by_device_and_dtype", "tracing optimizers' steps")
+optimizer_scalar = find("optim.optimizer._get_value", "tracing optimizers' steps")
+check = find("_check", "tracing torch's checks of sizes")
+LazyPropertyOfClass = find(
+    "distributions.utils._lazy_property_and_property", "tracing distributions' checks"
+)
 # The wrapper with which torch hides a few of its own functions from Dynamo.
-HIDING_WRAPPER = torch._compile._disable_dynamo(len).__code__
+_hide = find("_compile._disable_dynamo", "tracing what torch hides from Dynamo", lambda _: _)
+HIDING_WRAPPER = getattr(_hide(len), "__code__", None)
 
 
 def without_dynamo_tagging(function: Any) -> Any:
@@ -539,6 +608,8 @@ def is_boxed_number(placeholder: Any) -> bool:
 
 
 COLLECTIVES: Any = torch.ops._c10d_functional
+# A collective's result must never be used without it.
+WAIT: Any = find("ops._c10d_functional.wait_tensor") if torch.distributed.is_available() else None
 
 
 def differentiable_collectives() -> list[Any]:
@@ -550,13 +621,12 @@ def differentiable_collectives() -> list[Any]:
 def process_group_getters() -> list[Any]:
     """The functions that only look up a process group, or its name, size or rank."""
     c10d: Any = torch.distributed.distributed_c10d
+    private = "_get_default_group", "_get_group_size_by_name", "_resolve_process_group"
     return [
         type(c10d.group).WORLD.fget,
         type(c10d.GroupMember).WORLD.fget,
         c10d.ProcessGroup.group_name.fget,
-        c10d._get_default_group,
-        c10d._get_group_size_by_name,
-        c10d._resolve_process_group,
+        *(find(f"distributed.distributed_c10d.{name}", "tracing collectives") for name in private),
     ]
 
 
@@ -583,15 +653,16 @@ def has_node_hooks(tensor: torch.Tensor) -> bool:
     return max(counts) > 1
 
 
-are_transforms_active = torch._C._are_functorch_transforms_active
-is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
-one_level_down = torch._C._functorch.get_unwrapped
+are_transforms_active = find("_C._are_functorch_transforms_active")
+is_transformed = find("_C._functorch.is_functorch_wrapped_tensor")
+one_level_down = find("_C._functorch.get_unwrapped")
+_clear_transforms = find("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
 
 
 def without_transforms() -> contextlib.AbstractContextManager[Any]:
     if not are_transforms_active():
         return contextlib.nullcontext()
-    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+    return _clear_transforms()
 
 
 _TRANSFORM_MODULES = ("torch._functorch.apis", "torch._functorch.eager_transforms")
@@ -607,6 +678,9 @@ def is_transform(function: Any) -> bool:
     return maker in (*TRANSFORM_MAKERS, "_vjp_with_argnums") if rest else maker in ("vjp", "jvp")
 
 
+_TREE_NODES = find("utils._pytree.SUPPORTED_NODES")
+
+
 def is_tree_node(kind: type) -> bool:
     """Whether torch's own code looks inside values of this type."""
-    return kind in torch.utils._pytree.SUPPORTED_NODES
+    return kind in _TREE_NODES

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.cpu.processors import current_target
+from tests.cpu.processors import current_target, using_threads
 from thunder_like import torch_internals
 from thunder_like.executors.cpu.native import Kernel, compile_kernel, compiler, pool
 from thunder_like.launch import cache
@@ -50,6 +50,18 @@ def run_python(code, count=1, **variables):
 @pytest.mark.parametrize("options", [{}, {"grain": 7}, {"grain": 7, "dynamic": True}], ids=str)
 def test_every_task_runs_once(tasks, options):
     check_kernel(0, tasks, **options)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_each_of_torchs_threads_takes_a_share(threads):
+    kernel = Kernel(current_target())
+    numbers = kernel.pointer("i64")
+    with kernel.loop(kernel.first, kernel.last) as task:
+        kernel.store(numbers + task, kernel.thread)
+    found = torch.full((threads,), -1)
+    with using_threads(threads):
+        compile_kernel(kernel)(threads, found)
+    assert found.tolist() == [*range(threads)]
 
 
 def test_an_argument_of_the_wrong_type_raises():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from thunder_like.executors.base import Executor
 from thunder_like.executors.cpu import CpuExecutor
+from thunder_like.executors.cpu.native.proof import can_launch
 from thunder_like.executors.eager import TorchExecutor
 from thunder_like.executors.nvfuser import NvFuserExecutor
 from thunder_like.executors.nvfuser import library as nvfuser
@@ -50,6 +51,12 @@ def default_chain(trace: Trace) -> Sequence[Executor]:
     # What little a CUDA program does on the host is not worth LLVM or a C++ compiler.
     fuser: str | Executor = "triton" if triton.is_available() else TorchCompileExecutor({"cuda"})
     return resolve([*["nvfuser"] * nvfuser.is_available(), fuser])
+
+
+def usable(chain: Sequence[Executor]) -> Sequence[Executor]:
+    """The chain without the CPU executor, if its kernels cannot run in this process."""
+    others = tuple(executor for executor in chain if not isinstance(executor, CpuExecutor))
+    return chain if len(others) == len(chain) or can_launch() else others
 
 
 def name_if_built_in(executor: Executor) -> str | Executor:

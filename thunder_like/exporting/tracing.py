@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from thunder_like import private_names
 from thunder_like.capture import BreakKind, History, SharedHistory, capture, entry_frame, handles
 from thunder_like.capture.guards.prologue import Source
 from thunder_like.capture.tracer import Tracer
@@ -64,6 +65,8 @@ class Traced:
     def _capture(self) -> None:
         if not IS_SUPPORTED:
             raise ExportError("this version of Python cannot be traced")
+        if reason := private_names.why_without(private_names.COMPILING):
+            raise ExportError(f"nothing can be traced, because {reason}")
         frame = entry_frame(_whole_call, (self._example.function, self), {})
         history = History(None, True, SharedHistory())
         with torch.no_grad(), capture([frame], history, freeze=False, exact=False) as captured:

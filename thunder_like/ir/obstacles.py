@@ -28,4 +28,5 @@ class Obstacle(enum.Enum):
     MODE = enum.auto()
     SWITCHED_OFF = enum.auto()
     PYTHON_VERSION = enum.auto()
+    TORCH_VERSION = enum.auto()
     FAULT = enum.auto()  # of the compiler

@@ -6,11 +6,12 @@ Its entries are executed, so it is used only if no other user can write to it.
 import contextlib
 import hashlib
 import os
-import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+
+import platformdirs
 
 FORMAT = "v1"
 SIZE_LIMIT = 256 << 20
@@ -45,13 +46,8 @@ def key_for(*parts: str) -> str:
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("THUNDER_LIKE_CACHE_DIR"):
-        return Path(chosen, FORMAT)
-    variable, default = {
-        "win32": ("LOCALAPPDATA", "~/AppData/Local"),
-        "darwin": ("", "~/Library/Caches"),
-    }.get(sys.platform, ("XDG_CACHE_HOME", "~/.cache"))
-    return Path(os.environ.get(variable) or os.path.expanduser(default), "thunder_like", FORMAT)
+    chosen = os.environ.get("THUNDER_LIKE_CACHE_DIR")
+    return Path(chosen or platformdirs.user_cache_dir("thunder_like", appauthor=False), FORMAT)
 
 
 def read(key: str) -> bytes | None:

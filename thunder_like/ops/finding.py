@@ -120,10 +120,10 @@ _ops = torch.ops.aten
 # For each, the dimension of every result that has the size which is found.
 FOUND_DIMS: dict[Any, Callable[[dict[str, Any]], Sequence[int | None]]] = {
     _ops.nonzero.default: lambda given: [0],
-    _ops._ctc_loss.Tensor: lambda given: [None, 2],
+    aten._ctc_loss.Tensor.operator: lambda given: [None, 2],
     _ops.linalg_lstsq.default: lambda given: [None] * 4,
     **dict.fromkeys(
-        [_ops._unique2.default, _ops.unique_dim.default, _ops.unique_consecutive.default],
+        [aten._unique2.default.operator, _ops.unique_dim.default, _ops.unique_consecutive.default],
         lambda given: [given.get("dim"), None, None if given.get("dim") is None else 0],
     ),
 }

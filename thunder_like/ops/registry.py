@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from thunder_like import torch_internals
+from thunder_like import private_names, torch_internals
 from thunder_like.ir import BoundSymbol, Symbol, Tag
 from thunder_like.ops.inference import infer_pointwise, infer_with_meta_kernel
 
@@ -44,7 +44,10 @@ def symbol_for(operator: Any) -> Symbol:
 
 class _Overloads:
     def __init__(self, name: str) -> None:
-        self._packet = getattr(torch.ops.aten, name)
+        if name.startswith("_") and not name.endswith("__"):
+            self._packet = private_names.find(f"ops.aten.{name}", f"its rules for `{name}`")
+        else:
+            self._packet = getattr(torch.ops.aten, name)
 
     def __getattr__(self, overload: str) -> Symbol:
         symbol = vars(self)[overload] = symbol_for(getattr(self._packet, overload))

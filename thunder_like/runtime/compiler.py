@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from thunder_like import torch_internals
+from thunder_like import private_names, torch_internals
 from thunder_like.capture import (
     Break,
     BreakKind,
@@ -213,6 +213,8 @@ class _Call:
             compiler.note(stop, warns=True)
             return self._natively()
         if segment is None:
+            if reason := private_names.why_without(private_names.COMPILING):
+                return self._run_without_compiling(reason)
             segment, found = self._find(compiler.entry)
         while True:
             is_first = interpreter.frames[0].position == 0
@@ -244,6 +246,14 @@ class _Call:
                 key, compiler.new_place()
             )
             segment, found = self._find(place)
+
+    def _run_without_compiling(self, reason: str) -> Any:
+        stop = Break(reason, None, obstacle=Obstacle.TORCH_VERSION)
+        if self._options.fullgraph:
+            raise GraphBreakError(stop)
+        private_names.warn_of_missing()
+        self._compiler.note(stop)
+        return self._natively()
 
     def _outputs(self, segment: Segment, found: Any) -> Any:
         """None if the segment has to run natively."""

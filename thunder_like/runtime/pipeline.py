@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from thunder_like import torch_internals
+from thunder_like import private_names, torch_internals
 from thunder_like.executors.base import Context, Executor, Pass, Phase
 from thunder_like.executors.chain import claim, is_fused
-from thunder_like.executors.selection import default_chain
+from thunder_like.executors.selection import default_chain, usable
 from thunder_like.ir import Location, NumberProxy, TensorProxy, Trace, building
 from thunder_like.ir.dataflow import live_lines
 from thunder_like.ir.proxies import tensors_in
@@ -135,13 +135,14 @@ def checked(trace: Trace) -> Trace:
 
 def run_passes(captured: Trace, compilation: Compilation) -> Traces:
     """`captured` returns a tuple of tensors. Its numbers are sealed afterwards."""
+    private_names.warn_of_missing()
     keep = compilation.keep
     context = Context(
         compilation.frozen, exact=compilation.exact, draws_like_eager=compilation.draws_like_eager
     )
     with compilation.timing("passes"):
         core, edge = peel(flatten(keep(settle_numbers(captured))))
-        chain = compilation.executors = compilation.executors or default_chain(core)
+        chain = compilation.executors = usable(compilation.executors or default_chain(core))
         keep(core)
         for transform in compilation.transforms:
             core = keep(_transformed(core, transform))

@@ -49,6 +49,7 @@ _OBSTACLES = {
     Obstacle.MODE: "Make the call outside that mode or transform.",
     Obstacle.SWITCHED_OFF: "Undo that to compile.",
     Obstacle.PYTHON_VERSION: "Use a version of Python that the README lists.",
+    Obstacle.TORCH_VERSION: "Use a newer thunder_like, or an older torch.",
     Obstacle.FAULT: f"This is a fault of the compiler. {_REPORT}",
 }
 # For a line that needs a tensor's values, by what the line does with them.

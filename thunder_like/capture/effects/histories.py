@@ -6,6 +6,7 @@ part is *spent*: as in eager it still requires a gradient, and another backward 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -100,10 +101,14 @@ class _Spent(torch.autograd.Function):
 
 
 _attach_spent = torch_internals.direct_apply(_Spent)
-with torch_internals.compiler_context():
-    _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)
+
+
+@functools.cache
+def _anchor() -> torch.Tensor:
+    with torch_internals.compiler_context(), torch_internals.without_transforms():
+        return torch.zeros((), device="cpu", requires_grad=True)
 
 
 def as_spent(tensor: torch.Tensor) -> Any:
     with torch.enable_grad():
-        return _attach_spent(_ANCHOR, [tensor])
+        return _attach_spent(_anchor(), [tensor])

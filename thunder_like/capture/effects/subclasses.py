@@ -36,7 +36,7 @@ class Subclassed(Unsupported):
 class Shell(torch.Tensor):
     """What torch is given in place of a wrapper."""
 
-    __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = torch_internals.no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, *rest: Any, **options: Any) -> Any:  # type: ignore[override]

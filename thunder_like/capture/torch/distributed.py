@@ -23,6 +23,5 @@ def _refuse(*args: Any, **kwargs: Any) -> Any:
 
 if torch.distributed.is_available():
     handles_each(*torch_internals.process_group_getters())(ask)
-    _waiting = torch_internals.COLLECTIVES.wait_tensor
-    handles(_waiting, _waiting.default)(_wait)
+    handles(torch_internals.WAIT, torch_internals.WAIT.default)(_wait)
     handles(*torch_internals.differentiable_collectives())(_refuse)

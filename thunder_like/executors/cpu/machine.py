@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from thunder_like import torch_internals
 from thunder_like.executors.cpu.native.target import Target, host_target
 
 
@@ -34,20 +34,13 @@ def host_machine() -> Machine:
 @functools.cache
 def machine_with(target: Target, threads: int) -> Machine:
     """It has this computer's caches. No other code asks who made the processor."""
+    first, second = torch_internals.cache_sizes()
     return Machine(
         target,
         threads,
-        _reported_bytes("index0") or 32 << 10,
-        min(max(_reported_bytes("index2") or 512 << 10, 256 << 10), 1 << 20),
+        first or 32 << 10,
+        min(max(second or 512 << 10, 256 << 10), 1 << 20),
         has_tuned_libraries="sse4a" not in target.features,  # which only AMD's have
         streams_quickly=target.cpu.startswith("znver"),
         multipliers=1 if target.cpu == "znver4" and target.vector_bytes == 64 else 2,
     )
-
-
-def _reported_bytes(cache: str) -> int | None:
-    try:
-        text = Path("/sys/devices/system/cpu/cpu0/cache", cache, "size").read_text()
-        return int(text.strip().removesuffix("K")) << 10
-    except (OSError, ValueError):
-        return None

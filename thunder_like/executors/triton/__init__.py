@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from thunder_like import torch_internals
 from thunder_like.executors import passes
 from thunder_like.executors.base import Context, Executor, Pass, Phase
 from thunder_like.executors.triton import elements, library
@@ -78,8 +77,9 @@ class TritonExecutor(Executor):
         if line.symbol not in _CONVOLUTIONS or not self._is_on_device(line):
             return False
         x = line.args[0]
+        cudnn: Any = torch.backends.cudnn
         uses_matrix_units = x.dtype.itemsize == 2 or (
-            x.dtype == torch.float32 and torch_internals.convolutions_may_use_tf32()
+            x.dtype == torch.float32 and cudnn.conv.fp32_precision == "tf32"
         )
         return bool(x.ndim == 4 and uses_matrix_units)
 

@@ -24,7 +24,7 @@ from thunder_like.ops import finding, structure
 from thunder_like.ops.recording.aliasing import tracking
 from thunder_like.ops.recording.examples import Examples
 from thunder_like.ops.recording.wrappers import resolve, wrap
-from thunder_like.ops.registry import bind
+from thunder_like.ops.registry import aten, bind
 from thunder_like.ops.symbolic import to_torch
 
 _ops = torch.ops.aten
@@ -43,7 +43,7 @@ class Finder:
         """NotImplemented for an operator or arguments that it does not cover."""
         given = dict(bind(operator, args, kwargs))
         x, *rest = map_leaves(resolve, [*given.values()])
-        if operator is _ops._local_scalar_dense.default:
+        if operator is aten._local_scalar_dense.default.operator:
             return to_torch(self.values(x)[0])
         if operator is _ops.nonzero.default and x.ndim:
 

@@ -28,8 +28,8 @@ _passage: contextvars.ContextVar[_Passage | None] = contextvars.ContextVar("pass
 
 def passes(function: Any, symbol: Symbol, *names: str) -> None:
     """The function takes these parameters in the same positions as the operator that it calls."""
-    parameters = [parameter.name for parameter in torch_internals.schema(symbol.operator).arguments]
-    positions = {name: parameters.index(name) for name in names}
+    parameters = enumerate(torch_internals.schema(symbol.operator).arguments)
+    positions = {x.name: position for position, x in parameters if x.name in names}
     SUBSTITUTES[function] = functools.partial(_call, function, symbol.operator, positions)
 
 

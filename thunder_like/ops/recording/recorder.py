@@ -228,7 +228,7 @@ class Recorder(torch_internals.DispatchMode):
         return wrap(prims.relayout(structure.constant(value), value.stride()))
 
     def _view(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        if operator is _ops._neg_view.default:
+        if operator is aten._neg_view.default.operator:
             raise Unsupported(f"{operator} returns a lazily negated tensor")
         return self._view_by(symbol_for(operator), args[0], map_leaves(unwrap, args[1:]))
 
@@ -322,8 +322,10 @@ class Recorder(torch_internals.DispatchMode):
         if mean is None or variance is None:
             raise Unsupported("batch norm with only one of its running statistics")
         if training:
-            return self._mutate(_ops._native_batch_norm_legit.default, args, kwargs)
-        return self._call(_ops._native_batch_norm_legit_no_training.default, *args[:5], *args[6:])
+            return self._mutate(aten._native_batch_norm_legit.default.operator, args, kwargs)
+        return self._call(
+            aten._native_batch_norm_legit_no_training.default.operator, *args[:5], *args[6:]
+        )
 
     def _change_view(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """`t_`, `squeeze_` and the like, which change a tensor's metadata."""
@@ -447,12 +449,12 @@ _HANDLERS: dict[Any, Handler] = {
     _ops.lift_fresh.default: Recorder._lift,
     _ops.detach.default: Recorder._detach,
     _ops.is_same_size.default: Recorder._compare_sizes,
-    _ops._has_same_storage_numel.default: Recorder._compare_sizes,
-    _ops._efficientzerotensor.default: Recorder._absent_tangent,
+    aten._has_same_storage_numel.default.operator: Recorder._compare_sizes,
+    aten._efficientzerotensor.default.operator: Recorder._absent_tangent,
     **dict.fromkeys([_ops.mul.Tensor, _ops.div.Tensor], Recorder._scale),
-    _ops._to_copy.default: Recorder._convert,
+    aten._to_copy.default.operator: Recorder._convert,
     _ops.size.default: Recorder._plain_sizes,
-    _ops._reshape_alias.default: Recorder._reshape_alias,
+    aten._reshape_alias.default.operator: Recorder._reshape_alias,
     _ops.resize_.default: Recorder._resize,
     _ops.resize_as_.default: Recorder._resize,
     _ops.as_strided.default: Recorder._as_strided,

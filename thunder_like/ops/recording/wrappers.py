@@ -16,7 +16,7 @@ class TracedTensor(torch.Tensor):
     """What the program holds instead of a tensor while it is traced."""
 
     alias: Alias
-    __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = torch_internals.no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, *rest: Any, **options: Any) -> Any:  # type: ignore[override]

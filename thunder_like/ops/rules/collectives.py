@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from thunder_like import torch_internals
+from thunder_like import private_names, torch_internals
 from thunder_like.ir import Symbol, Unsupported
 from thunder_like.ir.proxies import map_leaves
 from thunder_like.ops.recording import TracedTensor
@@ -26,8 +26,7 @@ _symbols: set[Symbol] = set()
 
 
 def _run_and_wait(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    wait = torch_internals.COLLECTIVES.wait_tensor.default
-    return map_leaves(wait, operator(*args, **kwargs))
+    return map_leaves(torch_internals.WAIT.default, operator(*args, **kwargs))
 
 
 def waited(x: Any) -> Any:
@@ -44,11 +43,12 @@ def _refuse(*args: Any, **kwargs: Any) -> Any:
 
 def _register(operators: Any) -> None:
     for name in _TRACED:
-        symbol = symbol_for(getattr(operators, name).default)
+        operator = private_names.find(f"ops._c10d_functional.{name}", f"tracing `{name}`")
+        symbol = symbol_for(operator.default)
         symbol.name = f"collectives.{name}"
         symbol.function = functools.partial(_run_and_wait, symbol.operator)
         _symbols.add(symbol)
-    expansion(symbol_for(operators.wait_tensor.default))(waited)
+    expansion(symbol_for(torch_internals.WAIT.default))(waited)
     for name in ("isend", "irecv", "batch_p2p_ops"):
         if hasattr(operators, name):
             expansion(symbol_for(getattr(operators, name).default))(_refuse)

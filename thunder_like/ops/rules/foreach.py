@@ -40,8 +40,8 @@ def _one_by_one(function: Callable[..., Any], returns: bool, *args: Any, **kwarg
 
 
 for _name in _NAMES:
-    _packet = getattr(torch.ops.aten, f"_foreach_{_name}")
+    _packet = getattr(torch.ops.aten, f"_foreach_{_name}", None)  # without it, none is ever called
     _rule = functools.partial(_one_by_one, _function(_name), not _name.endswith("_"))
-    for _overload in _packet.overloads():
+    for _overload in _packet.overloads() if _packet else ():
         if not _overload.endswith("out"):
             EXPANSIONS[getattr(_packet, _overload)] = _rule

@@ -70,7 +70,8 @@ def _suits_library(x: Any, others: Sequence[Any]) -> bool:
     """For a wide batch with no backward, oneDNN's loop is quicker than ours."""
     is_watched = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *others))
     is_wide = x.dtype == torch.float32 and hint(unwrap(x).shape[1]) >= _WIDE_BATCH
-    return is_wide and not is_watched and torch_internals.has_onednn()
+    onednn = torch.backends.mkldnn
+    return is_wide and not is_watched and onednn.is_available() and bool(onednn.enabled)
 
 
 def _library_lstm(x: Any, state: Sequence[Any], weights: Sequence[Any], reverse: bool) -> Any:

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import itertools
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Mapping
@@ -109,12 +108,15 @@ def _llvm() -> Any:
 def _machine(target: Target) -> Any:
     triple, cpu, features = _description(target)
     backend = _llvm().Target.from_triple(triple)
-    return backend.create_target_machine(cpu, features, opt=1, reloc="pic", codemodel="small")
+    # The linker for Windows may put code, constants and imports any distance apart.
+    reloc, model = ("static", "large") if target.is_windows else ("pic", "small")
+    return backend.create_target_machine(cpu, features, opt=1, reloc=reloc, codemodel=model)
 
 
 @functools.cache
 def _linker() -> Any:
-    machine = _machine(host_target())
-    linker = _llvm().create_lljit_compiler(machine, use_jit_link=sys.platform != "win32")
+    """llvmlite has JITLink everywhere but on Windows, where the older RuntimeDyld links."""
+    target = host_target()
+    linker = _llvm().create_lljit_compiler(_machine(target), use_jit_link=not target.is_windows)
     keep_forever(linker)
     return linker

@@ -12,21 +12,20 @@ import functools
 import os
 import re
 import struct
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from thunder_like import torch_internals
-from thunder_like.executors.cpu.native import compiler
+from thunder_like.executors.cpu.native import compiler, openmp
 from thunder_like.executors.cpu.native.emitter import Function, Value, module_text
+from thunder_like.executors.cpu.native.libraries import torch_symbol
 from thunder_like.executors.cpu.native.target import Target, host_target
 from thunder_like.launch.status import Status, raise_for
 
 _METH_FASTCALL = 0x80
 _TYPE_SLOT = object.__basicsize__ // 8 - 1
-_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 # The words of the record that one launch shares with its threads. The first three are the kernel's.
 _KERNEL, _GRAIN, _DYNAMIC, _TASKS, _ARGUMENTS, _NEXT_TASK, _FAILED, _JOB_WORDS = range(8)
@@ -120,18 +119,6 @@ def launcher(
     return launch
 
 
-@functools.cache
-def torch_symbol(name: str) -> int:
-    """The address of the C function that torch itself would call by this name, or 0.
-
-    A preloaded library, such as Intel's OpenMP, comes before those that torch depends on.
-    """
-    scopes = [ctypes.CDLL(None)] if sys.platform == "linux" else []
-    scopes.append(torch_internals.native_library())
-    function: Any = next((getattr(scope, name) for scope in scopes if hasattr(scope, name)), None)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
 class _MethodDefinition(ctypes.Structure):
     _fields_ = [
         ("name", ctypes.c_char_p),
@@ -148,7 +135,7 @@ _new_builtin = ctypes.PYFUNCTYPE(
 
 @functools.cache
 def _launcher() -> _MethodDefinition:
-    threaded = all(map(torch_symbol, _OPENMP))
+    threaded = bool(openmp.functions())
     objects = {
         "tensor_type": torch.Tensor,
         "float_type": float,
@@ -161,8 +148,8 @@ def _launcher() -> _MethodDefinition:
     imports["has_threads"] = ctypes.addressof(_has_threads)
     functions = [_launch(threaded), *([_work()] if threaded else [])]
     code = "\n".join([module_text(*functions), *(f"@{n} = external global i64" for n in imports)])
-    imports["data_pointer"] = torch_internals.data_pointer_function()
-    imports |= {name: torch_symbol(name) for name in _OPENMP if threaded}
+    imports["data_pointer"] = torch_internals.DATA_POINTER_FUNCTION
+    imports |= openmp.functions()
     for name in functions[0].declarations:
         if name.startswith("Py"):
             imports[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
@@ -252,21 +239,17 @@ def _run_large(function: Function, job: Value, threaded: bool) -> None:
         (threads > 1) & function.load(_symbol(function, "has_threads")).differs(0) & threaded
     ) as alone:
         if threaded:
-            # Always the whole team: OpenMP would end the idle threads of a smaller one.
-            team, flags = function.cast("trunc", threads, "i32"), function.constant(0, "i32")
-            function.call("GOMP_parallel", "void", _symbol(function, "work"), job, team, flags)
+            openmp.fork(function, job, threads)
         alone()
         _run(function, job, zero, function.load(job + _TASKS), zero)
     function.call("PyEval_RestoreThread", "void", state)
 
 
 def _work() -> Function:
-    function = Function("work", "void", ["ptr"])
-    job = function.parameters[0].pointing_to("i64")
+    function, job = openmp.new_worker()
+    job = job.pointing_to("i64")
     tasks, grain = function.load(job + _TASKS), function.load(job + _GRAIN)
-    thread, team = (
-        function.cast("sext", function.call(name, "i32"), "i64") for name in _OPENMP[1:]
-    )
+    thread, team = openmp.thread_and_team(function)
     with function.when(function.load(job + _DYNAMIC).differs(0)) as otherwise:
         with function.repeat() as leave_if:
             first = function.instruction(

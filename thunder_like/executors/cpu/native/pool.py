@@ -15,6 +15,7 @@ import functools
 import math
 import mmap
 import os
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from thunder_like import torch_internals
 from thunder_like.executors.cpu.native import compiler
 from thunder_like.executors.cpu.native.emitter import Function, Value
 from thunder_like.executors.cpu.native.launch import Kernel, compile_kernel
+from thunder_like.executors.cpu.native.libraries import torch_symbol
 from thunder_like.executors.cpu.native.target import host_target
 from thunder_like.ir.strides import contiguous_strides
 from thunder_like.launch.plan import bytes_spanned
@@ -56,14 +58,21 @@ def empty_strided(
 ) -> torch.Tensor:
     """Like `torch.empty_strided` on the CPU."""
     size = _pooled_bytes(shape, strides, dtype)
-    # The profiler sees only what torch's own allocator does.
-    if size and not torch_internals.is_profiling_memory() and (arena := _arena()):
+    if size and (arena := _arena()) and not _is_profiling_memory():
         holder = torch_internals.empty_strided_cpu((0,), (1,), dtype)
         with _lock:
             is_filled = arena.fill(torch_internals.storage_address(holder), size)
         if is_filled:
             return torch_internals.reinterpret_tensor(holder, shape, strides, 0)
     return torch_internals.empty_strided_cpu(shape, strides, dtype)
+
+
+def _is_profiling_memory() -> bool:
+    """The profiler sees only what torch's allocator does. In doubt, any profile is of memory."""
+    if not torch_internals.is_profiling():
+        return False
+    address = torch_symbol(torch_internals.IS_PROFILING_MEMORY)
+    return not address or bool(ctypes.CFUNCTYPE(ctypes.c_bool)(address)())
 
 
 @functools.lru_cache(4096)
@@ -160,17 +169,20 @@ class _Arena:
 
     def release(self, spans: memoryview) -> None:
         """Drop the pages that lie wholly inside the spans."""
+        # To macOS, the second only says that they will not be needed soon.
+        advice = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
         for base, memory in self._ranges.items():
             for low, high in zip(spans[::2], spans[1::2], strict=True):
                 start, end = max(low - base, 0), min(high - base, len(memory))
                 start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
                 if start < end:
                     with contextlib.suppress(OSError):  # some of them are locked
-                        memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+                        memory.madvise(advice, start, end - start)
 
 
 @functools.cache
 def _arena() -> _Arena | None:
+    """Windows needs none: torch allocates there with mimalloc, which keeps freed blocks."""
     storage_words = torch_internals.storage_words()
     if os.name != "posix" or storage_words is None:
         return None

@@ -13,15 +13,12 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from thunder_like.executors.cpu.native import openmp
 from thunder_like.executors.cpu.native.emitter import Value, Variable
 from thunder_like.executors.cpu.native.launch import Kernel, Table, compile_kernel
 from thunder_like.executors.cpu.native.target import host_target
 
-# About as patient as OpenMP's own threads. A core that is given away may be gone for milliseconds.
-_SPINS_BEFORE_YIELDING = (
-    100 if os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive" else 10**5
-)
-_ARRIVED, _FAILED = range(2)  # the words that threads share
+_ARRIVED, _FAILED, _PATIENCE = range(3)  # the words that threads share
 
 
 class Word(NamedTuple):
@@ -59,12 +56,23 @@ class Tables(NamedTuple):
     longest: int  # the most operands or arguments in one list
 
 
+@functools.cache
+def _shared_words(team: int) -> tuple[int, int, int]:
+    """A waiting thread spins about as long as OpenMP's own before it offers its core to others.
+
+    A core that is given away may be gone for milliseconds. But with more threads than cores, the
+    thread that is late is waiting for one.
+    """
+    is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
+    return 0, 0, 0 if team > openmp.core_count() else 100 if is_passive else 10**5
+
+
 def sequence_launcher(tables: Tables) -> Callable[..., None]:
     """Return a function of the tensors that the calls have as operands."""
-    launch, team = _sequence_kernel(), tables.team
+    launch, team, shared = _sequence_kernel(), tables.team, _shared_words(tables.team)
 
     def run(*tensors: Any) -> None:
-        launch(team, *tables, Table((0, 0)), None, *tensors)
+        launch(team, *tables, Table(shared), None, *tensors)
 
     return run
 
@@ -80,9 +88,10 @@ def loop_launcher(tables: Tables, moves: Sequence[Move]) -> Callable[..., None]:
     """Like `sequence_launcher`. The function first takes the rounds, and whether to count down."""
     launch, team, count = _loop_kernel(), tables.team, len(moves) + 1
     table = Table([0, 0, *(n for move in moves for n in (move.when_odd + 1, move.advance))])
+    shared = _shared_words(team)
 
     def run(rounds: int, reverse: bool, *tensors: Any) -> None:
-        launch(team, *tables, Table((0, 0)), rounds, int(reverse), table, count, None, *tensors)
+        launch(team, *tables, Table(shared), rounds, int(reverse), table, count, None, *tensors)
 
     return run
 
@@ -163,7 +172,7 @@ class _Writer:
         shares = kernel.maximum(kernel.minimum(tasks // grain, self.team), 1)
         with kernel.when((earlier > 0) & (kernel.maximum(shares, earlier) > 1)):
             self.expected.set(self.expected.get() + self.team)
-            _meet(kernel, self.shared + _ARRIVED, self.expected.get())
+            _meet(kernel, self.shared, self.expected.get())
         self.earlier_shares.set(shares)
         is_idle = _read_shared(failure).differs(0) | (tasks <= 0)
         stop = kernel.select(is_idle, 0, kernel.minimum(kernel.last, shares))
@@ -184,8 +193,9 @@ def _read_shared(word: Value) -> Value:
     return word.function.instruction(f"load atomic i64, {word} acquire, align 8", "i64")
 
 
-def _meet(kernel: Kernel, arrived: Value, expected: Value) -> None:
+def _meet(kernel: Kernel, shared: Value, expected: Value) -> None:
     """Wait until every share of the step before is done."""
+    arrived, patience = shared + _ARRIVED, kernel.load(shared + _PATIENCE)
     kernel.instruction(f"atomicrmw add {arrived}, {kernel.last - kernel.first} acq_rel", "i64")
     spins = kernel.variable(0)
     with kernel.repeat() as leave_if:
@@ -193,6 +203,5 @@ def _meet(kernel: Kernel, arrived: Value, expected: Value) -> None:
         spins.set(spins.get() + 1)
         if kernel.target.is_x86:
             kernel.call("llvm.x86.sse2.pause", "void")
-        if os.name == "posix":  # the thread that is late may be waiting for this core
-            with kernel.when(spins.get() > _SPINS_BEFORE_YIELDING):
-                kernel.call("sched_yield", "i32")
+        with kernel.when(spins.get() > patience):
+            kernel.call("SwitchToThread" if kernel.target.is_windows else "sched_yield", "i32")

@@ -3,6 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+from thunder_like import torch_internals
+
 
 @dataclass(frozen=True)
 class Target:
@@ -15,6 +17,10 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
 
     @property
     def registers(self) -> int:
@@ -42,7 +48,13 @@ def host_target() -> Target:
         known = dict(binding.get_host_cpu_features())
     except RuntimeError:  # some systems do not say, and then the processor's name must do
         known = {}
+    triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()
+    if triple.startswith("aarch64") and "linux" in triple:
+        # LLVM never reports the first. It takes the second from the processor's name, even where
+        # the system has switched it off.
+        known = {"bf16": torch_internals.arm_has_bfloat16(), "sve": False} | known
+    if "windows" in triple:
+        triple += "-elf"  # RuntimeDyld gives COFF's data wrong addresses, and may abort on it
     features = frozenset(name for name, present in known.items() if present)
     vector_bytes = 64 if "avx512bw" in features else 32 if "avx2" in features else 16
-    triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()
     return Target(triple, cpu, features, vector_bytes, frozenset(known) - features)

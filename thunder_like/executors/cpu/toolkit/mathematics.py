@@ -11,7 +11,7 @@ from typing import cast
 
 from thunder_like.executors.cpu.native import Kernel, Target
 from thunder_like.executors.cpu.native.emitter import BITS, Function, Value
-from thunder_like.executors.cpu.native.launch import torch_symbol
+from thunder_like.executors.cpu.native.libraries import torch_symbol
 
 # Coefficients, from the constant term up, of the function named in each comment.
 # (expm1(r) - r) / r^2 for |r| <= log(2) / 2
