@@ -23,6 +23,12 @@ import thunder_like
 from benchmarks.arguments import positive
 
 WINDOW = 1024
+WIDTHS: dict[str, dict[str, int]] = {
+    "bfloat16": {},
+    "int8": {"bits": 8},
+    "int4, embeddings int8": {"bits": 4, "embedding_bits": 8},
+    "int4": {"bits": 4},
+}
 
 
 def resident_megabytes() -> float:
@@ -57,11 +63,11 @@ def main() -> None:
     windows = [tokens[end - WINDOW : end] for end in range(WINDOW, len(tokens) + 1, WINDOW)]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.pt")
-        for name, bits in (("bfloat16", None), ("int8", 8), ("int4", 4)):
-            torch.save(thunder_like.quantize(model, bits) if bits else model, path)
+        for name, settings in WIDTHS.items():
+            torch.save(thunder_like.quantize(model, **settings) if settings else model, path)
             with multiprocessing.get_context("spawn").Pool(1) as process:
                 print(
-                    f"{name:9} {process.apply(measure, (path, type(model), windows))}", flush=True
+                    f"{name:22} {process.apply(measure, (path, type(model), windows))}", flush=True
                 )
 
 

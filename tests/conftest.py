@@ -6,6 +6,8 @@ import pytest
 
 # A fault of the compiler must fail a test, not fall back to eager. This also verifies every pass.
 os.environ.setdefault("THUNDER_LIKE_STRICT", "1")
+# Routes must not depend on how busy the computer is. Tests of measuring switch it on.
+os.environ.setdefault("THUNDER_LIKE_TUNING", "0")
 
 pytest.register_assert_rewrite(
     "tests.gpu.launching",

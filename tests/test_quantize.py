@@ -56,6 +56,11 @@ def test_the_original_stays_and_ties_and_hooks_carry_over(bits):
     assert torch.equal(quantize(small, bits)(x), small(x))
 
 
+def test_embeddings_can_keep_more_bits():
+    small = quantize(Tied(), 4, embedding_bits=8)
+    assert (small.embed.bits, small.head.bits, small.block.linear1.bits) == (8, 8, 4)
+
+
 @BITS
 def test_it_saves_and_loads(bits):
     small, x, file = quantize(Tied(), bits), tokens(2, 5), io.BytesIO()

@@ -15,25 +15,30 @@ _EXTREME_CODES = (-8.0, -7.0, -7.5, -8.5, -9.0, 7.0)
 _CHUNK_ELEMENTS = 1 << 18  # rounded at once, so that their float32 copies stay in the caches
 
 
-def quantize(model: Model, bits: int = 8) -> Model:
+def quantize(model: Model, bits: int = 8, *, embedding_bits: int | None = None) -> Model:
     """Return a copy of `model` whose linear layers and embeddings keep `bits` bits for a weight.
 
     With 8 bits, each row of a weight has one scale. With 4, each group of 32 weights has one.
+    `embedding_bits` overrides `bits` for embeddings, and for the layers that are tied to them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize takes a torch.nn.Module, not a {type(model).__name__}")
-    if type(bits) is not int or bits not in (4, 8):
-        raise ValueError(f"bits must be 8 or 4, not {bits!r}")
+    embedding_bits = bits if embedding_bits is None else embedding_bits
+    for name, count in (("bits", bits), ("embedding_bits", embedding_bits)):
+        if type(count) is not int or count not in (4, 8):
+            raise ValueError(f"{name} must be 8 or 4, not {count!r}")
     layers = {name: layer for name, layer in model.named_modules() if _kind_for(layer)}
     # The wide weights are not copied, so the model needs little more memory than it has.
     wide: dict[int, Any] = {id(layer.weight): layer.weight for layer in layers.values()}
+    tables = {id(layer.weight) for layer in layers.values() if type(layer) is nn.Embedding}
     result, stored = copy.deepcopy(model, dict(wide)), {}
     for name in layers:
         layer: Any = result.get_submodule(name)
         kind, weight, is_transposed = _kind_for(layer), layer.weight, _is_transposed(layer)
         key = id(weight), is_transposed  # tied weights stay tied
         if key not in stored:
-            stored[key] = _narrowed(weight.T if is_transposed else weight, bits, name)
+            count = embedding_bits if id(weight) in tables else bits
+            stored[key] = _narrowed(weight.T if is_transposed else weight, count, name)
         if is_transposed:
             layer.in_features, layer.out_features = weight.shape
         del layer.weight

@@ -65,11 +65,16 @@ def schema(operator: Any) -> Any:
     return operator._schema if _HAS_SCHEMAS else _SCHEMA
 
 
-def onednn_convolves(dtype: torch.dtype) -> bool:
-    """Whether it has float32's range, and `onednn_convolution` takes it on this processor."""
-    return has_onednn() and (
-        dtype == torch.float32
-        or (dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
+def onednn_takes(dtype: torch.dtype) -> bool:
+    """Whether it has float32's range, and oneDNN's packed operators take it on this processor."""
+    onednn = torch.backends.mkldnn
+    return (
+        onednn.is_available()
+        and bool(onednn.enabled)
+        and (
+            dtype == torch.float32
+            or (dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
+        )
     )
 
 
@@ -87,6 +92,15 @@ def onednn_convolution(
         return convolve.default(x, weight, bias, *options, *activation)
     name = None if activation[0] == "none" else activation[0]
     return convolve.binary(x, residual, weight, bias, *options, "add", None, name, [], None)
+
+
+def pack_onednn_weight(weight: torch.Tensor, rows: int) -> Any:
+    """The weight is a linear layer's. Its layout suits so many rows best, and works for any."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def onednn_product(x: torch.Tensor, weight: Any, bias: Any) -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def fast_callable(operator: Any) -> Any:

@@ -24,7 +24,8 @@ _ON_ROWS = [
     """a, b, c = F.linear(h, gates).chunk(3, 1)
     h = a.sigmoid() * h + b.tanh() * c.cos()""",
     "h = F.layer_norm(h + xs[t] @ square, h.shape[1:], bias + 1, bias, 0.1)",
-    "h = h + F.embedding(labels[t], table) / 2",
+    """codes = (torch.arange(h.shape[1] ** 2) % 7 - 3).char().view(h.shape[1], -1)
+    h = h @ (codes.to(h.dtype) * 0.02) + F.embedding(labels[t], table) / 2""",
     """q = h.view(1, -1, 2, h.shape[1] // 2).transpose(1, 2)
     attended = F.scaled_dot_product_attention(q, q.flip(2), q, is_causal=True)
     h = h / 2 + attended[0].transpose(0, 1).flatten(1)""",

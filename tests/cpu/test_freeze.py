@@ -98,7 +98,7 @@ def test_bfloat16_on_a_matrix_unit_rounds_no_more_than_in_eager():
     model, x = Block(FUSED["residual"]).bfloat16(), images().bfloat16()
     frozen = thunder_like.jit(model, fullgraph=True, freeze=True)
     actual, again, eager = frozen(x), frozen(x), model(x)
-    is_packed = torch_internals.onednn_convolves(torch.bfloat16)
+    is_packed = torch_internals.onednn_takes(torch.bfloat16)
     assert calls(forward_text(frozen), "onednn_convolution" if is_packed else "aten.convolution")
     exact = model.double()(x.double())
     assert torch.equal(actual, again) and (actual - exact).norm() < 1.25 * (eager - exact).norm()

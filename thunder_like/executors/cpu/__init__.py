@@ -13,7 +13,7 @@ from thunder_like.executors.cpu.fuser.fusion import compile_region
 from thunder_like.executors.cpu.fuser.policy import is_translatable
 from thunder_like.executors.cpu.machine import Machine, host_machine
 from thunder_like.executors.cpu.products.attention.planning import is_worth_fusing
-from thunder_like.executors.cpu.products.prepacking import prepack
+from thunder_like.executors.cpu.products.choosing import choose_products
 from thunder_like.executors.cpu.products.quantized import use_narrow_weights
 from thunder_like.executors.cpu.sequences import join_sequences
 from thunder_like.ir import BoundSymbol, Symbol, Trace
@@ -56,9 +56,9 @@ class CpuExecutor(Executor):
             Pass("pack filters", after, with_frozen_weights),
             passes.MERGE_PRODUCTS,
             Pass(
-                "pack weights",
+                "choose products",
                 after,
-                lambda trace, context: prepack(trace, context.frozen, machine, context.repeated),
+                lambda trace, context: choose_products(trace, context, machine),
             ),
             passes.recomputed_norms("cpu"),
         ]

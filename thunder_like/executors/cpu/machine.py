@@ -20,6 +20,7 @@ class Machine(NamedTuple):
     streams_quickly: bool = False  # whether stores past the caches win, even from a few cores
     multipliers: int = 2  # how many of its widest vectors a core multiplies at once
     are_threads_waiting: bool = False  # as they are in a sequence, which makes them cheap to use
+    library_wins: bool | None = None  # for the product in hand, if its kind has been measured
 
     def threads_for(self, multiplications: int) -> int:
         """How many are worth using."""

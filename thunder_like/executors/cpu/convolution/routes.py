@@ -69,7 +69,7 @@ def _suits_packing(line: BoundSymbol, target: Target) -> bool:
     x, _, _, *settings, transposed, _, groups = _operands(line)
     is_plain = line.symbol is _FORWARD and x.ndim > 3 and not transposed
     is_static = not variables_in(leaves((settings, groups)))
-    return is_plain and is_static and target.is_x86 and torch_internals.onednn_convolves(x.dtype)
+    return is_plain and is_static and target.is_x86 and torch_internals.onednn_takes(x.dtype)
 
 
 def prefers_channels_last(target: Target, line: BoundSymbol) -> bool:

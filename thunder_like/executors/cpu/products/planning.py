@@ -175,6 +175,8 @@ def _suits_our_kernels(problem: Problem, dtype: torch.dtype, machine: Machine) -
 def prefers_library(rows: int, columns: int, dtype: torch.dtype, machine: Machine) -> bool:
     if min(rows, columns) <= dots.MOST_ROWS:  # it waits for memory, whatever does the arithmetic
         return False
+    if machine.library_wins is not None:
+        return machine.library_wins
     is_large = dtype == torch.float32 and min(rows, columns) > _SMALL_SIDE
     return has_matrix_unit(machine.target, dtype) or (is_large and machine.has_tuned_libraries)
 

@@ -48,10 +48,15 @@ def prepack(
     trace: Trace,
     frozen: Mapping[TensorProxy, Any],
     machine: Machine,
-    repeated: Container[TensorProxy] = (),
+    repeated: Container[TensorProxy],
+    machines: Mapping[TensorProxy, Machine],
 ) -> Trace:
-    """For a trace whose gradients are already known. A loop shares its `repeated` inputs."""
-    tiles = {line.output: tile for line in trace.lines if (tile := _tile_for(line, machine))}
+    """A loop shares its `repeated` inputs. `machines` has what was measured for some results."""
+    tiles = {
+        line.output: tile
+        for line in trace.lines
+        if line.outputs and (tile := _tile_for(line, machines.get(line.outputs[0], machine)))
+    }
     uses = Counter((trace.producers[x].args[-1], tile) for x, tile in tiles.items())
     uses.update({key: _FEWEST_USES for key in uses if trace.storage(key[0]) in repeated})
     values = {right: frozen_value(trace, frozen, right) for right, _ in uses}
@@ -84,6 +89,15 @@ def prepack(
         return packed_mm(*operands)
 
     return rewrite(trace, "Weights packed", use_panels)
+
+
+def packed_product(machine: Machine, left: torch.Tensor, right: torch.Tensor) -> Callable[[], Any]:
+    """The product as it would run with a frozen weight, to be timed."""
+    tile = choose_tile(machine.target, len(left), right.shape[1])
+    operands = left, planned("cpu_pack", _plan_packing, machine, (right,), {}, tile)(right)
+    settings = tile, right.shape[1], False
+    function = planned("cpu_packed_mm", _plan_product, machine, operands, {}, *settings)
+    return functools.partial(function, *operands)
 
 
 def _tile_for(line: BoundSymbol, machine: Machine) -> Tile | None:

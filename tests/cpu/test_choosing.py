@@ -1,0 +1,117 @@
+"""Choosing among a product's candidates by measurement. The clock here is a fake."""
+
+import itertools
+
+import pytest
+import torch
+
+import thunder_like
+from tests.cpu.processors import LIBRARY_ROUTES, OUR_ROUTES, using_target
+from tests.ops.comparing import assert_call_like_eager
+from thunder_like.executors.cpu.products import choosing
+from thunder_like.launch import tuning
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_known(monkeypatch, tmp_path):
+    monkeypatch.setenv("THUNDER_LIKE_TUNING", "1")
+    monkeypatch.setenv("THUNDER_LIKE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "_answers", {})
+
+
+def race(monkeypatch, **times):
+    """Each candidate gives its own time."""
+    monkeypatch.setattr(tuning, "_seconds", lambda run: run())
+    tuning._answers.clear()
+    return tuning.fastest(
+        "question", "usual", lambda: {n: itertools.cycle(x).__next__ for n, x in times.items()}
+    )
+
+
+def test_a_clear_winner_is_kept_on_disk(monkeypatch):
+    assert race(monkeypatch, usual=[10], other=[8], slow=[100]) == "other"
+    assert race(monkeypatch, usual=[1], other=[8]) == "other"
+
+
+def test_a_narrow_win_changes_nothing(monkeypatch):
+    assert race(monkeypatch, usual=[100], other=[97]) == "usual"
+
+
+def test_a_busy_computer_decides_nothing(monkeypatch):
+    assert race(monkeypatch, usual=[10, 30, 50], other=[2, 9, 20]) == "usual"
+    assert race(monkeypatch, usual=[10], other=[5]) == "other"
+
+
+def winning(monkeypatch, winner):
+    """Every candidate runs, and must give the same product."""
+    races = []
+
+    def pretend(candidates, usual):
+        first, *others = (run() for run in candidates.values())
+        torch.testing.assert_close(others, [first] * len(others))
+        races.append([*candidates])
+        return winner
+
+    monkeypatch.setattr(tuning, "_race", pretend)
+    return races
+
+
+def routes(jitted):
+    lines = thunder_like.last_traces(jitted)[-1].lines
+    plans = [getattr(line.symbol.function, "plan", None) for line in lines]
+    calls_torch = any(n.kernel is torch.addmm for plan in plans if plan for n in plan.launches)
+    return (
+        "torch"
+        if calls_torch
+        else next(n.symbol.name for n in lines if not n.is_plain_view and n.args)
+    )
+
+
+@pytest.mark.parametrize("target", [OUR_ROUTES, LIBRARY_ROUTES], ids=["ours", "library"])
+@pytest.mark.parametrize(
+    "winner, freeze, route",
+    [
+        (choosing.OURS, False, "cpu_addmm"),
+        (choosing.OURS, True, "cpu_packed_mm"),
+        (choosing.LIBRARY, False, "torch"),
+        (choosing.LIBRARY, True, "torch"),
+        (choosing.PACKED_LIBRARY, True, "onednn_linear"),
+    ],
+)
+def test_the_winner_runs_whatever_the_rule_says(monkeypatch, target, winner, freeze, route):
+    if winner == choosing.PACKED_LIBRARY and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    races, layer = winning(monkeypatch, winner), torch.nn.Linear(260, 300).requires_grad_(False)
+    jitted = thunder_like.jit(layer, fullgraph=True, freeze=freeze, dynamic=True)
+    with using_target(target):
+        for rows in (150, 150, 3, 700):
+            x = torch.randn(rows, 260)
+            torch.testing.assert_close(jitted(x), layer(x))
+        assert routes(jitted).startswith(route) and len(races) == 1
+        layer.weight.mul_(0.5)
+        torch.testing.assert_close(jitted(x), layer(x))
+
+
+@pytest.mark.parametrize("winner", [choosing.OURS, choosing.LIBRARY])
+def test_each_layout_of_a_training_step_is_measured(monkeypatch, winner):
+    def product(x, weight):
+        return (x @ weight.T / 16,)
+
+    races, jitted = winning(monkeypatch, winner), thunder_like.jit(product, fullgraph=True)
+    for _ in range(2):
+        operands = [torch.randn(n, 256, requires_grad=True) for n in (300, 270)]
+        assert_call_like_eager(jitted, product, operands)
+    assert len(races) == 3
+
+
+def test_runs_that_must_repeat_go_by_rule(monkeypatch):
+    races, x = winning(monkeypatch, choosing.LIBRARY), torch.randn(256, 256) / 16
+    torch.testing.assert_close(thunder_like.jit(torch.mm, exact=True)(x, x), x @ x)
+    torch.use_deterministic_algorithms(True)
+    try:
+        torch.testing.assert_close(thunder_like.jit(torch.mm)(x, x), x @ x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not races
+    thunder_like.jit(torch.mm)(x, x)
+    assert races

@@ -1,0 +1,125 @@
+"""Gives each large product to the candidate that is measured to be the fastest for its kind.
+
+Products of one kind have the same dtype and layouts, and about as many rows. One small product is
+timed for each kind, so that measuring takes only milliseconds of a first step.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from thunder_like import torch_internals
+from thunder_like.executors.base import Context
+from thunder_like.executors.cpu.machine import Machine
+from thunder_like.executors.cpu.planning import planned
+from thunder_like.executors.cpu.products import dots, prepacking
+from thunder_like.executors.cpu.products.planning import plan_product, prefers_library
+from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow, multiplies_pairs
+from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
+from thunder_like.ir.numbers import bounds, hint, same
+from thunder_like.launch import tuning
+from thunder_like.ops import aten
+from thunder_like.transforms.optimize.freeze import frozen_value
+from thunder_like.transforms.rewrite import Producers, rewrite
+
+OURS, LIBRARY, PACKED_LIBRARY = "ours", "library", "library, packed"
+_ROWS = (16, 64, 256)  # of the products that are timed
+_SIDE = 512  # and their other sizes
+_SHORTEST_SIDE = 256  # of a product that they can stand for
+
+
+class _Kind(NamedTuple):
+    dtype: torch.dtype
+    rows: int
+    is_left_by_rows: bool
+    is_right_by_rows: bool
+    is_frozen: bool
+
+
+def choose_products(trace: Trace, context: Context, machine: Machine) -> Trace:
+    """For a trace whose gradients are already known. It also packs the weights that gain by it."""
+    choose, frozen = functools.cache(functools.partial(_fastest, machine)), context.frozen
+    changes = {}  # where the rule is wrong: the winner, and the line as it was
+    for line in trace.lines if tuning.is_allowed() and not context.exact else ():
+        if kind := _kind_of(line, trace, frozen, machine):
+            rows, columns = map(hint, line.output.shape)
+            if choose(kind) != _by_rule(rows, columns, kind.dtype, machine):
+                changes[line.output] = choose(kind), line
+    told = {x: machine._replace(library_wins=name != OURS) for x, (name, _) in changes.items()}
+    packed = prepacking.prepack(trace, frozen, machine, context.repeated, told)
+
+    def rule(line: BoundSymbol, producers: Producers) -> Any:
+        if not line.outputs or line.outputs[0] not in changes:
+            return None
+        winner, original = changes[line.output]
+        if winner == PACKED_LIBRARY:
+            return _with_packed_weight(line, frozen_value(trace, frozen, original.args[-1]))
+        name = line.symbol.name.replace("aten.", "cpu_")
+        function = planned(name, plan_product, told[line.output], line.args, {})
+        return Symbol(name, function, line.symbol.infer, tags=Tag.EXACT_LAYOUT)(*line.args)
+
+    return rewrite(packed, "Products chosen by measurement", rule) if changes else packed
+
+
+def _kind_of(
+    line: BoundSymbol, trace: Trace, frozen: Mapping[TensorProxy, Any], machine: Machine
+) -> _Kind | None:
+    if line.symbol not in (aten.mm.default, aten.addmm.default) or line.kwargs:
+        return None
+    *addends, left, right = line.args
+    rows, dtype, target = left.shape[0], left.dtype, machine.target
+    if hint(rows) <= dots.MOST_ROWS or min(map(hint, right.shape)) < _SHORTEST_SIDE:
+        return None
+    if left.device.type != "cpu" or may_narrow(target, dtype, "matmul"):
+        return None
+    # Without instructions for half precision, the libraries are too slow even to be timed.
+    has_pairs = dtype == torch.bfloat16 and multiplies_pairs(target)
+    if not (dtype == torch.float32 or has_pairs or has_matrix_unit(target, dtype)):
+        return None
+    is_layer = left.is_contiguous and all(same(x.shape, right.shape[1:]) for x in addends)
+    is_frozen = is_layer and bounds(rows)[0] > 0 and frozen_value(trace, frozen, right) is not None
+    timed = next((n for n in _ROWS if hint(rows) <= 2 * n), _ROWS[-1])
+    return _Kind(dtype, timed, same(left.strides[1], 1), same(right.strides[1], 1), is_frozen)
+
+
+def _by_rule(rows: int, columns: int, dtype: torch.dtype, machine: Machine) -> str:
+    return LIBRARY if prefers_library(rows, columns, dtype, machine) else OURS
+
+
+def _fastest(machine: Machine, kind: _Kind) -> str:
+    target, usual = machine.target, _by_rule(kind.rows, _SIDE, kind.dtype, machine)
+    question = "product", kind, target.cpu, target.feature_text, machine[1:]
+    return tuning.fastest(question, usual, functools.partial(_candidates, machine, kind))
+
+
+def _candidates(machine: Machine, kind: _Kind) -> dict[str, Callable[[], Any]]:
+    def matrix(rows: int, is_by_rows: bool) -> torch.Tensor:
+        strides = (_SIDE, 1) if is_by_rows else (1, rows)
+        return torch.empty_strided((rows, _SIDE), strides, dtype=kind.dtype, device="cpu").fill_(
+            0.125
+        )
+
+    left, right = matrix(kind.rows, kind.is_left_by_rows), matrix(_SIDE, kind.is_right_by_rows)
+    ours = planned("cpu_mm", plan_product, machine._replace(library_wins=False), (left, right), {})
+    found = {OURS: lambda: ours(left, right), LIBRARY: lambda: torch.mm(left, right)}
+    if kind.is_frozen and kind.dtype == torch.float32:
+        found[OURS] = prepacking.packed_product(machine, left, right)
+    if kind.is_frozen and torch_internals.onednn_takes(kind.dtype):
+        weight = torch_internals.pack_onednn_weight(right.T.contiguous(), kind.rows)
+        found[PACKED_LIBRARY] = lambda: torch_internals.onednn_product(left, weight, None)
+    return found
+
+
+def _with_packed_weight(line: BoundSymbol, value: Any) -> Any:
+    *addends, left, _ = line.args
+    weight = torch_internals.pack_onednn_weight(value.T.contiguous(), hint(left.shape[0]))
+    shape = line.output.shape
+
+    def run(left: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+        return torch_internals.onednn_product(
+            left, weight, None if bias is None else bias.contiguous()
+        )
+
+    return Symbol("onednn_linear", run, lambda x, *_: x.fresh(shape))(left, *addends)
