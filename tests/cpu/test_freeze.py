@@ -107,7 +107,7 @@ def test_bfloat16_on_a_matrix_unit_rounds_no_more_than_in_eager():
 @pytest.fixture
 def matrix_unit(monkeypatch):
     """Sends float32 where bfloat16 goes with AMX, since any x86 processor can run that."""
-    if not (current_target().is_x86 and torch_internals.has_onednn()):
+    if not (current_target().is_x86 and torch_internals.onednn_takes(torch.float32)):
         pytest.skip("needs oneDNN on x86")
     monkeypatch.setattr(routes, "has_matrix_unit", lambda target, dtype: True)
 
