@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 
 import pytest
 import torch
@@ -108,6 +109,44 @@ def test_random_layers_against_float64(seed):
             assert (found - value).norm() <= 1e-5 * max(value.norm(), wanted.norm())
     assert thunder_like.cache_misses(jitted) == 2
     assert "aten.convolution" not in forward_text(jitted) + backward_text(jitted)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "channels"),
+    [
+        ([(2, 6, 9), (6, 1, 8)], {"stride": 4}, 4),
+        ([(2, 6, 4, 5), (6, 3, 4, 6)], {"stride": 2, "padding": 1, "output_padding": 1}, 12),
+        ([(2, 6, 3, 1, 4), (6, 2, 3, 2, 6)], {"stride": (1, 2, 3), "padding": (1, 0, 4)}, 12),
+        ([(2, 6, 4, 5), (6, 3, 2, 2)], {"stride": 2, "output_padding": 1}, 3),
+        ([(2, 6, 1, 1), (6, 3, 4, 3)], {"padding": (1, 0), "dilation": (1, 2)}, 3),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_phases_become_channels_where_those_are_few(shapes, options, channels, dynamic):
+    rank = len(shapes[0]) - 2
+    layer = getattr(nn, f"ConvTranspose{rank}d")(*shapes[1][:2], shapes[1][2:], **options)
+    jitted = compare(layer, *tensors(shapes[0]), dynamic=dynamic)
+    (call,) = calls(forward_text(jitted), "cpu_transposed_convolution")
+    assert re.search(rf"f32\[\w+, {channels}, ", call)
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_the_gradient_of_a_picture_of_any_size(padding):
+    layer = nn.Conv2d(3, 8, 4, 2, padding)
+    jitted = thunder_like.jit(layer, fullgraph=True, dynamic=True)
+    for height, width in [(8, 10), (9, 12), (12, 7)]:
+        compare_call(jitted, layer, tensors((2, 3, height, width)))
+    assert thunder_like.cache_misses(jitted) == 1
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_a_signal_is_padded_where_it_lies(mode):
+    def function(x, weight):
+        return F.conv1d(F.pad(F.conv1d(x, weight).tanh(), (3, 1), mode), weight)
+
+    jitted = compare(function, *tensors((2, 8, 11), (8, 8, 3)))
+    for text in (forward_text(jitted), backward_text(jitted)):
+        assert len([call for call in calls(text, "prims.relayout") if "f32[2, " in call]) == 2
 
 
 def test_output_padding_beyond_the_stride():

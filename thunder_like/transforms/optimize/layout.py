@@ -26,9 +26,16 @@ from thunder_like.ops.layouts import dense_strides
 Order = Sequence[int]  # of dimensions, outermost first
 
 _GROUP_NORMS = aten.native_group_norm.default, aten.native_group_norm_backward.default
+# To torch only an image can be channels-last. So a signal gets a height, and the image's operator.
+_FOR_SIGNALS = {
+    getattr(aten, f"{kind}_pad1d{suffix}").default: getattr(aten, f"{kind}_pad2d{suffix}").default
+    for suffix in ("", "_backward")
+    for kind in ("reflection", "replication")
+}
 # These have channels-last kernels, and some assume that all their images lie alike. Each is given
 # with the numbers of dimensions that a batch of its inputs may have.
-_IMAGE_OPERATORS = dict.fromkeys(_GROUP_NORMS, (3, 4, 5)) | {
+_IMAGE_OPERATORS = dict.fromkeys(_GROUP_NORMS, (3, 4, 5)) | dict.fromkeys(_FOR_SIGNALS, (3,))
+_IMAGE_OPERATORS |= {
     getattr(aten, name.format(rank, linear) + suffix).default: (rank + 2,)
     for suffix in ("", "_backward")
     for rank, linear in ((2, "bilinear"), (3, "trilinear"))
@@ -193,7 +200,8 @@ class _Mover:
         if rank > 3:
             layouts = {x: channels_last_strides(x.shape) for x in results}
             return self._add(line.substitute(operands), layouts)
-        # To torch's group norm only an image can be channels-last, so a signal gets a height.
+        if padding := _FOR_SIGNALS.get(line.symbol):
+            line = replace(line, symbol=padding, args=(*line.args[:-1], [*line.args[-1], 0, 0]))
         operands |= {x: aten.unsqueeze.default(operands[x], 2) for x in images}
         shapes = {x: (*x.shape[:2], 1, x.shape[2]) for x in results}
         tall = {

@@ -21,6 +21,8 @@ from thunder_like.launch.plan import Buffer
 
 Pair: TypeAlias = tuple[int, int]
 
+_MOST_SINGLE_SWEEPS = 8  # along one axis
+
 
 def in_three_dimensions(values: Sequence[int], neutral: int) -> tuple[int, ...]:
     """See Note [Volumes]."""
@@ -202,6 +204,8 @@ def backward_sweeps(
     axes: list[list[Axis]] = [[], [], []]
     for dim, step, pad, gap in zip((2, 3, 4), *settings[:3], strict=True):
         size, stride = result.shape[dim], result.strides[dim]
+        if gradient.shape[dim] == 1 and size <= _MOST_SINGLE_SWEEPS:
+            step = size + pad  # any stride would do, and this one leaves out the taps that miss
         for phase in range(min(step, size)):
             found = sorted(
                 ((phase + pad - tap * gap) // step, tap * weight.strides[dim])

@@ -10,7 +10,9 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.convolution import symbols
+from thunder_like.executors.cpu.convolution.geometry import Settings
 from thunder_like.executors.cpu.convolution.noise import showing_noise
+from thunder_like.executors.cpu.convolution.phases import by_phases, suits_phases
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow
@@ -116,6 +118,8 @@ def _sweep(
     like: TensorProxy,
     **rest: Any,
 ) -> Any:
+    if backward and suits_phases(x, weight, Settings(*settings), like.shape[2:]):
+        return by_phases(x, weight, Settings(*settings), like.shape[2:], **rest)
     if backward:
         return symbols.transposed_convolution(x, weight, settings, like.shape[2:], **rest)
     return symbols.convolution(x, weight, settings, **rest)
