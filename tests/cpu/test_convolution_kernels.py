@@ -24,6 +24,7 @@ from thunder_like.executors.cpu.convolution import (
     symbols,
     weight_gradient,
     weights,
+    winograd_gradient,
 )
 from thunder_like.executors.cpu.convolution.weights import FrozenWeight
 from thunder_like.executors.cpu.planning import _shared_function
@@ -149,12 +150,24 @@ def test_work_in_many_blocks(shape, weight_shape, settings, threads):
         check(image(shape), image(weight_shape, "first"), settings)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("small_weight", [0, 1 << 20], ids=["in rounds", "by patches"])
+def test_a_winograd_gradient_in_many_parts(small_weight, dtype, monkeypatch):
+    limits = {"_SMALL_WEIGHT": small_weight, "_SPLIT_PATCHES": 100, "_ROUND_WORDS": 0}
+    for name, value in limits.items():
+        monkeypatch.setattr(winograd_gradient, name, value)
+    _shared_function.cache_clear()
+    x, weight = image((1, 48, 5, 30, 33), "gaps", dtype), image((58, 48, 3, 3, 3), "last", dtype)
+    with using_threads(2):
+        check(x, weight, PLAIN_VOLUME, "gaps")
+
+
 @pytest.mark.parametrize("vector_bytes", sorted({16, 32, 64} - {current_target().vector_bytes}))
 def test_other_vector_widths(vector_bytes):
     with using_target(with_vector_bytes(vector_bytes)):
         for seed in range(300, 305):
             check(*random_case(seed, rank=2 + seed % 2))
-        for shape, weight_shape, settings in (LARGE[n] for n in (0, 1, 8)):
+        for shape, weight_shape, settings in (LARGE[n] for n in (0, 1, 2, 8)):
             check(image(shape), image(weight_shape, "first"), settings)
 
 
@@ -178,18 +191,18 @@ def test_epilogues(shape, weight_shape, settings):
 
 
 @pytest.mark.parametrize("special", [math.inf, math.nan])
-@pytest.mark.parametrize("case", [0, 1, 4, 7, 8])
+@pytest.mark.parametrize("case", [0, 1, 2, 4, 7, 8])
 def test_special_values_spread_no_further_than_in_eager(case, special):
     shape, weight_shape, settings = LARGE[case]
     x, weight = image(shape), image(weight_shape, "first")
     gradient = image(reference(x, weight, settings).shape)
-    x[0, 1, 4, 4] = gradient[1, 2, 3, 3] = special
+    x[0, 1, 4, 4] = gradient[-1, 2, 3, 3] = special
     expected = reference(x, weight, settings, gradient.double())
     for actual, wanted in zip(ours(x, weight, settings, gradient), expected, strict=True):
         torch.testing.assert_close(actual, wanted.float(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("case", [0, 1, 8])
+@pytest.mark.parametrize("case", [0, 1, 2, 8])
 def test_winograd_rounds_about_as_little_as_eager(case):
     shape, weight_shape, settings = LARGE[case]
     x, weight = image(shape).normal_().relu(), torch.randn(weight_shape)

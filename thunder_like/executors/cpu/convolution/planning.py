@@ -105,7 +105,7 @@ def _for_weight(
     target, threads = machine.target, machine.threads
     sure = functools.partial(plan_weight_gradient, sweep, dtype, target, threads)
     if "winograd" in settings.shortcuts and suits_winograd(sweep, target):
-        return plan_winograd_gradient(sweep, dtype, target), sure
+        return plan_winograd_gradient(sweep, dtype, target, threads), sure
     is_by_filters = result.strides[0] == math.prod(result.shape[1:])
     if "sparse" in settings.shortcuts and is_by_filters and (tile := sparse_tile(sweep, machine)):
         return plan_sparse_gradient(sweep, tile, threads), sure
