@@ -36,6 +36,7 @@ from thunder_like.executors.cpu.convolution.weights import Weight
 from thunder_like.executors.cpu.convolution.winograd import plan_winograd, suits_winograd
 from thunder_like.executors.cpu.convolution.winograd_gradient import plan_winograd_gradient
 from thunder_like.executors.cpu.machine import Machine
+from thunder_like.executors.cpu.native import Target
 from thunder_like.launch.plan import Buffer, Plan
 
 # A method that may decline, and then the one that never does. That is not made until it is needed.
@@ -59,11 +60,13 @@ def plan_convolution(
     result = channels_last(result_shape(source, filters, settings, *sizes), source.dtype)
     described = Layout.of(source), Layout.of(filters), Layout.of(result), settings.for_volumes()
     methods: list[Methods]
-    if suits_strips(*described, backward, target):
+    sweeps = backward_sweeps(*described) if backward else [forward_sweep(*described)]
+    if suits_strips(*described, backward, target) and not _takes_winograd(
+        sweeps[0], settings, target
+    ):
         strips = describe_strips(*described, backward, target, machine.threads)
         methods = [(None, functools.partial(plan_sliding, strips, curve, target))]
     else:
-        sweeps = backward_sweeps(*described) if backward else [forward_sweep(*described)]
         methods = [_for_sweep(sweep, settings, backward, curve, machine) for sweep in sweeps]
     return _in_turn(methods, result, (source, filters, result, Epilogue(**epilogue)))
 
@@ -86,12 +89,16 @@ def _in_turn(methods: list[Methods], result: Buffer, operands: tuple[Any, ...]) 
     return Plan(launches, result, otherwise=lambda: _in_turn(sure_ones, result, operands))
 
 
+def _takes_winograd(sweep: Sweep, settings: Settings, target: Target) -> bool:
+    return "winograd" in settings.shortcuts and suits_winograd(sweep, target)
+
+
 def _for_sweep(
     sweep: Sweep, settings: Settings, backward: bool, curve: str, machine: Machine
 ) -> Methods:
     target, threads = machine.target, machine.threads
     sure = functools.partial(plan_direct, sweep, curve, target, threads)
-    if "winograd" in settings.shortcuts and suits_winograd(sweep, target):
+    if _takes_winograd(sweep, settings, target):
         return plan_winograd(sweep, curve, target, threads), sure
     if "sparse" in settings.shortcuts and not backward and (tile := sparse_tile(sweep, machine)):
         return plan_sparse(sweep, curve, tile, threads), sure
@@ -104,7 +111,7 @@ def _for_weight(
     sweep, dtype = forward_sweep(x, result, gradient, settings), x.dtype
     target, threads = machine.target, machine.threads
     sure = functools.partial(plan_weight_gradient, sweep, dtype, target, threads)
-    if "winograd" in settings.shortcuts and suits_winograd(sweep, target):
+    if _takes_winograd(sweep, settings, target):
         return plan_winograd_gradient(sweep, dtype, target, threads), sure
     is_by_filters = result.strides[0] == math.prod(result.shape[1:])
     if "sparse" in settings.shortcuts and is_by_filters and (tile := sparse_tile(sweep, machine)):
