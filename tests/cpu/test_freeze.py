@@ -234,3 +234,12 @@ def test_constants_are_folded_whatever_the_executors():
     for _ in range(2):
         torch.testing.assert_close(jitted(x), model(x))
     assert not calls(forward_text(jitted), "aten.exp")
+
+
+def test_a_weight_that_nothing_was_folded_from_may_change():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()).requires_grad_(False)
+    frozen, x = thunder_like.jit(model, freeze=True, fullgraph=True), torch.randn(1, 8)
+    for _ in range(2):
+        torch.testing.assert_close(frozen(x), model(x))
+        model[0].weight.mul_(2)
+    assert thunder_like.cache_misses(frozen) == 1

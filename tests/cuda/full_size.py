@@ -43,6 +43,8 @@ class _Idle(Device):
 
 
 class Planning(TritonExecutor):
+    is_on_probation = False  # it launches nothing
+
     def device_for(self, device):
         return _Idle()
 

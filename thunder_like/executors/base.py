@@ -54,6 +54,8 @@ class Executor:
     # of their own, and whether a region that raises passes to the executors further down. Turning
     # this off saves microseconds, and lets results take the memory of the inputs in `region.spent`.
     supervised = True
+    # Whether each region's first launch is compared with eager. It takes the place of supervision.
+    is_on_probation = False
 
     def __init__(self, name: str) -> None:
         if not (name.isascii() and name.isidentifier()):

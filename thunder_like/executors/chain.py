@@ -10,6 +10,7 @@ import torch
 
 from thunder_like.executors.base import Executor
 from thunder_like.executors.partition import Region, partition
+from thunder_like.executors.probation import OnProbation, can_be_compared
 from thunder_like.executors.supervision import Supervised
 from thunder_like.ir import BoundSymbol, Location, Symbol, Tag, Trace
 from thunder_like.ir.numbers import same
@@ -133,6 +134,14 @@ class _Claim:
                 raise
             complain(f"{name} could not compile a region: {_summary(error)}", location)
             return None
+        if function is not None and self.executor.is_on_probation and can_be_compared(region):
+            return OnProbation(
+                function,
+                region,
+                lambda: pass_on(region, executors=()).function,
+                lambda: pass_on(region).function,
+                lambda reason: complain(f"{name} compiled a region, but {reason}", location),
+            )
         if function is None or not self.executor.supervised:
             return function
         return Supervised(

@@ -30,6 +30,7 @@ _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 
 class TritonExecutor(Executor):
     supervised = False
+    is_on_probation = True  # until `make gpu-check` has passed on a GPU
 
     def __init__(self) -> None:
         super().__init__("triton")
