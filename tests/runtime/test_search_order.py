@@ -26,3 +26,18 @@ def test_a_symbolic_one_stays_behind_the_static_one():
     for x in map(torch.randn, (4, 5, 6, 7)):
         torch.testing.assert_close(jitted(x), scaled(x))
     assert positions(jitted) == [0, 1]
+
+
+def test_a_static_one_misses_before_it_has_checked_every_layer():
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(60)))
+    jitted = thunder_like.jit(model, fullgraph=True)
+    for rows in (2, 3):
+        jitted(torch.randn(rows, 4))
+    static, symbolic = jitted._jit_compiler.entry.segments
+    names, calls = static.guards.function.__globals__, []
+    last_check = names["tensors_are_as_traced"]
+    names["tensors_are_as_traced"] = lambda *xs: calls.append(None) or last_check(*xs)
+    for rows, segment, count in [(5, symbolic, 0), (2, static, 1)]:
+        x = torch.randn(rows, 4)
+        torch.testing.assert_close(jitted(x), model(x))
+        assert (jitted._jit_compiler.latest, len(calls)) == ((segment,), count)

@@ -29,7 +29,8 @@ class Place:
     compilations: int = 0  # in this round
     additions: int = 0  # in all rounds
     _round: list[Segment] = field(default_factory=list)
-    _distinct: set[Segment] = field(default_factory=set)  # no older one takes any of their calls
+    # For each segment, the older ones that may take some of its calls, and so must come before it.
+    _rivals: dict[Segment, set[Segment]] = field(default_factory=dict)
     _remedied: set[Any] = field(default_factory=set)
 
     def find(self, values: Sequence[Any]) -> tuple[Segment, Any] | None:
@@ -43,15 +44,18 @@ class Place:
         return why_missed([segment.guards for segment in self._round], values)
 
     def promote(self, segment: Segment) -> None:
-        """Try it first from now on, unless that could change which segment takes a call."""
-        if segment in self._distinct:
-            self.order = [segment, *(x for x in self.order if x is not segment)]
+        """Try it as early as can be, without changing which segment takes any call."""
+        rivals = self._rivals[segment]
+        self.order = sorted(self.order, key=lambda x: not (x is segment or x in rivals))
 
     def add(self, segment: Segment, cause: Miss | None, values: Sequence[Any]) -> None:
         """`values` are those for which it was compiled."""
-        misses = (why_missed([older.guards], values) for older in self.segments)
-        if all(miss and miss.change in _NEVER_GENERALISED for miss in misses):
-            self._distinct.add(segment)
+        rivals = self._rivals[segment] = set()
+        for older in self.segments:
+            miss = why_missed([older.guards], values)
+            if miss is None or miss.change not in _NEVER_GENERALISED:
+                rivals.update([older], self._rivals[older])
+                older.miss_early(segment)
         if cause is not None:
             self.causes.append(cause._replace(location=cause.location or segment.location))
         if (weights := segment.weights) is not None:
@@ -95,7 +99,7 @@ class Place:
             self.segments = [x for x in self.segments if x not in segments]
             self.order = [x for x in self.order if x not in segments]
             self._round = [x for x in self._round if x not in segments]
-            self._distinct.difference_update(segments)
+            self._rivals = {x: self._rivals[x].difference(segments) for x in self.segments}
             segments.clear()
             gc.collect()
 

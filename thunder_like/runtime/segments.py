@@ -12,6 +12,7 @@ from thunder_like.executors.base import Executor
 from thunder_like.executors.selection import name_if_built_in, resolve
 from thunder_like.interpreter import Frame
 from thunder_like.ir import Location
+from thunder_like.ir.proxies import tensors_in
 from thunder_like.runtime.pipeline import Compilation, Transform
 from thunder_like.runtime.program import Program
 from thunder_like.transforms.optimize.freeze import Frozen
@@ -102,3 +103,18 @@ class Segment:
             )
         seconds = self.compilation.seconds
         seconds["capture"] -= sum(seconds.values()) - seconds["capture"]
+
+    def miss_early(self, newer: Segment) -> None:
+        """Check first a size that `newer` has made symbolic, since shapes are checked last.
+
+        Otherwise each step of decoding would go through all the guards of the first step too.
+        """
+        if not (self.program and newer.program) or self.prologue is not self.guards.function:
+            return
+        own, theirs = (tensors_in(x.compilation.stages[0].inputs) for x in (self, newer))
+        varying = {x.name for x in theirs if x.variables}
+        changed = (x for x in own if x.name in varying and not x.variables)
+        starts = (self.guards.start(x.name, f"{x.name}.shape != {x.shape}") for x in changed)
+        if start := next(starts, None):
+            whole = self.prologue
+            self.prologue = lambda *values: start(*values) and whole(*values)

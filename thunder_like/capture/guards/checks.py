@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from thunder_like.capture.locations import Site
 from thunder_like.ir.printing import Listing
 
+_FEW_CHECKS = 200
+
 
 class Check(NamedTuple):
     """A line of the prologue. It fails if its expression raises, or if a condition holds."""
@@ -27,6 +29,7 @@ class Prologue(Listing):
         self, checks: Sequence[Check], parameters: str, result: str, namespace: dict[str, Any]
     ) -> None:
         self.name, self.namespace, self.checks = "prologue", namespace, checks
+        self._parameters = parameters
         self._firsts: list[int] = []  # the first check of each line in the body of `function`
         self._start = f"def prologue({parameters}):\n    try:\n"
         self._end = f"    except Absent:\n        return miss()\n    return {result}\n"
@@ -59,6 +62,15 @@ class Prologue(Listing):
             position += count
         statements = [line if isinstance(line, str) else _statement(line) for line in lines]
         return Listing(self.name, self._enclosing(statements), self.namespace).function
+
+    def start(self, variable: str, condition: str) -> Callable[..., Any] | None:
+        """The checks up to that of a variable's type, and one more. None if that saves little."""
+        early = self.checks[: max(len(self.checks) - _FEW_CHECKS, 0) // 3]
+        for count, check in enumerate(early, 1):
+            if check.expression.startswith(f"type({variable}) "):
+                checks = [*self.checks[:count], Check("", condition, None, "")]
+                return Prologue(checks, self._parameters, "True", self.namespace).function
+        return None
 
     def checks_on(self, line: int) -> range:
         """The positions of the checks that a line of `function` makes."""
