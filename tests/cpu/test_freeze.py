@@ -133,6 +133,29 @@ def test_a_matrix_unit_gets_packed_weights_and_epilogues(name, matrix_unit):
         assert "aten." not in text
 
 
+@pytest.mark.parametrize("name", ["residual", "gelu", "changing scale"])
+def test_what_a_matrix_unit_is_given_in_bfloat16(name, matrix_unit, monkeypatch):
+    """The library's part is done in float32, and rounded."""
+    pack, convolve = torch_internals.pack_onednn_filters, torch_internals.onednn_convolution
+
+    def widened(x):
+        assert x is None or x.dtype == torch.bfloat16
+        return None if x is None else x.float()
+
+    def stand_in(x, residual, weight, bias, *rest):
+        return convolve(widened(x), widened(residual), weight, widened(bias), *rest).bfloat16()
+
+    monkeypatch.setattr(torch_internals, "onednn_takes", lambda dtype: True)
+    monkeypatch.setattr(torch_internals, "pack_onednn_filters", lambda w, *a: pack(widened(w), *a))
+    monkeypatch.setattr(torch_internals, "onednn_convolution", stand_in)
+    model, x = Block(ON_A_MATRIX_UNIT[name]).bfloat16(), images().bfloat16()
+    frozen = thunder_like.jit(model, fullgraph=True, freeze=True)
+    actual, again, eager = frozen(x), frozen(x), model(x)
+    assert calls(forward_text(frozen), "onednn_convolution") and actual.dtype == eager.dtype
+    exact = model.double()(x.double())
+    assert torch.equal(actual, again) and (actual - exact).norm() < 1.25 * (eager - exact).norm()
+
+
 @pytest.mark.parametrize("special", [torch.nan, torch.inf, 3e38])
 def test_a_matrix_unit_hides_no_nan_and_seldom_looks_for_one(special, matrix_unit, monkeypatch):
     model = nn.Sequential(*(Block(FUSED["residual"]) for _ in range(4)))
