@@ -183,23 +183,28 @@ def comprehensions(n):
     return x, squares, pairs, nested, late, {x % 2 for x in range(n)}, tuple(x for x in "ab")
 
 
+class _Announced:
+    def __init__(self, log, n):
+        self.log, self.n = log, n
+
+    def __iter__(self):
+        self.log.append("iter")
+        return iter(range(self.n))
+
+
 @program
 def a_generator_expression_begins_to_iterate_when_it_is_made(n):
     log = []
-
-    class Source:
-        def __iter__(self):
-            log.append("iter")
-            return iter(range(n))
+    source = _Announced(log, n)
 
     def wrapped(function):
-        return lambda: (x + 1 for x in (function() if n > 1 else Source()))
+        return lambda: (x + 1 for x in (function() if n > 1 else source))
 
     @wrapped
     def nested():
-        return (x for x in (y * 2 for y in Source()))
+        return (x for x in (y * 2 for y in source))
 
-    made = (x for x in Source()), nested()
+    made = (x for x in source), nested()
     log.append("made")
     return log, [list(each) for each in made], attempt(lambda: (x for x in n))
 
