@@ -250,3 +250,11 @@ def test_work_between_convolutions_of_volumes(name):
 
     inputs = tensors((2, 3, 4, 6, 6), (8, 3, 3, 3, 3), (7, 8, 1, 1, 1))
     assert len(calls(forward_text(compare(function, *inputs)), "cpu_convolution")) == 2
+
+
+@pytest.mark.parametrize("convolve, rank", [(F.conv1d, 1), (F.conv3d, 3)])
+def test_a_lone_convolution_that_only_mixes_channels_keeps_its_layout(convolve, rank):
+    x, weight = tensors((2, 6, *[5] * rank), (6, 6, *[1] * rank))
+    assert "aten.convolution" in forward_text(compare(convolve, x, weight))
+    twice = compare(lambda x, weight: convolve(convolve(x, weight).sin(), weight), x, weight)
+    assert "aten.convolution" not in forward_text(twice)

@@ -46,7 +46,7 @@ def operands(shapes, dtype):
 def test_products(name, dtype, planned):
     function, shapes = PRODUCTS[name]
     assert_jits_like_eager(function, operands(shapes, dtype))
-    assert bool(planned) != (dtype == torch.float32 and "mv" in name)
+    assert bool(planned) != ("mv" in name or (name, dtype) == ("dot", torch.bfloat16))
 
 
 def test_sizes_that_cross_from_our_kernels_to_the_library(planned):

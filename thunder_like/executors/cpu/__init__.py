@@ -8,7 +8,7 @@ from thunder_like.executors import passes
 from thunder_like.executors.base import Executor, Pass, Phase
 from thunder_like.executors.cpu import convolution, loops, products
 from thunder_like.executors.cpu.convolution.fusion import fuse_epilogues, with_frozen_weights
-from thunder_like.executors.cpu.convolution.routes import prefers_channels_last, use_our_kernels
+from thunder_like.executors.cpu.convolution.routes import lay_out_channels, use_our_kernels
 from thunder_like.executors.cpu.fuser.fusion import compile_region
 from thunder_like.executors.cpu.fuser.policy import is_translatable
 from thunder_like.executors.cpu.machine import Machine, host_machine
@@ -45,7 +45,7 @@ class CpuExecutor(Executor):
                 lambda trace, _: use_narrow_weights(trace, machine),
                 reorders=True,
             ),
-            passes.channels_last(functools.partial(prefers_channels_last, machine.target)),
+            Pass("channels last", after, lambda trace, _: lay_out_channels(trace, machine.target)),
             Pass(
                 "our convolutions",
                 after,

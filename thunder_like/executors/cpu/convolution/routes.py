@@ -17,13 +17,14 @@ from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow
 from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
-from thunder_like.ir.numbers import hint, variables_in
+from thunder_like.ir.numbers import hint, same, variables_in
 from thunder_like.ir.proxies import leaves, tensors_in
 from thunder_like.ir.strides import channels_last_strides
 from thunder_like.ops import aten, structure
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 from thunder_like.ops.registry import named_arguments
 from thunder_like.ops.rules.convolution import is_ordinary, per_dimension
+from thunder_like.transforms.optimize.layout import prefer_channels_last
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
@@ -74,9 +75,24 @@ def _suits_packing(line: BoundSymbol, target: Target) -> bool:
     return is_plain and is_static and target.is_x86 and torch_internals.onednn_takes(x.dtype)
 
 
-def prefers_channels_last(target: Target, line: BoundSymbol) -> bool:
-    """In one dimension, torch's own kernels make their input contiguous."""
-    return _is_candidate(line) and (line.args[0].ndim > 3 or _suits_our_kernels(line, target))
+def _is_one_plain_product(trace: Trace) -> bool:
+    """Whether its only convolution, of a signal or a volume, just mixes contiguous channels.
+
+    To torch that is one matrix product, which takes less time than changing the layout twice.
+    """
+    layers = {tuple(_operands(line)[:2]) for line in trace.lines if _is_candidate(line)}
+    if len(layers) != 1:
+        return False
+    x, weight = layers.pop()
+    return x.ndim != 4 and x.is_contiguous and same(math.prod(weight.shape[2:]), 1)
+
+
+def lay_out_channels(trace: Trace, target: Target) -> Trace:
+    def is_chosen(line: BoundSymbol) -> bool:
+        """In one dimension, torch's own kernels make their input contiguous."""
+        return _is_candidate(line) and (line.args[0].ndim > 3 or _suits_our_kernels(line, target))
+
+    return trace if _is_one_plain_product(trace) else prefer_channels_last(trace, is_chosen)
 
 
 def use_our_kernels(trace: Trace, context: Context, target: Target) -> Trace:
@@ -84,7 +100,7 @@ def use_our_kernels(trace: Trace, context: Context, target: Target) -> Trace:
     if not any(_is_candidate(line) or _is_worth_moving(line, target) for line in trace.lines):
         return trace
     used = {*trace.consumers, *tensors_in(trace.output)}
-    showing = showing_noise(trace)
+    showing, is_left = showing_noise(trace), _is_one_plain_product(trace)
 
     def shortcuts(line: BoundSymbol) -> tuple[str, ...]:
         if context.exact:
@@ -95,6 +111,8 @@ def use_our_kernels(trace: Trace, context: Context, target: Target) -> Trace:
     def route(line: BoundSymbol, producers: Producers) -> Any:
         if line.symbol in _POOLINGS:
             return _pool(line, producers, used, target)
+        if is_left:
+            return None
         if _is_candidate(line) and _suits_our_kernels(line, target):
             return (_forward if line.symbol is _FORWARD else _backward)(line, shortcuts(line))
         if context.frozen and _is_candidate(line) and _suits_packing(line, target):
