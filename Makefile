@@ -4,6 +4,7 @@ BIN := .venv/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-slow test-long test-triton gpu-check test-nvfuser test-cpu-only test-interpreters lint
+.PHONY: test-arm test-windows test-installed
 
 demo: .venv/.demo
 	$(BIN)/python -m benchmarks.demo
@@ -32,6 +33,15 @@ test-cpu-only:
 
 test-interpreters:
 	bash .ci/interpreters
+
+test-arm:
+	bash .ci/arm
+
+test-windows:
+	bash .ci/windows
+
+test-installed:
+	bash .ci/installed
 
 lint: .venv/.test
 	$(BIN)/ruff check .

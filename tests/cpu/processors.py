@@ -11,7 +11,8 @@ from thunder_like.executors.cpu import machine
 from thunder_like.executors.cpu.native import Target, compiler
 from thunder_like.executors.cpu.native.target import host_target
 
-_X86 = "x86_64-unknown-linux-gnu"
+# On x86 their code is run, so it must call functions as this system does.
+_X86 = host_target().triple if host_target().is_x86 else "x86_64-unknown-linux-gnu"
 SSE = Target(_X86, "x86-64-v2", frozenset({"sse4.2"}), 16)
 AVX2 = Target(_X86, "x86-64-v3", SSE.features | {"avx2", "fma", "f16c"}, 32)
 AVX512 = Target(_X86, "x86-64-v4", AVX2.features | {"avx512f", "avx512bw", "avx512vl"}, 64)
