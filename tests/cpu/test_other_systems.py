@@ -78,6 +78,13 @@ def test_a_missing_openmp_gives_one_warning_if_torch_has_threads(unproven, monke
     assert "cpu" in ran
 
 
+def test_a_forked_process_says_that_it_has_one_thread(unproven, monkeypatch):
+    monkeypatch.setattr(launch._has_threads, "value", 0)
+    with using_threads(2):
+        (warning,), ran = warnings_and_executors()
+    assert "was forked" in warning and "cpu" in ran
+
+
 def test_a_working_process_gives_no_warning(unproven):
     caught, ran = warnings_and_executors()
     assert not caught and "cpu" in ran

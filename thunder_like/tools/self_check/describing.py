@@ -7,7 +7,7 @@ import sys
 import torch
 
 from thunder_like.executors.cpu.machine import host_machine
-from thunder_like.executors.cpu.native import openmp
+from thunder_like.executors.cpu.native import launch, openmp
 from thunder_like.launch import cache
 
 _PACKAGES = ("thunder_like", "llvmlite", "triton", "numpy")
@@ -45,8 +45,8 @@ def processor() -> str:
 
 
 def threads() -> str:
-    if not openmp.functions():
-        return f"{torch.get_num_threads()} in torch, but 1 in kernels, which find no OpenMP"
+    if reason := launch.why_one_thread():
+        return f"{torch.get_num_threads()} in torch, but 1 in kernels, because {reason}"
     return f"{torch.get_num_threads()}, on {openmp.core_count()} cores"
 
 

@@ -36,6 +36,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=functools.partial(setattr, _has_threads, "value", 0))
 
 
+def why_one_thread() -> str | None:
+    if not openmp.functions():
+        return "no OpenMP was found in torch's libraries"
+    return None if _has_threads.value else "this process was forked"
+
+
 class Kernel(Function):
     """A function that does the tasks from `first` up to `last`, as thread number `thread`.
 

@@ -8,7 +8,7 @@ import warnings
 import torch
 
 from thunder_like import private_names, torch_internals
-from thunder_like.executors.cpu.native import compiler, launch, openmp
+from thunder_like.executors.cpu.native import compiler, launch
 from thunder_like.executors.cpu.native.emitter import Value
 from thunder_like.executors.cpu.native.target import host_target
 from thunder_like.ir.verify import is_strict
@@ -20,16 +20,16 @@ def can_launch() -> bool:
     """It warns once if not, and once if kernels would have fewer threads than torch."""
     if not _works():
         return False
-    if not openmp.functions() and torch.get_num_threads() > 1:
-        _warn_of_one_thread()
+    if (reason := launch.why_one_thread()) and torch.get_num_threads() > 1:
+        _warn_of_one_thread(reason)
     return True
 
 
 @functools.cache
-def _warn_of_one_thread() -> None:
+def _warn_of_one_thread(reason: str) -> None:
     warnings.warn(
         f"thunder_like's CPU kernels run on one thread where torch has {torch.get_num_threads()}, "
-        'because no OpenMP was found in torch\'s libraries. `executors=["torch"]` may be faster.',
+        f'because {reason}. `executors=["torch"]` may be faster.',
         stacklevel=1,
     )
 
