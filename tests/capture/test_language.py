@@ -2,8 +2,11 @@
 
 import itertools
 import random
+import sys
+import types
 
 import pytest
+import torch
 
 import thunder_like
 from tests.capture import test_effects, test_guards
@@ -99,3 +102,13 @@ def test_a_built_in_function_is_called_wrongly(monkeypatch):
         return attempt(len, [n], [n]), attempt(lambda: {}.get(n, default=1)), n + 1
 
     check(f, thunder_like.jit(f), [3, 3])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs newer syntax")
+def test_lazy_imports_are_traced():
+    module = types.ModuleType("lazy")
+    exec("lazy from torch import sin, cos\ndef wave(x): return sin(x)", vars(module))
+    jitted = thunder_like.jit(lambda x: module.wave(x) + module.cos(x), fullgraph=True)
+    for x in torch.randn(2, 5):
+        torch.testing.assert_close(jitted(x), x.sin() + x.cos())
+    assert thunder_like.cache_misses(jitted) == 1

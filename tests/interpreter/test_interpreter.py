@@ -94,6 +94,13 @@ def program(n):
     assert interpret(namespace["program"], 3) == namespace["program"](3)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs newer syntax")
+def test_a_lazy_import_is_done_when_its_name_is_read():
+    namespace = {}
+    exec("lazy from math import floor\ndef program(n): return floor(n / 2)", namespace)
+    assert interpret(namespace["program"], 5) == 2
+
+
 def inner(divisor):
     return 1 // divisor
 

@@ -38,7 +38,7 @@ _TYPES = (
     types.NoneType, torch.Size, torch.dtype, torch.device, torch.finfo, torch.iinfo,
     re.Pattern, re.Match,
 )  # fmt: skip
-_MODULES = {"math", "cmath", "unicodedata", "re", "fnmatch", "keyword", "textwrap"}
+_MODULES = {"math", "math.integer", "cmath", "unicodedata", "re", "fnmatch", "keyword", "textwrap"}
 _FUNCTIONS = (
     chr, ord, bin, oct, hex, torch.promote_types, torch.can_cast, str.maketrans,
     bisect.bisect_left, bisect.bisect_right,

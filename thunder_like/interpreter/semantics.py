@@ -5,6 +5,7 @@ An interpreter may call them, step through them or replace them, like any other 
 
 import builtins
 import sys
+import types
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from thunder_like.interpreter.instructions import NULL, UNBOUND
 
 SEQUENCE_FLAG, MAPPING_FLAG, _MATCHES_SELF_FLAG = 1 << 5, 1 << 6, 1 << 22
+_LazyImport: Any = getattr(types, "LazyImportType", None)  # since 3.15
 
 
 def build_tuple(*items: Any) -> tuple[Any, ...]:
@@ -109,7 +111,14 @@ def builtins_of(namespace: dict[str, Any]) -> dict[str, Any]:
     return vars(found) if isinstance(found, ModuleType) else found
 
 
+def end_laziness(namespace: dict[str, Any], name: str) -> None:
+    """`lazy import` leaves a placeholder in a module, which the first read of the name replaces."""
+    if _LazyImport and type(dict.get(namespace, name)) is _LazyImport:
+        namespace[name] = namespace[name].resolve()
+
+
 def read_global(namespace: dict[str, Any], name: str) -> Any:
+    end_laziness(namespace, name)
     for scope in (namespace, builtins_of(namespace)):
         if name in scope:
             return scope[name]

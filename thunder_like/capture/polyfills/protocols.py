@@ -21,6 +21,11 @@ def call_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return module.forward(*args, **kwargs)
 
 
+def special_method_or(value: Any, name: str, default: Any) -> Any:
+    found = special_method(value, name)
+    return default if found is NULL else found
+
+
 def construct(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     instance = kind.__new__(kind, *args, **kwargs)
     if type.__subclasscheck__(kind, type(instance)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import threading
 import types
@@ -44,6 +45,7 @@ _FORWARDING = (
     *weakref.ProxyTypes, types.GenericAlias, types.UnionType, types.FrameType, types.CellType,
 )  # fmt: skip
 _get_from_object = object.__getattribute__
+_get_from_module = types.ModuleType.__getattribute__
 _ORDINARY_MODULES = {"builtins", "collections", "functools", "types", "_thread", "itertools",
                      "operator", "_contextvars", "re", "numpy", "torch", "weakref"}  # fmt: skip
 _CLASS_FACTS = ("__name__", "__qualname__", "__module__", "__flags__", "__mro__", "__bases__")
@@ -92,6 +94,8 @@ def _find(tracer: Tracer, value: Any, name: str) -> Any:
     kind, lookup = type_of(value), tracer.classes.lookup
     getter = lookup(kind, "__getattribute__")
     found: Any
+    if getter is _get_from_module:
+        natively(semantics.end_laziness, _get_from_object(value, "__dict__"), name)
     if getter is _get_from_object and kind not in _FORWARDING:
         found = _find_in_instance(tracer, value, name)
     elif not is_native_slot(getter, "__getattribute__"):
@@ -324,6 +328,8 @@ def _take_apart(tracer: Tracer, method: Any, value: Any, protocol: Any = 2) -> A
 
 
 substitute(functools.cached_property.__get__, protocols.read_cached)
+if hasattr(contextlib, "_lookup_special"):  # since 3.15
+    substitute(contextlib._lookup_special, protocols.special_method_or)
 
 
 @handles(super)

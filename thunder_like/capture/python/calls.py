@@ -208,6 +208,7 @@ def _initialize(tracer: Tracer, method: Any, args: Sequence[Any], kwargs: dict[s
 def _read_global(tracer: Tracer, namespace: dict[str, Any], name: str) -> Any:
     if id(namespace) in OWN_NAMESPACES:
         return semantics.read_global(namespace, name)
+    natively(semantics.end_laziness, namespace, name)  # like any import, it is done while tracing
     for scope in (namespace, semantics.builtins_of(namespace)):
         tracer.outside.namespace(scope)
         if (found := tracer.mappings.get(scope, name)) is not NULL:

@@ -25,6 +25,7 @@ _NATIVE = (
 )  # fmt: skip
 _TRACED_FUNCTIONS = (
     "inspect.is", "inspect.unwrap", "inspect.Signature.parameters", "inspect.Parameter.",
+    "inspect._has_code_flag", "inspect._has_coroutine_mark",
     "inspect.Signature.return_annotation", "logging.Logger.debug", "logging.Logger.info",
     "os._Environ.", "os._createenviron.", "os._create_environ_mapping.", "os.getenv.",
     "torch._dynamo.decorators.graph_break", "torch.utils.checkpoint.checkpoint_sequential.",
