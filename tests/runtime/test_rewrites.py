@@ -85,8 +85,8 @@ def test_frozen_batch_norm_sees_statistics_that_training_has_updated():
 
 def test_frozen_weights_are_folded_again_when_they_change():
     def scenario(jit):
-        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).double().eval()
-        f, x, results = jit(model), torch.randn(1, 3, 5, 5).double(), []
+        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).eval()
+        f, x, results = jit(model), torch.randn(1, 3, 5, 5), []
         with torch.no_grad():
             for _ in range(2):
                 results += [f(x), f(x)]

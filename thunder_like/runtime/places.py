@@ -50,18 +50,18 @@ class Place:
 
     def add(self, segment: Segment, cause: Miss | None, values: Sequence[Any]) -> None:
         """`values` are those for which it was compiled."""
-        rivals = self._rivals[segment] = set()
-        for older in self.segments:
-            miss = why_missed([older.guards], values)
-            if miss is None or miss.change not in _NEVER_GENERALISED:
-                rivals.update([older], self._rivals[older])
-                older.miss_early(segment)
         if cause is not None:
             self.causes.append(cause._replace(location=cause.location or segment.location))
         if (weights := segment.weights) is not None:
             self._drop(
                 [x for x in self.segments if x.weights and x.weights.is_superseded_by(weights)]
             )
+        rivals = self._rivals[segment] = set()
+        for older in self.segments:
+            miss = why_missed([older.guards], values)
+            if miss is None or miss.change not in _NEVER_GENERALISED:
+                rivals.update([older], self._rivals[older])
+                older.miss_early(segment)
         self.segments.append(segment)
         self.order = [*self.order, segment]
         self._round.append(segment)

@@ -76,15 +76,17 @@ def _suits_packing(line: BoundSymbol, target: Target) -> bool:
 
 
 def _is_one_plain_product(trace: Trace) -> bool:
-    """Whether its only convolution, of a signal or a volume, just mixes contiguous channels.
+    """Whether its only layer for our kernels just mixes a contiguous signal's or volume's channels.
 
     To torch that is one matrix product, which takes less time than changing the layout twice.
     """
-    layers = {tuple(_operands(line)[:2]) for line in trace.lines if _is_candidate(line)}
-    if len(layers) != 1:
+    layers = [_operands(line) for line in trace.lines if _is_candidate(line)]
+    if len({tuple(layer[:2]) for layer in layers}) != 1:
         return False
-    x, weight = layers.pop()
-    return x.ndim != 4 and x.is_contiguous and same(math.prod(weight.shape[2:]), 1)
+    x, weight, _, stride, _, _, transposed, _, groups = layers[0]
+    is_pointwise = not transposed and all(same(n, 1) for n in (*weight.shape[2:], *stride, groups))
+    has_pooling = any(line.symbol in _POOLINGS for line in trace.lines)
+    return x.ndim != 4 and x.is_contiguous and is_pointwise and not has_pooling
 
 
 def lay_out_channels(trace: Trace, target: Target) -> Trace:
