@@ -45,7 +45,7 @@ def test_weights_are_near_and_small(bits, error, share):
 def test_the_original_stays_and_ties_and_hooks_carry_over(bits):
     model, seen = Tied(), []
     model.head.register_forward_hook(lambda *_: seen.append(None))
-    model.other = nn.ParameterList([model.embed.weight])
+    model.other = nn.ParameterList([model.embed.weight] * 2)
     before = {name: x.clone() for name, x in model.state_dict().items()}
     small, x = quantize(model, bits), tokens(2, 5)
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)

@@ -47,7 +47,7 @@ def quantize(model: Model, bits: int = 8, *, embedding_bits: int | None = None) 
         layer.register_buffer("scales", stored[key][1])
     copies: dict[int, Any] = {}
     for module in result.modules():  # other kinds of layer may be tied to those weights
-        for name, weight in [*module.named_parameters(recurse=False)]:
+        for name, weight in [*module.named_parameters(recurse=False, remove_duplicate=False)]:
             if id(weight) in wide:
                 setattr(module, name, copy.deepcopy(weight, copies))
     return result

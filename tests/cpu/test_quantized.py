@@ -68,6 +68,7 @@ OTHERS = {
     "wraps around": lambda c, s, z: in_groups(halves(c[:, :96]) - 8, s),
     "changes sign": lambda c, s, z: in_groups(c.char().to(s.dtype), s),
     "wraps with zeros": lambda c, s, z: in_groups(c.view(*z.shape, -1) - z[..., None], s),
+    "rounds": lambda c, s, z: in_groups(c.bfloat16(), s.bfloat16()).float(),
     "truncates": lambda c, s, z: in_groups(c.float(), s).int().float(),
     "subtracts last": lambda c, s, z: in_groups(c.float(), s) - 3,
     "subtracts twice as much": lambda c, s, z: in_groups(torch.sub(c.float(), 8, alpha=2), s),
@@ -191,4 +192,14 @@ def test_inputs_of_any_magnitude(bits):
     for bad in (math.nan, math.inf):
         x[0, 77] = bad
         assert not jitted(x)[0].isfinite().any() and torch.equal(jitted(x)[1], actual[1])
+    assert "cpu_quantized_mm" in names(jitted)
+
+
+def test_a_large_input_whose_weights_are_zero_swamps_nothing():
+    layer, x = torch.nn.Linear(64, 16).requires_grad_(False), torch.randn(1, 64)
+    layer.weight[:, 0], x[:, 0] = 0, 1e8
+    small = thunder_like.quantize(layer, 4)
+    jitted = thunder_like.jit(small, fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(jitted(x), small(x))
     assert "cpu_quantized_mm" in names(jitted)

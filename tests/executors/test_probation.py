@@ -64,3 +64,11 @@ def test_sums_that_cancel_and_numbers_that_are_not_finite(dtype):
     for _ in range(2):
         torch.testing.assert_close(jitted(x)[1:], centred(x)[1:], equal_nan=True)
     assert executor.launches >= 3 and not thunder_like.explain(jitted).fallbacks
+
+
+def test_agreeing_on_zeros_proves_nothing(lenient):
+    jitted = thunder_like.jit(torch.tanh, executors=[Unproven(lambda x: x * 2)], fullgraph=True)
+    assert not jitted(torch.zeros(8)).any()
+    x = torch.randn(8)
+    with pytest.warns(UserWarning, match="its results differ from eager's"):
+        torch.testing.assert_close(jitted(x), x.tanh())

@@ -1,5 +1,6 @@
 """The segment that keeps being used is tried first, if no other could take its calls."""
 
+import pytest
 import torch
 
 import thunder_like
@@ -41,3 +42,13 @@ def test_a_static_one_misses_before_it_has_checked_every_layer():
         x = torch.randn(rows, 4)
         torch.testing.assert_close(jitted(x), model(x))
         assert (jitted._jit_compiler.latest, len(calls)) == ((segment,), count)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_misses_every_segment():
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(60)))
+    jitted = thunder_like.jit(model)
+    for rows in (2, 3):
+        jitted(torch.randn(rows, 4))
+    x = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)])
+    torch.testing.assert_close(jitted(x).unbind(), model(x).unbind())

@@ -16,6 +16,7 @@ from thunder_like.ops.structure import copy_span
 _LEAST_NUDGE = 2**-14  # relative, where one rounding is less
 _PERIODS = (2, 3, 5, 7, 11)  # of the elements that are nudged. One try may move little by chance
 _MARGIN = 4
+_MOST_TRIALS = 4
 
 
 def can_be_compared(region: Trace) -> bool:
@@ -37,6 +38,7 @@ class OnProbation:
         self._original, self._eager = function, eager
         self._substitute, self._complain = substitute, complain
         self._trusted: Callable[..., Any] | None = None
+        self._trials = 0
         written = {region.storage(n.inputs[0]) for n in region.lines if n.has(Tag.WRITES)}
         self._is_changed = [x in written or x in region.spent for x in region.inputs]
         self._is_on_gpu = any(x.device.type == "cuda" for x in region.output)
@@ -48,20 +50,22 @@ class OnProbation:
             return self._original(*inputs)
         try:
             is_right = self._agrees(inputs)
-        except (
-            RuntimeError,
-            IndexError,
-        ):  # too little memory, or an error that the call will raise
-            is_right = True
-        if not is_right:
+        except (RuntimeError, IndexError):  # too little memory, or an error that the call raises
+            is_right = None
+        self._trials += 1
+        if is_right is None and self._trials < _MOST_TRIALS:
+            return self._original(*inputs)
+        if is_right is False:
             if is_strict():
                 raise AssertionError("a region's results differ from eager's")
             self._complain("its results differ from eager's")
-        self._trusted = self._original if is_right else self._substitute()
+        self._trusted = self._substitute() if is_right is False else self._original
         return self._trusted(*inputs)
 
     @torch.no_grad()
-    def _agrees(self, inputs: Sequence[Any]) -> bool:
+    def _agrees(self, inputs: Sequence[Any]) -> bool | None:
+        """None if they agree only on zeros, as a first gradient or an empty batch may be."""
+
         def copies() -> list[Any]:
             pairs = zip(inputs, self._is_changed, strict=True)
             return [copy_span(x) if is_changed else x for x, is_changed in pairs]
@@ -77,7 +81,9 @@ class OnProbation:
                 break
             moves = map(_distance, eager(*(_nudged(x, period) for x in copies())), expected)
             errors = [0 if a <= _MARGIN * b else a for a, b in zip(errors, moves, strict=True)]
-        return not any(error > 0 for error in errors)
+        if any(error > 0 for error in errors):
+            return False
+        return any(x.any() for x in expected) or None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_original"), name)

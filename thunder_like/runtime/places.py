@@ -45,8 +45,10 @@ class Place:
 
     def promote(self, segment: Segment) -> None:
         """Try it as early as can be, without changing which segment takes any call."""
-        rivals = self._rivals[segment]
-        self.order = sorted(self.order, key=lambda x: not (x is segment or x in rivals))
+        first, known = {segment, *self._rivals.get(segment, ())}, None
+        while known != self.segments:  # another thread may be compiling
+            known = self.segments.copy()
+            self.order = sorted(known, key=lambda x: x not in first)
 
     def add(self, segment: Segment, cause: Miss | None, values: Sequence[Any]) -> None:
         """`values` are those for which it was compiled."""
@@ -59,7 +61,8 @@ class Place:
         rivals = self._rivals[segment] = set()
         for older in self.segments:
             miss = why_missed([older.guards], values)
-            if miss is None or miss.change not in _NEVER_GENERALISED:
+            # A later round runs some step natively, and so lacks the guards that came from it.
+            if older not in self._round or not miss or miss.change not in _NEVER_GENERALISED:
                 rivals.update([older], self._rivals[older])
                 older.miss_early(segment)
         self.segments.append(segment)

@@ -114,7 +114,10 @@ class Segment:
         own, theirs = (tensors_in(x.compilation.stages[0].inputs) for x in (self, newer))
         varying = {x.name for x in theirs if x.variables}
         changed = (x for x in own if x.name in varying and not x.variables)
-        starts = (self.guards.start(x.name, f"{x.name}.shape != {x.shape}") for x in changed)
+        starts = (
+            self.guards.start(x.name, f"{x.name}.is_nested or {x.name}.shape != {x.shape}")
+            for x in changed
+        )
         if start := next(starts, None):
             whole = self.prologue
             self.prologue = lambda *values: start(*values) and whole(*values)

@@ -196,6 +196,9 @@ class Tensors:
         tensor, history = known.value, self._outside.history
         marked = torch_internals.marked_dimensions(tensor) if history.allows_symbols else ()
         stability = Stability.IN_LIBRARY if _is_parameter(known) else known.stability
+        if stability is Stability.FREE:  # torch's check of metadata would abort the process
+            nested = Miss(f"{known.path} is now a nested tensor", Change.TYPE)
+            self._guards.forbid(f"{known.name}.is_nested", nested)
 
         def number(method: str, dim: int, value: int, forced: bool = False) -> Size:
             path = f"{known.path}.{method}({dim}) of {tensor.ndim}"

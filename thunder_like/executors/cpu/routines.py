@@ -274,8 +274,9 @@ class Program:
         threads, replan = self._threads, getattr(function, "plan_in_sequence", None)
 
         def planned_for(sizes: _Sizes) -> _Routine | None:
-            plan = replan(*map_leaves(sizes.known, given))  # type: ignore[misc]
-            return _Routine(plan, given, _Variables(), threads) if is_native(plan) else None
+            known = map_leaves(sizes.known, given)
+            plan = replan(*known)  # type: ignore[misc]
+            return _Routine(plan, known, _Variables(), threads) if is_native(plan) else None
 
         varies = any(x.variables for x in line.inputs) or variables_in(leaves(given))
         if replan and varies:

@@ -13,7 +13,7 @@ import torch
 from thunder_like.ir import BoundSymbol, TensorProxy
 from thunder_like.ir.numbers import hint
 from thunder_like.ops import aten, structure
-from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
+from thunder_like.ops.dtypes import HALVES, SUMMED_AS_FLOAT32
 from thunder_like.transforms.rewrite import Producers
 
 _BYTES = (torch.int8, torch.uint8)
@@ -98,6 +98,8 @@ class _Walk:
             return None
         if source.dtype.is_floating_point and not dtype.is_floating_point:
             return None
+        if source.dtype in HALVES and dtype != source.dtype:
+            may_have = ()  # the program has asked for a rounding that the product would skip
         found = self.back_from(source, parts, may_have)
         holds_them = dtype in _HOLDING_ANY_BYTE or (
             found and dtype == torch.int8 and _is_small(found)

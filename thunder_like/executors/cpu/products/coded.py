@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -127,10 +126,6 @@ def lanes_for(target: Target, coding: Coding, depth: int) -> int:
     return next(n for n in (16, 8, 4, 2) if n <= target.lanes(4) and fits(n))
 
 
-def scratch_words(coding: Coding, rows: int, depth: int) -> int:
-    return rows * depth * (coding.in_word + 1) // coding.in_word
-
-
 @functools.cache
 def coded_dots_kernel(
     target: Target, dtype: torch.dtype, coding: Coding, rows: int, lanes: int
@@ -176,15 +171,13 @@ class _Block:
 
     def arrange(self, left: Matrix, step: Value) -> None:
         """Copy `left` in the order in which the lanes meet its codes."""
-        kernel, count, zeros = self.kernel, self.coding.in_word, self.coding.zeros
+        kernel, count = self.kernel, self.coding.in_word
         for row in range(self.rows):
             values = left.load(row, step, self.steps)
             pieces = [
                 kernel.shuffle(values, None, range(n, self.steps, count)) for n in range(count)
             ]
-            total, stored = self._prepared(pieces)
-            start = total * (-1 if isinstance(zeros, Grouped) else -zeros)
-            for place, value in enumerate([start, *stored]):
+            for place, value in enumerate(self._prepared(pieces)):
                 kernel.store(self._place(step, row) + place * self.lanes, value)
 
     def multiply(self, columns: list[CodedMatrix], step: Value) -> list[list[tuple[Value, Value]]]:
@@ -194,28 +187,34 @@ class _Block:
             kernel.prefetch(column.at(step, 0) + _BYTES_AHEAD)
         words = [kernel.load(x.at(step, 0).pointing_to("i32"), lanes) for x in columns]
         factors = [x.factors(step, 0, self.steps, lanes) for x in columns]
-        places = [self._place(step, row) for row in range(self.rows)]
-        starts = [kernel.load(place, lanes) for place in places]
-        sums = [[start * n[1] if len(n) > 1 else start for n in factors] for start in starts]
-        self._add_products(sums, words, [place + lanes for place in places])
+        zeros = [n[1] if len(n) > 1 else self.coding.zeros for n in factors]
+        sums = self._sums(words, zeros, [self._place(step, row) for row in range(self.rows)])
         return [[(part, n[0]) for part, n in zip(parts, factors, strict=True)] for parts in sums]
 
     def _place(self, step: Value, row: int) -> Value:
-        size = (self.coding.in_word + 1) * self.lanes
+        size = self.coding.in_word * self.lanes
         return self.copy + (self.kernel.binary("udiv", step, self.steps) * self.rows + row) * size
 
-    def _prepared(self, pieces: list[Value]) -> tuple[Value, list[Value]]:
-        """Their sum, which the zeros multiply, and what `_add_products` will read."""
-        shifts = [self.coding.shift(n) * self._is_in_place(n) for n in range(len(pieces))]
-        return _sum(pieces), [x * math.ldexp(1, -n) for x, n in zip(pieces, shifts, strict=True)]
+    def _prepared(self, pieces: list[Value]) -> list[Value]:
+        """What `_sums` will read. It is no more than the pieces."""
+        return [x * (1 / self._place_value(n)) for n, x in enumerate(pieces)]
 
-    def _add_products(self, sums: list[list[Value]], words: list[Value], rows: list[Value]) -> None:
+    def _sums(self, words: list[Value], zeros: list[Any], rows: list[Value]) -> list[list[Value]]:
+        """Zeros come off each code. Taken off the sum, one large input would swamp the others."""
         kernel = self.kernel
+        sums = [[kernel.constant(0, "float", self.lanes)] * len(words) for _ in rows]
         for piece in range(self.coding.in_word):
             codes = [kernel.cast("sitofp", self._codes(word, piece), "float") for word in words]
+            if self.coding.zeros:
+                value = self._place_value(piece)
+                codes = [x - zero * value for x, zero in zip(codes, zeros, strict=True)]
             for parts, row in zip(sums, rows, strict=True):
                 values = kernel.load(row + piece * self.lanes, self.lanes)
                 parts[:] = map(kernel.fma, codes, [values] * len(codes), parts)
+        return sums
+
+    def _place_value(self, piece: int) -> int:
+        return 1 << self.coding.shift(piece) if self._is_in_place(piece) else 1
 
     def _is_in_place(self, piece: int) -> bool:
         """Whether a mask alone leaves a positive number. `left` is divided by its place value."""
@@ -237,7 +236,7 @@ class _IntegerBlock(_Block):
     it serves only half precision, where eager rounds each weight by 2**-11 or more.
     """
 
-    def _prepared(self, pieces: list[Value]) -> tuple[Value, list[Value]]:
+    def _prepared(self, pieces: list[Value]) -> list[Value]:
         kernel = self.kernel
         magnitudes = [kernel.intrinsic("fabs", x) for x in pieces]
         largest = kernel.maximum(functools.reduce(kernel.maximum, magnitudes), 2.0**-110)
@@ -246,22 +245,24 @@ class _IntegerBlock(_Block):
         whole = [elements.convert(x, torch.float32, torch.int32) for x in rounded]
         swap = int(self.coding.is_high_first)
         pairs = [whole[n ^ swap] & 0xFFFF | whole[4 + n ^ swap] << 16 for n in range(4)]
-        return _sum(rounded) * factor, [*pairs, factor]  # the sum carries any NaN
+        zeros = self.coding.zeros
+        total = _sum(rounded) * factor  # it carries any NaN
+        return [*pairs, factor, total * (-1 if isinstance(zeros, Grouped) else -zeros)]
 
-    def _add_products(self, sums: list[list[Value]], words: list[Value], rows: list[Value]) -> None:
+    def _sums(self, words: list[Value], zeros: list[Any], rows: list[Value]) -> list[list[Value]]:
         kernel, lanes = self.kernel, self.lanes
         multiply = functools.partial(kernel.call, _PAIR_PRODUCTS[lanes][1], "i32", lanes=lanes)
-        for column, word in enumerate(words):
+        sums: list[list[Value]] = [[] for _ in rows]
+        for word, zero in zip(words, zeros, strict=True):
             shorts = kernel.bitcast(word, "i16")
             codes = [shorts & 15, *(shorts.shifted_right(n) & 15 for n in (4, 8, 12))]
             for parts, row in zip(sums, rows, strict=True):
-                pairs = [
-                    kernel.load((row + n * lanes).pointing_to("i16"), 2 * lanes) for n in range(4)
-                ]
-                total = kernel.cast("sitofp", _sum([*map(multiply, codes, pairs)]), "float")
-                parts[column] = kernel.fma(
-                    total, kernel.load(row + 4 * lanes, lanes), parts[column]
-                )
+                *pairs, factor, start = (kernel.load(row + n * lanes, lanes) for n in range(6))
+                products = map(multiply, codes, [kernel.bitcast(x, "i16") for x in pairs])
+                total = kernel.cast("sitofp", _sum([*products]), "float")
+                start = start * zero if isinstance(zero, Value) else start
+                parts.append(kernel.fma(total, factor, start))
+        return sums
 
 
 def _sum(values: list[Value]) -> Value:

@@ -106,7 +106,7 @@ def plan_coded_product(
     if rows <= dots.MOST_ROWS:
         lanes = coded.lanes_for(target, coding, depth)
         kernel = coded.coded_dots_kernel(target, left.dtype, coding, max(rows, 1), lanes)
-        words = round_up(coded.scratch_words(coding, rows, depth), LINE_WORDS)
+        words = round_up(rows * depth, LINE_WORDS)
         workers, strides = problem.workers, (n for x in tensors for n in x.broadcast_strides(2))
         numbers = (workers, words, columns, depth, *strides)
     else:
