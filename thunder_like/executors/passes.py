@@ -21,12 +21,12 @@ MERGE_PRODUCTS = Pass(
 )
 
 
-def match_attention(is_wanted: Wish, *takes_masking: MaskingWish) -> Pass:
+def match_attention(is_wanted: Wish, takes_masking: MaskingWish = lambda *masking: True) -> Pass:
     """The executor must implement the lines of `ops.rules.attention.general` that it asks for."""
     return Pass(
         "match attention",
         Phase.BEFORE_GRAD,
-        lambda trace, _: fuse_attention(trace, is_wanted, *takes_masking),
+        lambda trace, _: fuse_attention(trace, is_wanted, takes_masking),
         reorders=True,
     )
 

@@ -18,6 +18,7 @@ from thunder_like.ir import IntegerProxy, NumberProxy, Size
 from thunder_like.ir.numbers import bounds, current, hint, polynomials, same
 from thunder_like.ir.numbers.values import terms_of
 from thunder_like.launch.plan import Buffer
+from thunder_like.ops.dtypes import HALVES
 
 _local = threading.local()
 
@@ -128,7 +129,7 @@ def convert(value: Node, dtype: torch.dtype) -> Node:
         return node("index", dtype, index=value.index)
     if value.operation == "convert" and value.dtype == torch.float32:
         (source,) = value.operands
-        if source.dtype == dtype and dtype in (torch.bfloat16, torch.float16):
+        if source.dtype == dtype and dtype in HALVES:
             return source
     return node("convert", dtype, (value,))
 

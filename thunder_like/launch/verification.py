@@ -70,9 +70,8 @@ def verify_steps(steps: Sequence[Step], sizes: Mapping[Any, int]) -> None:
                 fail(x, f"reaches beyond its memory of {sizes[x.memory]} bytes")
             others = intact[x.memory]
             for other in [*others.values()]:
-                if other.tensor is not x.tensor and max(x.start, other.start) < min(
-                    x.end, other.end
-                ):
+                overlaps = max(x.start, other.start) < min(x.end, other.end)
+                if overlaps and other.tensor is not x.tensor:
                     lost[others.pop(other.tensor).tensor] = x
             others[x.tensor] = x
         for x in step.writes:

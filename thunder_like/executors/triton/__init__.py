@@ -99,7 +99,8 @@ def _function_of(plan: Plan, device: Device) -> tuple[Callable[..., Any], list[F
 
     def link(kernel: SizedKernel) -> Callable[..., None]:
         run, compilation = device.launcher(kernel)
-        compilations.extend([compilation] if compilation else [])
+        if compilation:
+            compilations.append(compilation)
         return run
 
     printed: Any = function_of(plan.linked(link), "triton_fusion", device.memory)

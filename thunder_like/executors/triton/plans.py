@@ -16,7 +16,7 @@ from thunder_like.fusion.staging import Staging
 from thunder_like.ir import Size, Trace
 from thunder_like.ir.numbers import hint
 from thunder_like.ir.strides import last_offset
-from thunder_like.launch.plan import Formula, Launch, Plan
+from thunder_like.launch.plan import Launch, Plan, as_formula
 
 
 class SizedKernel(NamedTuple):
@@ -52,7 +52,7 @@ def _launch(calls: list[Call]) -> Launch:
     sizes.append(max([reach for reach in reaches if isinstance(reach, int)], default=0))
     sizes += dict.fromkeys(reach for reach in reaches if not isinstance(reach, int))
     tensors = [x for call in members for x in call.buffers]
-    floats = [Formula(f"float({x})") for call in members for x in call.floats]
+    floats = [as_formula(x) for call in members for x in call.floats]
     moved = sum(
         min(x.elements_hint, hint(call.sizes[0] * call.sizes[1]) * hint(call.sizes[3]))
         * x.dtype.itemsize

@@ -29,11 +29,11 @@ class GpuPolicy(Policy):
     longest_unrolled = 4
 
     def shares(self, domain: Stage) -> tuple[frozenset[Node], Size] | None:
+        if not domain.reduced:
+            return None
         length = count(domain.reduced)
         results = hint(count(member for member in domain.axes if member not in domain.reduced))
         wanted = _PROGRAMS_EACH * self.machine.processors
-        if not domain.reduced:
-            return None
         if domain.axes[-1] in domain.reduced:
             may_grow = results == 1 and not isinstance(length, int)
             if 2 * results > wanted or (hint(length) <= LONGEST_HELD and not may_grow):

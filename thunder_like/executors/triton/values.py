@@ -9,14 +9,14 @@ import torch
 
 from thunder_like.executors.triton import elements
 from thunder_like.executors.triton.tiling import Tiling
-from thunder_like.fusion.expressions import ROW, Index, Node, at_most, count
+from thunder_like.fusion.expressions import COMPARISONS, ROW, Index, Node, at_most, count
 from thunder_like.ir import FloatProxy, IntegerProxy, Size
 from thunder_like.ir.numbers import same
 from thunder_like.launch.plan import Buffer
 
 _LARGEST_LITERAL = 8  # other sizes are arguments, so that they do not make another kernel
 _INFIX = {"add", "sub", "mul", "div", "where", "quotient", "shift_right", "bitwise_and"}
-_INFIX |= {"eq", "ne", "lt", "le", "gt", "ge"}
+_INFIX |= set(COMPARISONS)
 
 
 class Values:
@@ -147,7 +147,7 @@ class Values:
             return self._sum(index, suffix) if suffix else self.index(index)
         return self.assign(f"tl.full([], {self.size(index.constant)}, {kind})", "i")
 
-    # Nodes
+    # Nodes. `name` finds each of these methods by the node's operation.
 
     def _quotient_node(self, member: Node) -> str:
         if member.index is None:  # the prim of that name

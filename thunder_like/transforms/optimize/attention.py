@@ -45,9 +45,7 @@ _DIVISIONS = (aten.div.Tensor, aten.div.Scalar)
 _MOST_MASKS = 4
 
 
-def fuse_attention(
-    trace: Trace, is_wanted: Wish, takes_masking: MaskingWish = lambda *masking: True
-) -> Trace:
+def fuse_attention(trace: Trace, is_wanted: Wish, takes_masking: MaskingWish) -> Trace:
     """For a trace before the grad transform."""
     if not any(line.symbol in (*_SOFTMAXES, *_SHARING) for line in trace.lines):
         return trace
@@ -205,7 +203,7 @@ class _Walk:
         for unmasked, mask, fill in self._maskings(line) if masks_left and factor == 1 else ():
             if mask.tensor.device == x.device and same(unmasked.shape, x.shape):
                 inner = self._scores(unmasked, masks_left - 1)
-                if inner and (not inner.masks or fill is inner.fill is None):
+                if inner and (not inner.masks or (fill is None and inner.fill is None)):
                     return inner._replace(masks=(*inner.masks, mask), fill=fill)
         return None
 
@@ -246,11 +244,8 @@ class _Walk:
     def _untransposed(self, x: TensorProxy) -> tuple[TensorProxy, float]:
         x, factor = self._unscaled(x)
         line = self.producer(x)
-        if line is None or views.permutation_of(line) != [
-            *range(x.ndim - 2),
-            x.ndim - 1,
-            x.ndim - 2,
-        ]:
+        swapped = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
+        if line is None or views.permutation_of(line) != swapped:
             return aten.transpose.int(x, -2, -1), factor
         x, earlier_factor = self._unscaled(line.args[0])
         return x, factor * earlier_factor

@@ -30,7 +30,7 @@ from thunder_like.executors.cpu.native import Kernel, Table, Target, Value, comp
 from thunder_like.executors.cpu.native.emitter import Variable
 from thunder_like.executors.cpu.toolkit.division import Number, balanced, even_part, parts
 from thunder_like.executors.cpu.toolkit.matrices import Matrix
-from thunder_like.executors.cpu.toolkit.tiles import Sums, Tile, choose_tile, multiplies_pairs
+from thunder_like.executors.cpu.toolkit.tiles import Sums, Tile, multiplies_pairs, usual_tile
 
 _BLOCK_DEPTH = 512
 _BLOCK_WORDS = 48 << 10
@@ -56,7 +56,7 @@ class _Blocks(NamedTuple):
 
 def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
     pairs = _can_pair(sweep, target)
-    tile = choose_tile(target, 1 << 20, 1 << 20, pairs)
+    tile = usual_tile(target, pairs)
     form = panel_format(sweep, tile)
     sweep = flattened(_in_words(sweep) if pairs else sweep)
     source = sweep.source

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,6 +39,9 @@ class Epilogue(NamedTuple):
     residual: Buffer | None = None  # laid out like the result
     low: Formula | float = -math.inf
     high: Formula | float = math.inf
+
+
+Fields = dict[str, Any]  # of an `Epilogue`, and perhaps its "curve"
 
 
 class Writer:

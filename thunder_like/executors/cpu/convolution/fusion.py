@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from thunder_like.executors.base import Context
-from thunder_like.executors.cpu.convolution.epilogue import CURVES
+from thunder_like.executors.cpu.convolution.epilogue import CURVES, Fields
 from thunder_like.executors.cpu.convolution.library import use_library
 from thunder_like.executors.cpu.convolution.routes import as_channel_vector
 from thunder_like.executors.cpu.convolution.symbols import WITH_EPILOGUE
@@ -19,7 +19,6 @@ from thunder_like.ops.registry import named_arguments
 from thunder_like.transforms.optimize.freeze import frozen_value
 from thunder_like.transforms.rewrite import Producers, rewrite
 
-Fields = dict[str, Any]  # of an `Epilogue`
 # Takes a line, the convolution's result that it reads and the epilogue so far, and extends that.
 Extension = Callable[[BoundSymbol, TensorProxy, Fields], Fields | None]
 
@@ -35,10 +34,11 @@ def fuse_epilogues(trace: Trace, context: Context) -> Trace:
     private.difference_update(tensors_in(trace.output))
 
     def fuse(line: BoundSymbol, producers: Producers) -> Any:
-        extend = _EXTENSIONS.get(line.symbol)
-        for x in reversed(line.inputs) if extend else ():
+        if (extend := _EXTENSIONS.get(line.symbol)) is None:
+            return None
+        for x in reversed(line.inputs):
             source, result = producers.get(x), line.outputs[0]
-            if not (extend and source and source.symbol in WITH_EPILOGUE and x in private):
+            if not (source and source.symbol in WITH_EPILOGUE and x in private):
                 continue
             may_round = not context.exact and (x.dtype == torch.float32 or bool(context.frozen))
             fits = x.can_replace(result) and line.inputs.count(x) == 1
@@ -47,7 +47,8 @@ def fuse_epilogues(trace: Trace, context: Context) -> Trace:
             )
             if is_free and (fields := extend(line, x, source.kwargs)):
                 fused = source.symbol(*source.args, **(source.kwargs | fields))
-                private.update([fused] if result in private else [])
+                if result in private:
+                    private.add(fused)
                 return fused, *(structure.filled_like(empty, 0) for empty in line.outputs[1:])
         return None
 

@@ -16,6 +16,7 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.executors.cpu.convolution import symbols
+from thunder_like.executors.cpu.convolution.epilogue import Fields
 from thunder_like.executors.cpu.convolution.geometry import Settings, result_shape
 from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
 from thunder_like.ir.numbers import hint
@@ -24,7 +25,6 @@ from thunder_like.ops import aten, structure
 from thunder_like.transforms.optimize.freeze import frozen_value
 from thunder_like.transforms.rewrite import Producers, rewrite
 
-Fields = dict[str, Any]  # of an `Epilogue`
 Activation = tuple[str, list[float], str | None]  # oneDNN's name, numbers and algorithm
 
 _LARGEST = 1e38  # of float32 and bfloat16, with room to spare

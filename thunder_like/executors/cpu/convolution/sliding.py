@@ -84,7 +84,8 @@ def _moving_kernel(
                     kernel.store(place + lane, row.load(offset, 0))
             else:
                 total = kernel.variable(kernel.load(place, lanes))
-                with kernel.loop(1, kernel.integer()) as copy:
+                copies = kernel.integer()  # a last argument, which packing does not take
+                with kernel.loop(1, copies) as copy:
                     total.set(
                         total.get() + kernel.load(place + copy * count * steps * lanes, lanes)
                     )
@@ -162,12 +163,8 @@ class _Walker:
 
     def prefetch(self, strip: _Strip, vector: Value, result: Matrix, write: bool) -> None:
         """Vectors take turns to fetch a later strip's memory, in the order of its addresses."""
-        kernel, walk, pattern, line = (
-            self.kernel,
-            self.walk,
-            self.pattern,
-            64 // result.dtype.itemsize,
-        )
+        kernel, walk, pattern = self.kernel, self.walk, self.pattern
+        line = 64 // result.dtype.itemsize
         for row in range(pattern.new_rows):
             start = strip.upcoming + (vector * pattern.new_elements - walk.source_line * row)
             for offset in range(0, pattern.new_elements, line):
@@ -203,9 +200,10 @@ class _Walker:
                     )
 
     def _uses(self, pointers: Value, channel: Value, pick: int) -> Iterator[tuple[Value, int, int]]:
-        kernel, (_, _, _, uses, lanes, group_lanes, shuffles, *_) = self.kernel, self.pattern
+        kernel, pattern = self.kernel, self.pattern
+        lanes, group_lanes, shuffles = pattern.lanes, pattern.group_lanes, pattern.shuffles
         picks = [lane // group_lanes * shuffles + pick for lane in range(lanes)]
-        for position, (_, pairs) in enumerate(uses):
+        for position, (_, pairs) in enumerate(pattern.uses):
             pixel = at_address(self.source, kernel.load(pointers + position))
             if shuffles:
                 values = kernel.shuffle(
@@ -222,11 +220,8 @@ def _kernel(
     pattern: Pattern, dtype: torch.dtype, curve: str, target: Target
 ) -> Callable[..., None]:
     kernel = Kernel(target)
-    source, weights, _ = (
-        declare_tensor(kernel, dtype),
-        kernel.pointer("float"),
-        kernel.pointer("float"),
-    )
+    source, weights = declare_tensor(kernel, dtype), kernel.pointer("float")
+    kernel.pointer("float")  # the scratch that every `Step` passes, which this one does not need
     writer, walker = Writer(kernel, dtype, curve), _Walker(kernel, pattern, source)
     walk, lanes = walker.walk, pattern.lanes
     with walker.tasks() as (split, first, last), walker.strips(split) as strip:
@@ -254,11 +249,9 @@ def _kernel(
 @functools.cache
 def _gradient_kernel(pattern: Pattern, dtype: torch.dtype, target: Target) -> Callable[..., None]:
     kernel = Kernel(target)
-    source, copies, tensor = (
-        declare_tensor(kernel, dtype),
-        kernel.pointer("float"),
-        declare_tensor(kernel, dtype),
-    )
+    source = declare_tensor(kernel, dtype)
+    copies = kernel.pointer("float")
+    tensor = declare_tensor(kernel, dtype)
     walker = _Walker(kernel, pattern, source)
     walk, lanes = walker.walk, pattern.lanes
     with walker.tasks() as (split, first, last):

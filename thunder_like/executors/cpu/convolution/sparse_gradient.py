@@ -85,18 +85,15 @@ def _kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
 class _Builder:
     def __init__(self, tile: Tile, dtype: torch.dtype) -> None:
         self.kernel = kernel = Kernel(tile.target)
-        self.tile, self.gradient, self.x = (
-            tile,
-            declare_tensor(kernel, dtype),
-            declare_tensor(kernel, dtype),
-        )
+        self.tile = tile
+        self.gradient = declare_tensor(kernel, dtype)
+        self.x = declare_tensor(kernel, dtype)
         self.sums = kernel.pointer("float")
         self.pixels, self.slices = declare(kernel, Pixels), declare(kernel, Slices)
         self.record = declare(kernel, _Record)
         self.table = kernel.local("i64", 2 * DEPTH * len(Pixel._fields))
-        self.factors = kernel.local(
-            "float", _BLOCK_ROWS * DEPTH
-        )  # [channel // 16][pixel][channel % 16]
+        # [channel // 16][pixel][channel % 16]
+        self.factors = kernel.local("float", _BLOCK_ROWS * DEPTH)
         self.masks = kernel.local("i32", 2 * _BLOCK_ROWS)  # the low halves, then the high ones
         self.panel = kernel.local("float", DEPTH * tile.columns)
         self.probe = kernel.variable(kernel.constant(0, "i32", tile.lanes))
@@ -104,10 +101,8 @@ class _Builder:
     def build(self) -> Kernel:
         kernel, record, total = self.kernel, self.record, self.pixels.total
         with kernel.loop(kernel.first, kernel.last) as task:
-            block, rest = (
-                look_up(record.block_table, task % record.blocks, 6),
-                task // record.blocks,
-            )
+            block = look_up(record.block_table, task % record.blocks, 6)
+            rest = task // record.blocks
             part, split = rest % record.panel_splits, rest // record.panel_splits
             first, last = (record.panels * n // record.panel_splits for n in (part, part + 1))
             begin, end = (total * n // record.pixel_splits for n in (split, split + 1))
@@ -181,11 +176,9 @@ class _Builder:
 @functools.cache
 def _finishing_kernel(tile: Tile, dtype: torch.dtype) -> Callable[..., None]:
     kernel = Kernel(tile.target)
-    sums, result, record = (
-        kernel.pointer("float"),
-        declare_tensor(kernel, dtype),
-        declare(kernel, _Record),
-    )
+    sums = kernel.pointer("float")
+    result = declare_tensor(kernel, dtype)
+    record = declare(kernel, _Record)
     units, split_words = record.rows // CHANNEL_UNIT, record.panels * record.rows * tile.columns
     with (
         kernel.loop(kernel.first, kernel.last) as task,

@@ -100,10 +100,8 @@ def multiply(tile: Tile, mask: Value, factors: Value, stride: int, panel: Value)
     with kernel.when(mask.differs(0)), kernel.repeat() as leave_if:
         bits = left.get()
         n = kernel.call("llvm.cttz.i64", "i64", bits, kernel.constant(True, "i1"))
-        factor, row = (
-            kernel.splat(kernel.load(factors + n * stride), tile.lanes),
-            panel + n * tile.columns,
-        )
+        factor = kernel.splat(kernel.load(factors + n * stride), tile.lanes)
+        row = panel + n * tile.columns
         for start, total in zip(starts, sums, strict=True):
             total.set(kernel.fma(factor, kernel.load(row + start, tile.lanes), total.get()))
         left.set(bits & bits - 1)

@@ -27,7 +27,7 @@ from thunder_like.executors.cpu.convolution.records import (
     in_vectors,
     look_up,
 )
-from thunder_like.executors.cpu.convolution.windows import Staging, Window, Windows, window_size
+from thunder_like.executors.cpu.convolution.windows import Staging, Windows, window_size
 from thunder_like.executors.cpu.native import (
     Kernel,
     Table,
@@ -37,7 +37,7 @@ from thunder_like.executors.cpu.native import (
 )
 from thunder_like.executors.cpu.toolkit.division import Number, even_part, parts, round_up
 from thunder_like.executors.cpu.toolkit.matrices import Matrix
-from thunder_like.executors.cpu.toolkit.tiles import Tile, choose_tile, multiplies_pairs, paired
+from thunder_like.executors.cpu.toolkit.tiles import Tile, multiplies_pairs, paired, usual_tile
 from thunder_like.launch.plan import Buffer, Launch, Scratch, WorkingBuffer
 
 _ROW_PANEL = 48  # a multiple of every tile's rows and every vector's lanes
@@ -106,7 +106,7 @@ def plan_weight_gradient(
         sweep, padding = _padded(sweep)
     sweep, matrix = flattened(sweep), sweep.filter
     pairs = dtype == torch.bfloat16 and multiplies_pairs(target)
-    tile = choose_tile(target, 1 << 20, 1 << 20, pairs)
+    tile = usual_tile(target, pairs)
     runs = _runs(sweep)
     piece = min(tile.lanes, 8) if min(matrix.results, *map(len, runs)) >= 8 else 1
     column_pieces, columns = _pieces(runs, piece)
@@ -208,11 +208,9 @@ def _write_row(
 @functools.cache
 def _adding_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
     kernel = Kernel(target)
-    sums, result, places = (
-        kernel.pointer("float"),
-        declare_tensor(kernel, dtype),
-        declare(kernel, _Places),
-    )
+    sums = kernel.pointer("float")
+    result = declare_tensor(kernel, dtype)
+    places = declare(kernel, _Places)
     with kernel.loop(kernel.first, kernel.last) as row:
         total = sums + row * places.columns
         with kernel.loop(1, places.splits) as split:
@@ -279,32 +277,31 @@ class _Builder:
 
     def build(self) -> Kernel:
         kernel, record, places, total = self.kernel, self.record, self.places, self.windows.total
-        down, across = (
-            parts(record.group_rows, record.block_rows),
-            parts(places.columns, record.block_columns),
-        )
+        down = parts(record.group_rows, record.block_rows)
+        across = parts(places.columns, record.block_columns)
         blocks = places.rows // record.group_rows * down * across
         with kernel.loop(kernel.first, kernel.last) as task:
             split, block = task // blocks, task % blocks
             group = block // (down * across)
-            row, column = (
-                block // across % down * record.block_rows,
-                block % across * record.block_columns,
-            )
+            row = block // across % down * record.block_rows
+            column = block % across * record.block_columns
             rows = _Operand(
-                self.gradient.starting_at(0, group * self.group_channels),
-                *(self.results, record.row_pieces, row),
-                *(
-                    kernel.minimum(record.block_rows, record.group_rows - row),
-                    self.row_panels,
-                    _ROW_PANEL,
-                ),
+                tensor=self.gradient.starting_at(0, group * self.group_channels),
+                pixels=self.results,
+                pieces=record.row_pieces,
+                first=row,
+                length=kernel.minimum(record.block_rows, record.group_rows - row),
+                panels=self.row_panels,
+                panel_width=_ROW_PANEL,
             )
             columns = _Operand(
-                self.x.starting_at(0, group * record.group_stride),
-                *(self.sources, record.column_pieces, column),
-                kernel.minimum(record.block_columns, places.columns - column),
-                *(self.column_panels, self.tile.columns),
+                tensor=self.x.starting_at(0, group * record.group_stride),
+                pixels=self.sources,
+                pieces=record.column_pieces,
+                first=column,
+                length=kernel.minimum(record.block_columns, places.columns - column),
+                panels=self.column_panels,
+                panel_width=self.tile.columns,
             )
             first, last = (total * n // places.splits for n in (split, split + 1))
             with kernel.loop(first, last) as number:
@@ -317,17 +314,13 @@ class _Builder:
         return kernel
 
     def _tabulate(self, number: Value) -> Value:
-        window: Window = self.windows.at(self.kernel, number)
+        window = self.windows.at(self.kernel, number)
         return self.windows.tabulate(self.kernel, self.slices, window, self.sources, self.results)
 
     def _pack(self, operand: _Operand, pixels: Value) -> None:
         """Whole tiles are filled, by repeating the last piece: stray values could be slow ones."""
-        kernel, piece, width, per_step = (
-            self.kernel,
-            self.piece,
-            operand.panel_width,
-            1 + self.tile.pairs,
-        )
+        kernel, piece, width = self.kernel, self.piece, operand.panel_width
+        per_step = 1 + self.tile.pairs
         covered = round_up(round_up(operand.length, self.tile.rows), self.tile.lanes)
         covered = kernel.minimum(covered, round_up(operand.length, width))
         last_piece = (operand.first + operand.length) // piece - 1

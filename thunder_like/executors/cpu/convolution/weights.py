@@ -117,17 +117,13 @@ def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:
 @functools.cache
 def _kernel(tile: Tile, dtype: torch.dtype, must_be_finite: bool) -> Callable[..., None]:
     kernel = Kernel(tile.target)
-    weight, panels, record = (
-        declare_tensor(kernel, dtype),
-        kernel.pointer("float"),
-        declare(kernel, _Record),
-    )
+    weight = declare_tensor(kernel, dtype)
+    panels = kernel.pointer("float")
+    record = declare(kernel, _Record)
     lanes = min(tile.lanes, _STREAMS)
     depth, probe = record.taps * record.summed, kernel.variable(kernel.constant(0, "i32", lanes))
-    down, across = (
-        parts(record.summed, record.task_steps),
-        parts(record.group_columns, record.task_columns),
-    )
+    down = parts(record.summed, record.task_steps)
+    across = parts(record.group_columns, record.task_columns)
     with kernel.loop(kernel.first, kernel.last) as task:
         group, first = task // (down * across), task // across % down * record.task_steps
         last = kernel.minimum(first + record.task_steps, record.summed)

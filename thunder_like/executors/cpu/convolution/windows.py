@@ -16,7 +16,7 @@ from thunder_like.executors.cpu.native import Kernel, Value
 from thunder_like.executors.cpu.toolkit.division import Number, parts
 from thunder_like.executors.cpu.toolkit.matrices import Matrix
 
-SPARE_OFFSETS = 16  # a table of offsets repeats its last entry, for whole tiles and prefetching
+_SPARE_OFFSETS = 16  # a table of offsets repeats its last entry, for whole tiles and prefetching
 _SPARE_WORDS = 64  # vectors may run past the last staged channel
 
 
@@ -57,7 +57,7 @@ class Windows(NamedTuple):
     @property
     def table_words(self) -> Number:
         """The room that one table of offsets takes, in whole cache lines."""
-        return (self.window_lines * self.window_width + SPARE_OFFSETS + 7 & -8) * 2
+        return (self.window_lines * self.window_width + _SPARE_OFFSETS + 7 & -8) * 2
 
     def at(self, kernel: Kernel, number: Value) -> Window:
         across = parts(self.width, self.window_width)
@@ -80,7 +80,7 @@ class Windows(NamedTuple):
         count = window.lines * window.columns
         for table in (sources, results):
             kernel.store(
-                table + count, kernel.splat(kernel.load(table + (count - 1)), SPARE_OFFSETS)
+                table + count, kernel.splat(kernel.load(table + (count - 1)), _SPARE_OFFSETS)
             )
         return count
 

@@ -39,8 +39,8 @@ from thunder_like.executors.cpu.toolkit.tiles import (
     LINE_WORDS,
     UNROLL,
     Tile,
-    choose_tile,
     multiplies_pairs,
+    usual_tile,
 )
 from thunder_like.launch.plan import Buffer, Launch, Scratch, WorkingBuffer
 
@@ -56,7 +56,7 @@ def plane_tile(target: Target, columns: int) -> Tile:
     """36 planes of a panel must fit in the cache, so the widest vectors get a narrower tile."""
     if (lanes := target.lanes(4)) > 8:
         return Tile(target, 8, min(parts(columns, lanes), 2))
-    return choose_tile(target, 1 << 20, 1 << 20)
+    return usual_tile(target)
 
 
 def suits_winograd(sweep: Sweep, target: Target) -> bool:
@@ -74,10 +74,8 @@ def suits_winograd(sweep: Sweep, target: Target) -> bool:
     ):
         return False
     patches, products = Patches.of(sweep).total, summed * results
-    transformed, rows = (
-        patches * (summed + results) + products / 3,
-        plane_tile(target, results).rows,
-    )
+    transformed = patches * (summed + results) + products / 3
+    rows = plane_tile(target, results).rows
     cost = PLANES * (round_up(patches, rows) * products + transformed * _TRANSFORM_COST)
     direct = sweep.pixels * 9 * products
     paired = sweep.source.dtype == torch.bfloat16 and multiplies_pairs(target)
@@ -228,11 +226,9 @@ def plan_winograd(sweep: Sweep, curve: str, target: Target, threads: int) -> Win
 @functools.cache
 def _taps_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
     kernel = Kernel(target)
-    weight, planes, taps = (
-        declare_tensor(kernel, dtype),
-        kernel.pointer("float"),
-        declare(kernel, Taps),
-    )
+    weight = declare_tensor(kernel, dtype)
+    planes = kernel.pointer("float")
+    taps = declare(kernel, Taps)
     with kernel.loop(kernel.first, kernel.last) as number:
         taps.fill(kernel, weight, number, planes + number * taps.chunk_words)
     return compile_kernel(kernel)
@@ -258,17 +254,11 @@ class _Builder:
         self.sums_plane = self.planes.block_patches * tile.columns + 16
 
     def build(self) -> Kernel:
-        kernel, record, planes, taps, total = (
-            self.kernel,
-            self.record,
-            self.planes,
-            self.taps,
-            self.patches.total,
-        )
+        kernel, record, planes, taps = self.kernel, self.record, self.planes, self.taps
         with kernel.loop(kernel.first, kernel.last) as task:
             block, split = task // record.splits, task % record.splits
             first = block * planes.block_patches
-            count = kernel.minimum(planes.block_patches, total - first)
+            count = kernel.minimum(planes.block_patches, self.patches.total - first)
             if self.shares_inputs:
                 inputs = self.source.pointer + block * planes.block_words
             else:
@@ -347,10 +337,8 @@ class _Builder:
         columns = [
             kernel.minimum(left + n, record.width - 1) * record.pixel_stride for n in range(PATCH)
         ]
-        probe, start = (
-            kernel.variable(kernel.constant(0, "float", lanes)),
-            self.slices.result(image),
-        )
+        probe = kernel.variable(kernel.constant(0, "float", lanes))
+        start = self.slices.result(image)
         with kernel.loop(
             0, kernel.minimum(taps.columns, taps.results - panel * taps.columns), lanes
         ) as at:

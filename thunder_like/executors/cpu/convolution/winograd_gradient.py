@@ -214,10 +214,8 @@ def _write_row(
     kernel, lanes = cast(Kernel, row.function), tile.lanes
     # The last vector of rows was moved back, and its first lanes repeat the vector before.
     overlap = kernel.maximum((row & -lanes) + lanes - taps.results, 0)
-    probe, square = (
-        kernel.variable(kernel.constant(0, "float", lanes)),
-        kernel.local("float", 9 * lanes),
-    )
+    probe = kernel.variable(kernel.constant(0, "float", lanes))
+    square = kernel.local("float", 9 * lanes)
     width = kernel.minimum(tile.columns, taps.summed - panel * tile.columns)
     with kernel.loop(0, kernel.select((row & lanes - 1) < overlap, 0, width), lanes) as at:
 

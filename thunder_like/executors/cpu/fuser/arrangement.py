@@ -128,7 +128,7 @@ class _Arrangement:
         top = [*self._hoisted(), tasks]
         body = self._enter(tasks)
         for loop in inner:
-            if loop.part is self.stage.share is not None:
+            if self.stage.share and loop.part is self.stage.share:
                 body.append(self._start_of_share(inner[-1]))
             body.append(loop)
             body = self._enter(loop)

@@ -96,10 +96,8 @@ def identity(combine: str, dtype: torch.dtype) -> Any:
         return 0
     if dtype.is_floating_point:
         lowest, highest = -math.inf, math.inf
+    elif dtype == torch.bool:
+        lowest, highest = 0, 1
     else:
-        lowest, highest = (0, 1) if dtype == torch.bool else _integer_range(dtype)
+        lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     return lowest if combine == "maximum" else highest
-
-
-def _integer_range(dtype: torch.dtype) -> tuple[int, int]:
-    return torch.iinfo(dtype).min, torch.iinfo(dtype).max

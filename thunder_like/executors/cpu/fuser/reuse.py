@@ -27,6 +27,9 @@ def reuse_memory(
     result: list[Stage] = []
     donors: dict[Buffer, Buffer] = {}
     for stage in stages:
+        if not _can_do_without_redoing(stage, lanes):
+            result.append(stage)
+            continue
         dying = [
             buffer
             for buffer in stage.loads
@@ -34,9 +37,7 @@ def reuse_memory(
             and (buffer.is_temporary or (buffer in spent and buffer not in store_counts))
         ]
         taking = set()
-        for buffer, indices in (
-            stage.stored.items() if _can_do_without_redoing(stage, lanes) else ()
-        ):
+        for buffer, indices in stage.stored.items():
             fitting = (d for d in dying if stage.loads[d] == indices and _fits(buffer, d))
             is_whole = store_counts[buffer] == 1 and buffer not in stage.overwrites
             if is_whole and (donor := next(fitting, None)):

@@ -215,10 +215,8 @@ def _check_memory(function: Function, tensor: Value) -> None:
 
 
 def _unpack(function: Function, item: Value, word: Value) -> None:
-    kind, tensor_type = (
-        function.load(item.pointing_to("ptr") + _TYPE_SLOT),
-        _symbol(function, "tensor_type"),
-    )
+    kind = function.load(item.pointing_to("ptr") + _TYPE_SLOT)
+    tensor_type = _symbol(function, "tensor_type")
     with function.when(
         function.call("PyType_IsSubtype", "i32", kind, tensor_type).differs(0)
     ) as otherwise:

@@ -202,12 +202,10 @@ def _words_at(address: Value) -> Value:
 
 def _allocator(words: torch_internals.StorageWords) -> Kernel:
     kernel = Kernel(host_target())
-    arena, deleter, storage, size = (
-        kernel.pointer("i64"),
-        kernel.integer(),
-        kernel.pointer("i64"),
-        kernel.integer(),
-    )
+    arena = kernel.pointer("i64")
+    deleter = kernel.integer()
+    storage = kernel.pointer("i64")
+    size = kernel.integer()
     _collect(kernel, arena)
     with kernel.when(size > 0):
         length = ((size + 4095) & -4096) + _STAGGER_BYTES

@@ -179,6 +179,11 @@ def choose_tile(target: Target, rows: int, columns: int, pairs: bool = False) ->
     return min(tiles, key=lambda t: t.cycles(rows, columns) * (0.96 if t is tiles[0] else 1))
 
 
+def usual_tile(target: Target, pairs: bool = False) -> Tile:
+    """The tile for a large result."""
+    return choose_tile(target, 1 << 20, 1 << 20, pairs)
+
+
 def has_matrix_unit(target: Target, dtype: torch.dtype) -> bool:
     """Whether the libraries have instructions for `dtype` that beat any that tiles use."""
     features = {torch.bfloat16: ("amx-bf16", "bf16"), torch.float16: ("amx-fp16",)}

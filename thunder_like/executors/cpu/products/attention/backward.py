@@ -28,7 +28,9 @@ class Backward(GroupWriter):
         dtype, width = variant.dtype, variant.tile.columns
         super().__init__(variant, [dtype] * 3 + [torch.float32] + [dtype] * 5 + [torch.float32])
         self.feature_tile, padded = _feature_tile(variant)
-        self.to_keys, self.to_values = (self.buffer(self.sizes.keys + SLACK, padded) for _ in "kv")
+        self.to_keys, self.to_values = (
+            self.buffer(self.sizes.keys + SLACK, padded) for _ in range(2)
+        )
         self.query_rows, self.gradient_rows = (self.buffer(width, padded) for _ in range(2))
         self.queries, self.gradient, self.to_queries = (
             self.buffer(variant.features, width) for _ in range(3)
@@ -46,9 +48,8 @@ class Backward(GroupWriter):
 
     def write(self) -> Kernel:
         kernel, sizes = self.kernel, self.sizes
-        to_queries, to_keys, to_values, to_scores, gradients, queries, keys, values, *rest = (
-            self.tensors
-        )
+        to_queries, to_keys, to_values, to_scores = self.tensors[:4]
+        gradients, queries, keys, values, outs, statistics = self.tensors[4:]
         self.wants_scores = to_scores.first.pointer.differs(0)
         shared_heads = sizes.heads // sizes.sharers
         self.clear(self.query_rows, 2 * self.width)
@@ -61,10 +62,8 @@ class Backward(GroupWriter):
                 with kernel.loop(0, self.groups) as group:
                     self.start_group(group)
                     following = (batch * sizes.heads + head) * self.groups + group + 1
-                    top, next_head = (
-                        following % self.groups * self.width,
-                        (task + 1) * sizes.sharers,
-                    )
+                    top = following % self.groups * self.width
+                    next_head = (task + 1) * sizes.sharers
                     self.expect(
                         to_queries.at(batch, head).starting_at(self.top, 0),
                         *(
@@ -73,14 +72,14 @@ class Backward(GroupWriter):
                         ),
                         *(
                             self.head(x, following // self.groups).starting_at(top, 0)
-                            for x in (gradients, queries, rest[0])
+                            for x in (gradients, queries, outs)
                         ),
                         *(
                             self.head(x, next_head, sizes.sharers).starting_at(self.top, 0)
                             for x in (keys, values)
                         ),
                     )
-                    tensors = to_queries, to_scores, gradients, queries, *rest
+                    tensors = to_queries, to_scores, gradients, queries, outs, statistics
                     self._group(*(x.at(batch, head).starting_at(self.top, 0) for x in tensors))
             self.copy_rows(
                 to_keys.at(batch, shared), self.to_keys, sizes.keys, lambda x: x * self.scale

@@ -48,7 +48,8 @@ class Variant:
     features: int
     mask_dtype: torch.dtype | None  # bool replaces scores, and any other is added to them
     drops: bool
-    statistics: int  # for each query: the shift of its scores and the logarithm of its sum, or both
+    # For each query: 2 keeps the shift of its scores and the logarithm of its sum, and 1 adds them.
+    statistics: int
 
     @functools.cached_property
     def tile(self) -> Tile:
@@ -94,7 +95,7 @@ class Writer:
         self.masks = arguments.batch(variant.mask_dtype or torch.float32, 1, rank=4)
         self.seed = kernel.pointer("i32")
         self.scale, self.fill, self.chance = (
-            kernel.cast("fptrunc", kernel.real(), "float") for _ in "abc"
+            kernel.cast("fptrunc", kernel.real(), "float") for _ in range(3)
         )
 
     def buffer(self, rows: Value | int, columns: int) -> Matrix:
