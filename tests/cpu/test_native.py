@@ -375,3 +375,20 @@ def test_only_free_memory_goes_back_to_the_system(is_asked):
             pool._arena().review()
     assert resident_bytes() < before - (48 << 20)
     assert (kept == 7).all()
+
+
+def test_a_kernel_without_working_memory_raises_a_memory_error():
+    kernel = Kernel(current_target())
+    kernel.store(kernel.pointer("ptr"), kernel.local("float", 1 << 50))
+    with pytest.raises(MemoryError):
+        compile_kernel(kernel)(1, torch.zeros(1, dtype=torch.int64))
+
+
+def test_recordings_may_end_in_any_order(monkeypatch, tmp_path):
+    monkeypatch.setenv("THUNDER_LIKE_CACHE_DIR", str(tmp_path))
+    first = cache.recording()
+    earlier = first.__enter__()
+    with cache.recording() as later:
+        first.__exit__(None, None, None)
+        cache.write("key", b"value")
+    assert (earlier, later) == ({}, {"key": b"value"})

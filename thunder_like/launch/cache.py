@@ -19,7 +19,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _WRITES_BETWEEN_TRIMS = 256
 
 _writes = 0
-_recordings: list[dict[str, bytes]] = []
+_recordings: dict[int, dict[str, bytes]] = {}
 _overlays: list[weakref.ref["Overlay"]] = []
 
 
@@ -34,11 +34,12 @@ class Overlay:
 @contextlib.contextmanager
 def recording() -> Iterator[dict[str, bytes]]:
     """Collects every entry that is read or written meanwhile, by any thread."""
-    _recordings.append({})
+    entries: dict[str, bytes] = {}
+    _recordings[id(entries)] = entries
     try:
-        yield _recordings[-1]
+        yield entries
     finally:
-        _recordings.pop()
+        del _recordings[id(entries)]
 
 
 def key_for(*parts: str) -> str:
@@ -59,7 +60,7 @@ def read(key: str) -> bytes | None:
 
 
 def _record(key: str, data: bytes) -> None:
-    for entries in _recordings:
+    for entries in _recordings.copy().values():
         entries[key] = data
 
 

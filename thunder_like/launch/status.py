@@ -11,6 +11,7 @@ class Status(enum.IntEnum):
     POOL_FULL = 2
     NOT_FINITE = 3  # infinities and NaNs would not spread as they do in eager
     TOO_DENSE = 4  # there are too few zeros for skipping them to pay
+    NO_MEMORY = 5
 
 
 class Declined(Exception):
@@ -20,4 +21,6 @@ class Declined(Exception):
 def raise_for(status: int) -> NoReturn:
     if status == Status.BAD_INDEX:
         raise IndexError("index out of range")
+    if status == Status.NO_MEMORY:
+        raise MemoryError("a kernel could not get its working memory")
     raise Declined(Status(status))

@@ -13,6 +13,8 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from thunder_like.launch.status import Status
+
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "ptr": 64}
 BITS |= {"half": 16, "float": 32, "double": 64}
 FLOATS = ("half", "float", "double")
@@ -334,7 +336,7 @@ class Function:
         self.call("llvm.prefetch.p0", "void", pointer, *settings)
 
     def local(self, element: str, count: int = 1) -> Value:
-        """Memory that lasts for the call. If it is large and cannot be had, the call returns 1."""
+        """Memory that lasts for the call. If it is large and cannot be had, the call fails."""
         size = count * BITS[element] // 8 if count > 1 else 0
         with self.at_entry():
             if size <= _LARGEST_ON_STACK:
@@ -428,7 +430,7 @@ class Function:
         checking = [
             "%is_missing = icmp eq ptr %block, null",
             "br i1 %is_missing, label %missing, label %start",
-            f"missing:\nret {self.result} 1\nstart:",
+            f"missing:\nret {self.result} {Status.NO_MEMORY.value}\nstart:",
         ]
         count, freeing = len(self._entry), "call void @free(ptr %block)\n"
         rest = [freeing + line if line.startswith("ret ") else line for line in body[count:]]
