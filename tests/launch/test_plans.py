@@ -68,7 +68,8 @@ def test_another_plan_is_made_when_a_launch_first_declines():
 
 @pytest.mark.parametrize("status", Status)
 def test_only_a_bad_index_is_an_index_error(status):
-    with pytest.raises(IndexError if status is Status.BAD_INDEX else Declined):
+    errors = {Status.BAD_INDEX: IndexError, Status.NO_MEMORY: MemoryError}
+    with pytest.raises(errors.get(status, Declined)):
         raise_for(int(status))
 
 
