@@ -14,10 +14,10 @@ from thunder_like import torch_internals
 from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.planning import planned
-from thunder_like.executors.cpu.products import dots, prepacking
+from thunder_like.executors.cpu.products import dots, implement, prepacking
 from thunder_like.executors.cpu.products.planning import plan_product, prefers_library
 from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow, multiplies_pairs
-from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
+from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.launch import tuning
 from thunder_like.ops import aten
@@ -56,9 +56,8 @@ def choose_products(trace: Trace, context: Context, machine: Machine) -> Trace:
         winner, original = changes[line.output]
         if winner == PACKED_LIBRARY:
             return _with_packed_weight(line, frozen_value(trace, frozen, original.args[-1]))
-        name = line.symbol.name.replace("aten.", "cpu_")
-        function = planned(name, plan_product, told[line.output], line.args, {})
-        return Symbol(name, function, line.symbol.infer, tags=Tag.EXACT_LAYOUT)(*line.args)
+        symbol = implement(line, told[line.output])
+        return symbol(*line.args) if symbol else None
 
     return rewrite(packed, "Products chosen by measurement", rule) if changes else packed
 
