@@ -441,7 +441,7 @@ def test_code_for_other_processors_compiles_to_their_vectors(name, register, mon
 
     def assemble(code, target):
         listings.append(assembly(code, target))
-        return SimpleNamespace(address=0)
+        return SimpleNamespace(address=1)
 
     monkeypatch.setattr(fusion, "load_kernel", assemble)
     with using_target(getattr(processors, name)):

@@ -16,7 +16,7 @@ import torch
 
 from tests.cpu.processors import current_target, using_threads
 from thunder_like import torch_internals
-from thunder_like.executors.cpu.native import Kernel, compile_kernel, compiler, pool
+from thunder_like.executors.cpu.native import Kernel, background, compile_kernel, compiler, pool
 from thunder_like.launch import cache
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and fork")
@@ -100,6 +100,46 @@ def test_an_interrupted_link_can_be_done_again(monkeypatch):
         patch.setattr(compiler, "_link", interrupted)
         check_kernel(12345)
     check_kernel(12345)
+
+
+def test_a_kernel_compiles_while_python_goes_on(folder, monkeypatch):
+    def held_back(*job, usual=compiler.compile_object):
+        threads.append(threading.current_thread())
+        begun.set()
+        assert allowed.wait(60)
+        return usual(*job)
+
+    threads, begun, allowed = [], threading.Event(), threading.Event()
+    background.finish()
+    for thread in threading.enumerate():
+        if thread.name == "thunder_like":
+            thread.join()
+    interval, values = sys.getswitchinterval(), torch.zeros(1, dtype=torch.float64)
+    monkeypatch.setattr(compiler, "compile_object", held_back)
+    launch = compile_kernel(adding_kernel(777))
+    assert begun.wait(60)
+    allowed.set()
+    launch(1, values, 0, 0.0)
+    (thread,) = threads
+    thread.join()
+    assert values.item() == 777 and sys.getswitchinterval() == interval
+
+
+def test_a_kernel_compiles_without_a_second_thread(folder, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    check_kernel(778)
+
+
+def test_a_kernel_that_llvm_refuses_raises_at_each_launch():
+    kernel = Kernel(current_target())
+    kernel.emit("nonsense")
+    launch = compile_kernel(kernel)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="LLVM IR parsing error"):
+            launch(1)
 
 
 def test_a_launcher_keeps_its_code_loaded():

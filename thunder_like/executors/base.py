@@ -103,6 +103,9 @@ class Executor:
         """
         raise NotImplementedError(f"{self.name} fuses lines but does not compile them")
 
+    def wait_for(self, function: Callable[..., Any]) -> None:
+        """Called with each function once all regions are begun. It may raise as `compile` may."""
+
     def after_claim(self, trace: Trace) -> Trace:
         """Rewrite a forward or backward once this executor has taken its lines."""
         return trace

@@ -128,7 +128,8 @@ class _Claim:
     ) -> Callable[..., Any] | None:
         name, complain, pass_on = self.executor.name, self.complain, self.pass_on
         try:
-            function = begun.result()
+            if (function := begun.result()) is not None:
+                self.executor.wait_for(function)
         except Exception as error:
             if is_strict():
                 raise

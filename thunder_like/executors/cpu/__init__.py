@@ -9,9 +9,10 @@ from thunder_like.executors.base import Executor, Pass, Phase
 from thunder_like.executors.cpu import convolution, loops, products
 from thunder_like.executors.cpu.convolution.fusion import fuse_epilogues, with_frozen_weights
 from thunder_like.executors.cpu.convolution.routes import lay_out_channels, use_our_kernels
-from thunder_like.executors.cpu.fuser.fusion import compile_region
+from thunder_like.executors.cpu.fuser.fusion import compile_region, wait_for_kernels
 from thunder_like.executors.cpu.fuser.policy import is_translatable
 from thunder_like.executors.cpu.machine import Machine, host_machine
+from thunder_like.executors.cpu.native import background
 from thunder_like.executors.cpu.products.attention.planning import is_worth_fusing
 from thunder_like.executors.cpu.products.choosing import choose_products
 from thunder_like.executors.cpu.products.quantized import use_narrow_weights
@@ -77,7 +78,13 @@ class CpuExecutor(Executor):
     def compile(self, region: Trace) -> Callable[..., Any]:
         return compile_region(region, self.machine)
 
+    def wait_for(self, function: Callable[..., Any]) -> None:
+        if plan := getattr(function, "plan", None):
+            wait_for_kernels(plan)
+
     def after_claim(self, trace: Trace) -> Trace:
         if is_strict():
             verify_reuse(trace)
-        return join_sequences(trace, self.name, self.machine)
+        joined = join_sequences(trace, self.name, self.machine)
+        background.finish()  # LLVM must not compete with the kernels, or with the user's next line
+        return joined

@@ -51,6 +51,11 @@ def compile_region(region: Trace, machine: Machine) -> Callable[..., Any]:
     return function
 
 
+def wait_for_kernels(plan: Plan) -> None:
+    for kernel, *_ in plan.launches:
+        (kernel.if_true if isinstance(kernel, Either) else kernel).__self__.complete()
+
+
 def _link(loops: Loops, target: Target) -> Any:
     code = load_kernel(loops.code, target)
     threaded, alone = (launcher(code, n, False, loops.grain_in_sequence) for n in (1, _ALONE))

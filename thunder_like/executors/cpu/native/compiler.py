@@ -6,9 +6,10 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from thunder_like.executors.cpu.native import background
 from thunder_like.executors.cpu.native.target import Target, host_target
 from thunder_like.launch import cache
 
@@ -23,10 +24,20 @@ if hasattr(os, "register_at_fork"):
 class Code:
     """A function in machine code, which stays loaded while this object lives."""
 
-    def __init__(self, library: Any, name: str) -> None:
-        self.address: int = library[name]
-        self._library = library  # `keep_forever` must hold it too, when the finalizers are gone
-        weakref.finalize(self, _unload, library).atexit = False
+    def __init__(self, make: Callable[[], Any], name: str) -> None:
+        self._make, self._name = make, name
+        self._library: Any = None  # `keep_forever` must hold it too, when the finalizers are gone
+
+    @property
+    def address(self) -> int:
+        """It waits for the code, or makes it."""
+        if self._library is None:
+            with _lock:
+                if self._library is None:
+                    self._library = self._make()
+                    del self._make
+                    weakref.finalize(self, _unload, self._library).atexit = False
+        return int(self._library[self._name])
 
 
 _loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
@@ -36,17 +47,23 @@ _library_numbers = itertools.count()
 
 
 def load(text: str, name: str, target: Target, imports: Mapping[str, int] | None = None) -> Code:
-    """The function `name` of a module, which may call the C library and `imports`."""
-    llvm = _llvm()
-    key = cache.key_for(text, str(llvm.llvm_version_info), *_description(target))
-    with _lock:
-        if (code := _loaded.get(key)) is None:
-            image = cache.read(key)
-            if image is None:
-                image = compile_object(text, target)
-                cache.write(key, image)
-            code = _loaded[key] = Code(_link(image, name, imports or {}), name)
-        return code
+    """The function `name` of a module, which may call the C library and `imports`.
+
+    It may not be ready yet, and any error comes from asking for its address.
+    """
+    key = cache.key_for(text, str(_llvm().llvm_version_info), *_description(target))
+    if (code := _loaded.get(key)) is None:
+        stored = cache.read(key)
+
+        def make() -> Any:
+            if (image := stored) is None:
+                cache.write(key, image := compile_object(text, target))
+            return _link(image, name, imports or {})
+
+        code = _loaded[key] = Code(make, name)
+        if stored is None:
+            background.begin(lambda: code.address)
+    return code
 
 
 def _unload(library: Any) -> None:

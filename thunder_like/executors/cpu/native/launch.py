@@ -102,11 +102,15 @@ def load_kernel(code: str, target: Target) -> compiler.Code:
     return compiler.load(code, "kernel", target, imports)
 
 
-class Settings(bytes):
+class Settings(bytearray):
     """The `__self__` of a launcher, which keeps its kernel loaded."""
 
     code: compiler.Code
     grain_in_sequence: int
+
+    def complete(self) -> None:
+        """The kernel's address is zero until its first launch, which calls this."""
+        struct.pack_into("q", self, 8 * _KERNEL, self.code.address)
 
 
 def settings_of(kernel: Any) -> Settings | None:
@@ -119,7 +123,7 @@ def launcher(
     code: compiler.Code, grain: int = 1, dynamic: bool = False, grain_in_sequence: int = 0
 ) -> Callable[..., None]:
     """`compile_kernel`, for a kernel that is loaded."""
-    settings = Settings(struct.pack("3q", code.address, grain, dynamic))
+    settings = Settings(struct.pack("3q", 0, grain, dynamic))
     settings.code, settings.grain_in_sequence = code, grain_in_sequence or grain
     launch: Callable[..., None] = _new_builtin(ctypes.addressof(_launcher()), settings, None)
     return launch
@@ -147,6 +151,7 @@ def _launcher() -> _MethodDefinition:
         "float_type": float,
         "none": None,
         "raise_for": raise_for,
+        "complete": Settings.complete,
         "runtime_error": RuntimeError,
         "get_num_threads": torch.get_num_threads,
     }
@@ -172,6 +177,13 @@ def _symbol(function: Function, name: str, pointee: str = "i64") -> Value:
 def _launch(threaded: bool) -> Function:
     function = Function("launch", "ptr", ["ptr", "ptr", "i64"])
     settings, objects, count = function.parameters
+    # Other threads may run meanwhile, so this comes before any tensor's address is taken.
+    stored = function.call("PyByteArray_AsString", "ptr", settings).pointing_to("i64")
+    with function.when(function.load(stored + _KERNEL).equals(0), is_rare=True):
+        none = function.call("PyObject_CallOneArg", "ptr", _symbol(function, "complete"), settings)
+        with function.when(none.equals(0)):
+            function.finish(none)
+        function.call("Py_DecRef", "void", none)
     words = function.instruction(f"alloca i64, {count + 1}", "ptr", pointee="i64")
     with function.loop(0, count) as position:
         _unpack(function, function.load(objects.pointing_to("ptr") + position), words + position)
@@ -179,9 +191,8 @@ def _launch(threaded: bool) -> Function:
         function.finish(function.constant(0, "ptr"))
 
     job = function.local("i64", _JOB_WORDS)
-    settings = function.call("PyBytes_AsString", "ptr", settings).pointing_to("i64")
     for word in (_KERNEL, _GRAIN, _DYNAMIC):
-        function.store(job + word, function.load(settings + word))
+        function.store(job + word, function.load(stored + word))
     tasks, zero = function.select(count > 0, function.load(words), 0), function.constant(0)
     fields = {_TASKS: tasks, _ARGUMENTS: words + 1, _NEXT_TASK: zero, _FAILED: zero}
     for word, value in fields.items():
