@@ -10,6 +10,7 @@ import torch
 from thunder_like.executors.cpu import machine
 from thunder_like.executors.cpu.native import Target, compiler
 from thunder_like.executors.cpu.native.target import host_target
+from thunder_like.executors.cpu.toolkit import tiles
 
 # On x86 their code is run, so it must call functions as this system does.
 _X86 = host_target().triple if host_target().is_x86 else "x86_64-unknown-linux-gnu"
@@ -80,3 +81,19 @@ LOOKALIKES = [
         ("avx512", _Roomy, 64),
     )
 ]
+
+
+@contextlib.contextmanager
+def using_pairs(vector_bytes=None):
+    """Routes multiply pairs of bfloat16. With a width of vectors, or without the instruction, tiles
+    split their words instead, so any processor can run them."""
+    has_instruction = tiles.multiplies_pairs(host_target()) and not vector_bytes
+    features, width = OUR_ROUTES.features | {"avx512bf16"}, vector_bytes or OUR_ROUTES.vector_bytes
+    # The last field keeps its kernels apart from those that have the instruction.
+    mark = frozenset(() if has_instruction else ["avx512bf16"])
+    target = replace(OUR_ROUTES, features=features, vector_bytes=width, absent=mark)
+    with (
+        mock.patch.object(tiles, "multiplies_pairs", lambda _: has_instruction),
+        using_target(target),
+    ):
+        yield

@@ -1,13 +1,24 @@
 """The attention kernels against torch's own operators."""
 
+import re
+
 import pytest
 import torch
 
-from tests.cpu.processors import AVX512, LOOKALIKES, NEON, assembly, using_target
+from tests.cpu.processors import (
+    AVX512,
+    AVX512_BFLOAT16,
+    LOOKALIKES,
+    NEON,
+    assembly,
+    using_pairs,
+    using_target,
+)
 from thunder_like.executors.cpu import products
 from thunder_like.executors.cpu.machine import host_machine
 from thunder_like.executors.cpu.products.attention import planning
 from thunder_like.executors.cpu.products.attention.forward import Forward
+from thunder_like.executors.cpu.products.attention.paired import PairedForward
 from thunder_like.executors.cpu.products.attention.writer import Variant
 from thunder_like.ir import Names, building
 from thunder_like.ir.proxies import map_leaves
@@ -107,6 +118,40 @@ def test_low_precision(dtype, monkeypatch):
     check(*(heads(1, 2, 30, 24, dtype) for _ in range(3)), attn_mask=mask)
 
 
+@pytest.mark.parametrize("vector_bytes", [None, 64])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_pairs_of_bfloat16_round_as_little_as_eager(is_causal, vector_bytes):
+    for queries, keys, features in [(9, 1, 38), (49, 101, 38), (130, 97, 38), (200, 192, 38)]:
+        query = torch.randn(2, 4, queries, features + 1).bfloat16()[..., 1:]
+        operands = query, *(heads(2, 2, keys, features, torch.bfloat16) for _ in range(2))
+        exact = flash.function(*(x.double() for x in operands), 0.0, is_causal)
+        with using_pairs(vector_bytes):
+            ours = run_ours(flash, *operands, 0.0, is_causal)
+        eager = flash.function(*operands, 0.0, is_causal)
+        assert (ours[0] - exact[0]).norm() <= 1.1 * (eager[0] - exact[0]).norm()
+        torch.testing.assert_close(ours[1], exact[1].float())
+
+
+@pytest.mark.parametrize("poisoned", range(3))
+def test_nan_shows_through_a_mask_in_pairs(poisoned):
+    tensors = [heads(1, 2, 61, 32, torch.bfloat16) for _ in range(3)]
+    tensors[poisoned][0, 0, 60, 31] = torch.nan
+    with using_pairs():
+        check(*tensors, attn_mask=hiding((torch.arange(61) > 20).expand(61, 61)).bfloat16())
+
+
+def test_dropout_in_pairs():
+    mask = hiding(torch.ones(1, 4, 53, 103).triu(40).bool()).bfloat16()
+    operands = [heads(2, *sizes, 40, torch.bfloat16) for sizes in ((4, 53), (2, 103), (2, 103))]
+    operands += [mask, torch.tensor([7, -5], dtype=torch.int32)]
+    options = {"scale": 0.2, "fill": 0.0, "chance": 0.8, "is_safe": True}
+    with using_pairs():
+        out, statistics = run_ours(general, *operands, **options)
+    exact = general.function(*(x.float() for x in operands[:4]), operands[4], **options)
+    assert (out - exact[0]).norm() < torch.finfo(torch.bfloat16).eps / 2 * exact[0].norm()
+    torch.testing.assert_close(statistics, exact[1])
+
+
 @pytest.mark.parametrize("on", LOOKALIKES)
 def test_the_general_form_with_the_tiles_of_other_processors(on):
     mask = hiding(torch.ones(1, 4, 53, 103).triu(40).bool())
@@ -136,3 +181,14 @@ def test_few_queries_on_other_processors(on):
 def test_code_for_other_processors(on, instruction):
     kernel = Forward(Variant(on, torch.float32, 64, torch.bool, True, 2)).write()
     assert instruction in assembly(str(kernel), on)
+
+
+@pytest.mark.parametrize(
+    "writer, dtype", [(Forward, torch.float32), (PairedForward, torch.bfloat16)]
+)
+def test_the_tiles_keep_their_operands_in_registers(writer, dtype):
+    kernel = writer(Variant(AVX512_BFLOAT16, dtype, 64, None, False, 1)).write()
+    blocks = re.split(r"\n\.LBB", assembly(str(kernel), AVX512_BFLOAT16))
+    loops = [x.partition("\n\tj")[0] for x in blocks]
+    loops = [x for x in loops if len(re.findall("vfmadd231ps|vdpbf16ps", x)) == 64]
+    assert len(loops) == 2 and not any(re.search(r"%zmm\d+, -?\d*\(%r", x) for x in loops)

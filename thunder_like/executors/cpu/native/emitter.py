@@ -335,6 +335,10 @@ class Function:
         settings = [self.constant(n, "i32") for n in (int(write), 4 - level, 1)]
         self.call("llvm.prefetch.p0", "void", pointer, *settings)
 
+    def keep_loads_apart(self) -> None:
+        """No load moves past here. LLVM gathers neighbouring ones, even if it must spill them."""
+        self.emit('call void asm sideeffect "", "~{memory}"() nounwind')
+
     def local(self, element: str, count: int = 1) -> Value:
         """Memory that lasts for the call. If it is large and cannot be had, the call fails."""
         size = count * BITS[element] // 8 if count > 1 else 0

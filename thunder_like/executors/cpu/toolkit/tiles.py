@@ -14,6 +14,7 @@ from typing import TypeAlias
 import torch
 
 from thunder_like.executors.cpu.native import Function, Kernel, Target, Value
+from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.executors.cpu.toolkit.division import parts
 from thunder_like.executors.cpu.toolkit.matrices import Matrix, along_row
 
@@ -88,6 +89,7 @@ class Tile:
                     word = function.splat(function.load(pointer), self.lanes)
                     row[:] = map(self.multiply_add, [word] * len(row), vectors, row)
                 left, right = [pointer + row_step for pointer in left], right + panel_step
+                function.keep_loads_apart()
             for variables, row in zip(running, values, strict=True):
                 for variable, value in zip(variables, row, strict=True):
                     variable.set(value)
@@ -206,4 +208,25 @@ def paired(low: Value, high: Value) -> Value:
     kernel = low.function
     return kernel.bitcast(
         kernel.cast("zext", low, "i32") | kernel.cast("zext", high, "i32") << 16, "float"
+    )
+
+
+def rounded_pairs(low: Value, high: Value) -> Value:
+    """Like `paired`, for float32."""
+    if low.lanes == 1:
+        return paired(*(elements.narrow(x, torch.bfloat16) for x in (low, high)))
+    picks = [n + half for n in range(low.lanes) for half in (0, low.lanes)]
+    bits = low.function.shuffle(rounded_in_turn(low, high), None, picks)
+    return low.function.bitcast(bits, "float")
+
+
+def rounded_in_turn(first: Value, second: Value) -> Value:
+    """The bfloat16 bits of two vectors, as one. Subnormals may become zeros, as in a tile."""
+    kernel, lanes = first.function, first.lanes
+    assert isinstance(kernel, Kernel)
+    if not multiplies_pairs(kernel.target) or lanes not in (4, 8, 16):
+        return elements.narrow(kernel.shuffle(first, second, range(2 * lanes)), torch.bfloat16)
+    name = f"llvm.x86.avx512bf16.cvtne2ps2bf16.{32 * lanes}"
+    return kernel.cast(
+        "bitcast", kernel.call(name, "bfloat", second, first, lanes=2 * lanes), "i16"
     )

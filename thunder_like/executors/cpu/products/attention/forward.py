@@ -14,12 +14,15 @@ from thunder_like.executors.cpu.products.attention.writer import (
 )
 from thunder_like.executors.cpu.toolkit import mathematics
 from thunder_like.executors.cpu.toolkit.matrices import Matrix
+from thunder_like.executors.cpu.toolkit.tiles import rounded_pairs
 
 _CHUNK = 96
 
 
 class Forward(GroupWriter):
     """The tensors are the result, the statistics, the queries, the keys and the values."""
+
+    keys_in_word = 1  # of the weights, and of the copy of the values
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant, [variant.dtype, torch.float32] + [variant.dtype] * 3)
@@ -79,8 +82,9 @@ class Forward(GroupWriter):
             count = kernel.minimum(reach - start, _CHUNK)
             self.multiply_to_scores(self.scores, self.keys, self.queries, start, count)
             self.hide(self.scores, start, count)
-            self._exponentiate(start, count, self._shift(start, count))
-            self.add_to_features(self.out, self.values, self.scores, start, count)
+            self.weigh(start, count, self._shift(start, count))
+            words = (n // self.keys_in_word for n in (start, count + (self.keys_in_word - 1)))
+            self.add_to_features(self.out, self.values, self.scores, *words)
         divisors = [self.divisor(total.get()) for total in self.totals]
         self._scale_out([1 / divisor for divisor in divisors])
         self.write_group(out, self.out, features)
@@ -107,19 +111,24 @@ class Forward(GroupWriter):
             self._scale_out(factors)
         return shifts
 
-    def _exponentiate(self, start: Value, count: Value, shifts: list[Value]) -> None:
-        kernel = self.kernel
+    def weigh(self, start: Value, count: Value, shifts: list[Value]) -> None:
+        """Put the words of the weights in the place of the scores."""
+        kernel, together = self.kernel, self.keys_in_word
         dropout = self.dropout() if self.variant.drops else None
         # Summing each chunk on its own keeps long rows accurate.
         sums = [kernel.variable(kernel.constant(0, "float", self.lanes)) for _ in shifts]
-        with kernel.loop(0, count) as key:
+
+        def weights_of(key: Value) -> list[Value]:
             scores = self.vectors(self.scores, key)
             weights = [exponential(x - shift) for x, shift in zip(scores, shifts, strict=True)]
             for total, weight in zip(sums, weights, strict=True):
                 total.set(total.get() + weight)
-            if dropout:
-                weights = list(map(Value.__mul__, weights, dropout(start + key)))
-            self.store_vectors(self.scores, key, weights)
+            return [*map(Value.__mul__, weights, dropout(start + key))] if dropout else weights
+
+        with kernel.loop(0, (count + (together - 1)) // together) as word:
+            rows = [weights_of(word * together + n) for n in range(together)]
+            words = [*map(rounded_pairs, *rows)] if self.tile.pairs else rows[0]
+            self.store_vectors(self.scores, word, words)
         for total, part in zip(self.totals, sums, strict=True):
             total.set(total.get() + part.get())
 

@@ -15,6 +15,7 @@ from thunder_like.executors.cpu.products import dots
 from thunder_like.executors.cpu.products.attention.backward import Backward
 from thunder_like.executors.cpu.products.attention.decoding import Decoding
 from thunder_like.executors.cpu.products.attention.forward import Forward
+from thunder_like.executors.cpu.products.attention.paired import PairedForward
 from thunder_like.executors.cpu.products.attention.writer import Sizes, Variant
 from thunder_like.executors.cpu.toolkit.division import parts
 from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow, multiplies_pairs
@@ -59,9 +60,8 @@ def _suits_our_kernels(query: Shape, key: Shape, like: TensorProxy, target: Targ
 
 
 def _prefers_library(dtype: torch.dtype, target: Target) -> bool:
-    """Our kernels widen everything to float32. That costs nothing only if queries are very few."""
-    has_pairs = dtype == torch.bfloat16 and multiplies_pairs(target)
-    return has_pairs or has_matrix_unit(target, dtype) or may_narrow(target, dtype, "matmul")
+    """Our kernels use no matrix unit. That costs nothing only if queries are very few."""
+    return has_matrix_unit(target, dtype) or may_narrow(target, dtype, "matmul")
 
 
 def implement_flash(line: BoundSymbol, machine: Machine) -> Symbol | None:
@@ -155,7 +155,9 @@ def _writer_and_sizes(
     elif 4 * queries <= width and not variant.drops:
         writer, tasks = Decoding, batches * heads
     else:
-        writer, tasks = Forward, batches * heads * parts(queries, width)
+        is_paired = variant.dtype == torch.bfloat16 and features % 2 == 0
+        writer = PairedForward if is_paired and multiplies_pairs(machine.target) else Forward
+        tasks = batches * heads * parts(queries, width)
     work = 2 * batches * heads * max(queries, 8) * keys * features
     workers = min(tasks, machine.threads_for(work))
     return writer, Sizes(

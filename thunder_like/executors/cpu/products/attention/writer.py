@@ -18,7 +18,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -128,6 +128,7 @@ class GroupWriter(Writer):
     def __init__(self, variant: Variant, dtypes: list[torch.dtype]) -> None:
         super().__init__(variant, dtypes)
         kernel = self.kernel
+        self.depth = variant.features  # the words in a key
         self.groups = (self.sizes.queries + (self.width - 1)) // self.width
         self.keys, self.values = self.head_buffer(), self.head_buffer()
         # For each group: how many keys the mask leaves alone, and its reach.
@@ -259,9 +260,12 @@ class GroupWriter(Writer):
             self.fetch_row()
             first = head.at(start + key, 0)
             rows = [first + n * head.row_stride for n in range(tile.rows)]
-            depth = self.variant.features
-            sums = tile.multiply(tile.zeros(kernel), rows, 1, group.pointer, self.width, depth)
-            tile.store(scores.at(key, 0), self.width, sums)
+            sums = tile.multiply(tile.zeros(kernel), rows, 1, group.pointer, self.width, self.depth)
+            tile.store(scores.at(key, 0), self.width, [[*map(self.scaled, row)] for row in sums])
+
+    def scaled(self, scores: Value) -> Value:
+        """See `copy_head`."""
+        return scores
 
     def add_to_features(
         self, total: Matrix, head: Matrix, scores: Matrix, start: Value, count: Value
@@ -275,7 +279,7 @@ class GroupWriter(Writer):
         ):
             if first == last:
                 continue
-            tile = Tile(self.tile.target, height, self.tile.vectors)
+            tile = replace(self.tile, rows=height)
             with kernel.loop(first, last, height) as feature:
                 self.fetch_row()
                 corner, place = head.at(start, feature), total.at(feature, 0)
