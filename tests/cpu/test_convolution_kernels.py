@@ -8,10 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import thunder_like
 from tests.cpu import processors
 from tests.cpu.processors import (
     assembly,
     current_target,
+    using_pairs,
     using_target,
     using_threads,
     with_vector_bytes,
@@ -119,12 +121,24 @@ def test_half_precision(dtype):
     check(image((2, 64, 16, 16), dtype=dtype), image((64, 64, 3, 3), "first", dtype), PLAIN)
 
 
-def test_pairs_of_bfloat16(monkeypatch):
-    """Without the instruction, tiles of pairs split their words, so any processor can run them."""
-    for module in (direct, weight_gradient):
-        monkeypatch.setattr(module, "multiplies_pairs", lambda _: True)
-    for seed in range(200, 210):
-        check(*random_case(seed, torch.bfloat16, rank=2 + seed % 2))
+def test_pairs_of_bfloat16():
+    with using_pairs():
+        for seed in range(200, 210):
+            check(*random_case(seed, torch.bfloat16, rank=2 + seed % 2))
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_three_channels_get_a_fourth_to_make_pairs(rank):
+    def stem(x, weight):
+        return getattr(F, f"conv{rank}d")(x, weight, stride=2, padding=3)
+
+    x = image((2, 3, *[11] * rank), "first", torch.bfloat16).requires_grad_()
+    weight = image((64, 3, *[7] * rank), "first", torch.bfloat16)
+    with using_pairs():
+        jitted = thunder_like.jit(stem, fullgraph=True)
+        for _ in range(2):
+            assert torch.equal(jitted(x, weight), stem(x.double(), weight.double()).bfloat16())
+    assert "bf16[2, 4, 11, 11" in str(thunder_like.last_traces(jitted)[-1])
 
 
 LARGE = [

@@ -32,7 +32,7 @@ from thunder_like.executors.cpu.convolution.strips import (
     suits_strips,
 )
 from thunder_like.executors.cpu.convolution.weight_gradient import plan_weight_gradient
-from thunder_like.executors.cpu.convolution.weights import Weight
+from thunder_like.executors.cpu.convolution.weights import FrozenWeight, Weight
 from thunder_like.executors.cpu.convolution.winograd import plan_winograd, suits_winograd
 from thunder_like.executors.cpu.convolution.winograd_gradient import plan_winograd_gradient
 from thunder_like.executors.cpu.machine import Machine
@@ -67,7 +67,8 @@ def plan_convolution(
         strips = describe_strips(*described, backward, target, machine.threads)
         methods = [(None, functools.partial(plan_sliding, strips, curve, target))]
     else:
-        methods = [_for_sweep(sweep, settings, backward, curve, machine) for sweep in sweeps]
+        rest = settings, backward, curve, isinstance(filters, FrozenWeight), machine
+        methods = [_for_sweep(sweep, *rest) for sweep in sweeps]
     return _in_turn(methods, result, (source, filters, result, Epilogue(**epilogue)))
 
 
@@ -94,12 +95,12 @@ def _takes_winograd(sweep: Sweep, settings: Settings, target: Target) -> bool:
 
 
 def _for_sweep(
-    sweep: Sweep, settings: Settings, backward: bool, curve: str, machine: Machine
+    sweep: Sweep, settings: Settings, backward: bool, curve: str, is_frozen: bool, machine: Machine
 ) -> Methods:
     target, threads = machine.target, machine.threads
     sure = functools.partial(plan_direct, sweep, curve, target, threads)
     if _takes_winograd(sweep, settings, target):
-        return plan_winograd(sweep, curve, target, threads), sure
+        return plan_winograd(sweep, curve, target, threads, is_frozen), sure
     if "sparse" in settings.shortcuts and not backward and (tile := sparse_tile(sweep, machine)):
         return plan_sparse(sweep, curve, tile, threads), sure
     return None, sure

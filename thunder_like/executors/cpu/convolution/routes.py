@@ -15,7 +15,7 @@ from thunder_like.executors.cpu.convolution.noise import showing_noise
 from thunder_like.executors.cpu.convolution.phases import by_phases, suits_phases
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
 from thunder_like.executors.cpu.native import Target
-from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow
+from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow, multiplies_pairs
 from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
 from thunder_like.ir.numbers import hint, same, variables_in
 from thunder_like.ir.proxies import leaves, tensors_in
@@ -28,6 +28,7 @@ from thunder_like.transforms.optimize.layout import prefer_channels_last
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
+_FEWEST_USES_OF_A_COPY = 512  # of each of its values
 
 
 def _in_both_directions(*names: str) -> dict[Symbol, int]:
@@ -116,7 +117,9 @@ def use_our_kernels(trace: Trace, context: Context, target: Target) -> Trace:
         if is_left:
             return None
         if _is_candidate(line) and _suits_our_kernels(line, target):
-            return (_forward if line.symbol is _FORWARD else _backward)(line, shortcuts(line))
+            if line.symbol is _BACKWARD:
+                return _backward(line, shortcuts(line))
+            return _forward(line, shortcuts(line), _gains_by_a_channel(line, target))
         if context.frozen and _is_candidate(line) and _suits_packing(line, target):
             return _forward(line, ("library",))
         return None
@@ -151,8 +154,24 @@ def as_channel_vector(x: TensorProxy) -> TensorProxy:
     return structure.with_layout(vector, (1,))
 
 
-def _forward(line: BoundSymbol, shortcuts: tuple[str, ...]) -> Any:
+def _gains_by_a_channel(line: BoundSymbol, target: Target) -> bool:
+    """Only an even number of channels can be multiplied in pairs, and photographs have three."""
+    x, weight, _, stride, _, _, transposed, _, groups = line.args
+    if x.dtype != torch.bfloat16 or not multiplies_pairs(target) or transposed or weight.variables:
+        return False
+    results, channels, *taps = map(hint, weight.shape)
+    is_odd = same(groups, 1) and channels % 2 == 1 and channels > 1
+    steps = math.prod(map(hint, per_dimension(stride, len(taps))))
+    return is_odd and results * math.prod(taps) >= _FEWEST_USES_OF_A_COPY * steps
+
+
+def _forward(line: BoundSymbol, shortcuts: tuple[str, ...], adds_channel: bool = False) -> Any:
     x, weight, bias = line.args[:3]
+    if adds_channel:
+        x, weight = (
+            aten.constant_pad_nd.default(n, [0, 0] * (x.ndim - 2) + [0, 1]) for n in (x, weight)
+        )
+        x = structure.with_layout(x, channels_last_strides(x.shape))
     epilogue: dict[str, Any] = {"shift": as_channel_vector(bias)} if bias else {}
     return _sweep(x, weight, *_settings(line, shortcuts), line.output, **epilogue)
 

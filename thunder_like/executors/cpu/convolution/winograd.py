@@ -2,6 +2,7 @@
 
 Transformed operands are four times larger or more, so the larger one never goes to memory: each
 task transforms its own share of it, and only the smaller one is transformed ahead for all.
+A frozen weight is the exception: it is transformed once, since reading that is quicker.
 """
 
 from __future__ import annotations
@@ -79,7 +80,7 @@ def suits_winograd(sweep: Sweep, target: Target) -> bool:
     cost = PLANES * (round_up(patches, rows) * products + transformed * _TRANSFORM_COST)
     direct = sweep.pixels * 9 * products
     paired = sweep.source.dtype == torch.bfloat16 and multiplies_pairs(target)
-    return bool(cost < direct * (0.4 if paired else 0.8))
+    return bool(cost < direct * (0.5 if paired else 0.8))
 
 
 class Taps(NamedTuple):
@@ -190,16 +191,22 @@ class Winograd:
         if self.share_inputs:
             inputs: Buffer = WorkingBuffer(blocks * planes.block_words)
             sharing = blocks * planes.block_patches, source, inputs, 0, *geometry
-            taps, ahead = unpacked(weight), [Launch(self.share_inputs, sharing)]
+            ahead = [Launch(self.share_inputs, sharing)]
         else:
-            assert self.form
-            inputs, (taps, ahead) = source, packed(weight, self.form)
+            inputs, ahead = source, []
+        taps, packing = packed(weight, self.form) if self.form else (unpacked(weight), [])
         operands = inputs, taps, Scratch(record.thread_words, is_per_thread=True), result, *epilogue
         numbers = *geometry, *self.taps, *record
-        return [*ahead, Launch(self.launch, (blocks * record.splits, *operands, *numbers))]
+        return [
+            *ahead,
+            *packing,
+            Launch(self.launch, (blocks * record.splits, *operands, *numbers)),
+        ]
 
 
-def plan_winograd(sweep: Sweep, curve: str, target: Target, threads: int) -> Winograd:
+def plan_winograd(
+    sweep: Sweep, curve: str, target: Target, threads: int, is_frozen: bool
+) -> Winograd:
     matrix, patches, slices = sweep.filter, Patches.of(sweep), Slices.of(sweep)
     tile = plane_tile(target, matrix.results)
     taps, shares_inputs = Taps.of(sweep, _CHUNK, tile.columns), patches.total < matrix.results
@@ -214,13 +221,14 @@ def plan_winograd(sweep: Sweep, curve: str, target: Target, threads: int) -> Win
     (*_, height, width), (*_, line, pixel), _ = sweep.result
     words = private + PLANES * (block * tile.columns + 16)
     record = _Record(height, width, line, pixel, splits, private, words)
-    launch = _kernel(tile, matrix.dtype, shares_inputs, curve)
-    if shares_inputs:
-        share = planes_kernel(matrix.dtype, 6, target)
+    shares_taps = is_frozen or not shares_inputs
+    launch = _kernel(tile, matrix.dtype, shares_inputs, shares_taps, curve)
+    share = planes_kernel(matrix.dtype, 6, target) if shares_inputs else None
+    if not shares_taps:
         return Winograd(launch, None, share, patches, slices, planes, taps, record)
     count, transform = taps.panels * taps.chunks, _taps_kernel(matrix.dtype, target)
     form = Format(taps, count * taps.chunk_words, transform, count, taps)
-    return Winograd(launch, form, None, patches, slices, planes, taps, record)
+    return Winograd(launch, form, share, patches, slices, planes, taps, record)
 
 
 @functools.cache
@@ -235,16 +243,22 @@ def _taps_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
 
 
 @functools.cache
-def _kernel(tile: Tile, dtype: torch.dtype, shares_inputs: bool, curve: str) -> Callable[..., None]:
-    return compile_kernel(_Builder(tile, dtype, shares_inputs, curve).build(), dynamic=True)
+def _kernel(
+    tile: Tile, dtype: torch.dtype, shares_inputs: bool, shares_taps: bool, curve: str
+) -> Callable[..., None]:
+    return compile_kernel(
+        _Builder(tile, dtype, shares_inputs, shares_taps, curve).build(), dynamic=True
+    )
 
 
 class _Builder:
-    def __init__(self, tile: Tile, dtype: torch.dtype, shares_inputs: bool, curve: str) -> None:
+    def __init__(
+        self, tile: Tile, dtype: torch.dtype, shares_inputs: bool, shares_taps: bool, curve: str
+    ) -> None:
         self.kernel = kernel = Kernel(tile.target)
-        self.tile, self.shares_inputs = tile, shares_inputs
+        self.tile, self.shares_inputs, self.shares_taps = tile, shares_inputs, shares_taps
         self.source = declare_tensor(kernel, torch.float32 if shares_inputs else dtype)
-        self.weight = declare_tensor(kernel, dtype if shares_inputs else torch.float32)
+        self.weight = declare_tensor(kernel, torch.float32 if shares_taps else dtype)
         scratch, self.writer = kernel.pointer("float"), Writer(kernel, dtype, curve)
         self.patches, self.slices = declare(kernel, Patches), declare(kernel, Slices)
         self.planes = declare(kernel, Planes)._replace(chunk=_CHUNK)
@@ -280,18 +294,18 @@ class _Builder:
     ) -> None:
         kernel, tile, taps = self.kernel, self.tile, self.taps
         number = panel * taps.chunks + chunk
-        if self.shares_inputs:
+        if self.shares_taps:
+            right = self.weight.pointer + number * taps.chunk_words
+        else:
             right = self.private
             taps.fill(kernel, self.weight, number, right)
-        else:
-            right = self.weight.pointer + number * taps.chunk_words
         depth = kernel.minimum(taps.summed - chunk * _CHUNK, _CHUNK)
         share, following = parts(count, taps.chunks * PLANES), taps.origin(self.weight, number + 1)
         with kernel.loop(0, PLANES) as plane:
             start = (chunk * PLANES + plane) * share
             with kernel.loop(start, kernel.minimum(start + share, count)) as row:
                 self._prefetch_patch(first + row, panel)
-            if self.shares_inputs:
+            if not self.shares_taps:
                 self._prefetch_taps(following, plane)
             columns = right + plane * taps.plane_words
             with kernel.loop(0, count, tile.rows) as row:
@@ -310,9 +324,10 @@ class _Builder:
         if self.shares_inputs:
             for start in (0, LINE_WORDS):
                 kernel.prefetch(rows + (step + 2 * _CHUNK) * tile.rows + start)
-        else:
-            ahead = columns + self.taps.plane_words + turn % UNROLL * tile.columns
-            for start in range(0, tile.columns, LINE_WORDS):
+        if self.shares_taps:
+            steps = 2 if self.shares_inputs else 1  # there may be only two tiles to take turns
+            ahead = columns + self.taps.plane_words + turn * steps % UNROLL * tile.columns
+            for start in range(0, steps * tile.columns, LINE_WORDS):
                 kernel.prefetch(ahead + step * tile.columns + start)
 
     def _prefetch_taps(self, following: Matrix, plane: Value) -> None:
