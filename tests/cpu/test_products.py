@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tests.cpu import processors
-from tests.cpu.processors import LOOKALIKES, assembly, current_target
+from tests.cpu.processors import LOOKALIKES, assembly, current_target, using_pairs
 from thunder_like.executors.cpu.machine import machine_with
 from thunder_like.executors.cpu.planning import planned
-from thunder_like.executors.cpu.products import gemm, planning
+from thunder_like.executors.cpu.products import gemm, panels, planning
 from thunder_like.executors.cpu.toolkit.tiles import choose_tile
 
 LAYOUTS = ["rows", "columns", "padded rows", "padded columns", "sparse", "repeated"]
@@ -66,6 +66,7 @@ def test_random_products(seed):
     [
         (1301, 40, 300, "rows", "columns"),  # several blocks down
         (100, 1100, 1100, "columns", "rows"),  # several slabs, and several blocks across
+        (601, 40, 300, "padded columns", "rows"),  # several runs of strips are packed
         (30, 4500, 100, "rows", "columns"),  # transposed, with several slabs
         (50, 4099, 70, "columns", "rows"),  # the sum is split among workers
         (70, 4099, 17, "rows", "rows"),  # likewise, transposed
@@ -114,9 +115,28 @@ def test_the_tiles_of_other_processors(on):
 
 @pytest.mark.parametrize("left", ["padded rows", "padded columns"])
 @pytest.mark.parametrize("right", ["padded rows", "padded columns"])
-def test_pairs_of_bfloat16(left, right, monkeypatch):
-    monkeypatch.setattr(planning, "multiplies_pairs", lambda _: True)
-    check(operand((75, 86), left, torch.bfloat16), operand((86, 70), right, torch.bfloat16))
+def test_pairs_of_bfloat16(left, right):
+    with using_pairs():
+        check(operand((75, 86), left, torch.bfloat16), operand((86, 70), right, torch.bfloat16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("threads", [1, 3, 64])
+def test_products_with_panels(dtype, threads):
+    with using_pairs():
+        machine = machine_with(current_target(), threads)
+        tile = choose_tile(machine.target, 1000, 1000, dtype == torch.bfloat16)
+        for rows, depth, columns in [(1, 2, 1), (7, 600, 70), (400, 3300, 130), (700, 30, 333)]:
+            right = operand((depth, columns), "padded columns", dtype)
+            packed = planned("pack", panels.plan_packing, machine, (right,), {}, tile)(right)
+            bias, left = (
+                operand((columns,), dtype=dtype),
+                operand((rows, depth), "padded rows", dtype),
+            )
+            operands, settings = (bias, left, packed), (tile, columns, False)
+            product = planned("mm", panels.plan_packed_product, machine, operands, {}, *settings)
+            expected = (bias + left.double() @ right.double()).to(dtype)
+            assert torch.equal(product(*operands), expected)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import thunder_like
 from tests.checking import leaf
 from tests.cpu.fusing import compare
-from tests.cpu.processors import LOOKALIKES, using_target
+from tests.cpu.processors import LOOKALIKES, using_pairs, using_target
 from tests.ops.comparing import assert_call_like_eager, assert_same_values
 from thunder_like.executors.cpu.products import planning, prepacking
 
@@ -75,6 +75,20 @@ def test_frozen_weights_are_packed_once(on):
     trace = thunder_like.last_traces(frozen)[-1]
     assert len(lines_named("cpu_packed_mm", trace)) == 2
     assert not lines_named("cpu_pack", trace)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows, is_packed", [(256, False), (257, True)])
+def test_weights_beyond_the_caches_are_packed_only_for_many_rows(
+    dtype, rows, is_packed, monkeypatch
+):
+    monkeypatch.setattr(prepacking, "_MOST_CACHED_BYTES", 1000)
+    model, x = torch.nn.Linear(90, 77), torch.randn(rows, 90)
+    frozen = thunder_like.jit(model, freeze=True, fullgraph=True)
+    with torch.no_grad(), using_pairs(), torch.autocast("cpu", enabled=dtype != torch.float32):
+        for _ in range(2):
+            assert_same_values(frozen(x), model(x))
+    assert bool(lines_named("cpu_packed_mm", thunder_like.last_traces(frozen)[-1])) == is_packed
 
 
 def test_traces_share_a_packed_weight_while_it_is_the_same():

@@ -15,10 +15,11 @@ from tests.cpu.processors import (
     LOOKALIKES,
     NEON,
     assembly,
+    using_pairs,
     using_target,
     using_threads,
 )
-from thunder_like.executors.cpu.products import coded
+from thunder_like.executors.cpu.products import coded, gemm
 
 COLUMNS, DEPTH = 37, 192
 
@@ -116,6 +117,26 @@ def test_the_wide_weight_never_exists(form, dtype):
         assert "cpu_quantized_mm" in text
         assert f"f32[{COLUMNS}, {DEPTH}]" not in text or groups == DEPTH
         assert f"bf16[{DEPTH}, {COLUMNS}]" not in text and f"f32[{DEPTH}, {COLUMNS}]" not in text
+
+
+@pytest.mark.parametrize("vector_bytes", [None, 64])
+@pytest.mark.parametrize(
+    "form", ["bytes", "stored by rows", "groups", "halves of 16", "halves with zeros"]
+)
+def test_many_rows_of_bfloat16_are_multiplied_in_pairs(form, vector_bytes, monkeypatch):
+    widen, kind, groups = FORMS[form]
+
+    def layer(x, *weight):
+        return F.linear(x, widen(*weight))
+
+    variants, kernel = [], gemm.gemm_kernel
+    monkeypatch.setattr(gemm, "gemm_kernel", lambda x: variants.append(x) or kernel(x))
+    weight = operands(kind, groups, torch.bfloat16)
+    with using_pairs(vector_bytes):
+        for rows in (6, 301):
+            jitted, x = thunder_like.jit(layer, fullgraph=True), torch.randn(rows, DEPTH).bfloat16()
+            assert_as_exact_as_eager(jitted, layer, x, *weight)
+    assert variants and all(x.tile.pairs for x in variants)
 
 
 @pytest.mark.parametrize("form", OTHERS)

@@ -39,6 +39,12 @@ class Frozen(Mapping[TensorProxy, torch.Tensor]):
         return len(self._values)
 
 
+def lies_in_frozen(trace: Trace, frozen: Mapping[TensorProxy, Any], x: TensorProxy) -> bool:
+    """Whether `x` is likely to have a `frozen_value`. Asking for that would add a guard."""
+    line = trace.producers.get(storage := trace.storage(x))
+    return storage in frozen if line is None else line.has(Tag.CONSTANT)
+
+
 def frozen_value(
     trace: Trace, frozen: Mapping[TensorProxy, Any], x: TensorProxy
 ) -> torch.Tensor | None:

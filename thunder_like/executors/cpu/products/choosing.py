@@ -21,7 +21,7 @@ from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.launch import tuning
 from thunder_like.ops import aten
-from thunder_like.transforms.optimize.freeze import frozen_value
+from thunder_like.transforms.optimize.freeze import frozen_value, lies_in_frozen
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 OURS, LIBRARY, PACKED_LIBRARY = "ours", "library", "library, packed"
@@ -36,26 +36,29 @@ class _Kind(NamedTuple):
     is_left_by_rows: bool
     is_right_by_rows: bool
     is_frozen: bool
+    is_packed: bool  # if it is ours
 
 
 def choose_products(trace: Trace, context: Context, machine: Machine) -> Trace:
     """For a trace whose gradients are already known. It also packs the weights that gain by it."""
     choose, frozen = functools.cache(functools.partial(_fastest, machine)), context.frozen
+    to_pack = prepacking.frozen_to_pack(trace, frozen, machine)
     changes = {}  # where the rule is wrong: the winner, and the line as it was
     for line in trace.lines if tuning.is_allowed() and not context.exact else ():
-        if kind := _kind_of(line, trace, frozen, machine):
+        if kind := _kind_of(line, trace, frozen, to_pack, machine):
             rows, columns = map(hint, line.output.shape)
             if choose(kind) != _by_rule(rows, columns, kind.dtype, machine):
                 changes[line.output] = choose(kind), line
     told = {x: machine._replace(library_wins=name != OURS) for x, (name, _) in changes.items()}
-    packed = prepacking.prepack(trace, frozen, machine, context.repeated, told)
+    packed = prepacking.prepack(trace, frozen, to_pack, machine, context.repeated, told)
 
     def rule(line: BoundSymbol, producers: Producers) -> Any:
         if not line.outputs or line.outputs[0] not in changes:
             return None
         winner, original = changes[line.output]
         if winner == PACKED_LIBRARY:
-            return _with_packed_weight(line, frozen_value(trace, frozen, original.args[-1]))
+            value = frozen_value(trace, frozen, original.args[-1])
+            return None if value is None else _with_packed_weight(line, value)
         symbol = implement(line, told[line.output])
         return symbol(*line.args) if symbol else None
 
@@ -63,7 +66,11 @@ def choose_products(trace: Trace, context: Context, machine: Machine) -> Trace:
 
 
 def _kind_of(
-    line: BoundSymbol, trace: Trace, frozen: Mapping[TensorProxy, Any], machine: Machine
+    line: BoundSymbol,
+    trace: Trace,
+    frozen: Mapping[TensorProxy, Any],
+    to_pack: set[TensorProxy],
+    machine: Machine,
 ) -> _Kind | None:
     if line.symbol not in (aten.mm.default, aten.addmm.default) or line.kwargs:
         return None
@@ -78,9 +85,10 @@ def _kind_of(
     if not (dtype == torch.float32 or has_pairs or has_matrix_unit(target, dtype)):
         return None
     is_layer = left.is_contiguous and all(same(x.shape, right.shape[1:]) for x in addends)
-    is_frozen = is_layer and bounds(rows)[0] > 0 and frozen_value(trace, frozen, right) is not None
+    is_frozen = is_layer and bounds(rows)[0] > 0 and lies_in_frozen(trace, frozen, right)
     timed = next((n for n in _ROWS if hint(rows) <= 2 * n), _ROWS[-1])
-    return _Kind(dtype, timed, same(left.strides[1], 1), same(right.strides[1], 1), is_frozen)
+    by_rows = same(left.strides[1], 1), same(right.strides[1], 1)
+    return _Kind(dtype, timed, *by_rows, is_frozen, right in to_pack)
 
 
 def _by_rule(rows: int, columns: int, dtype: torch.dtype, machine: Machine) -> str:
@@ -101,10 +109,14 @@ def _candidates(machine: Machine, kind: _Kind) -> dict[str, Callable[[], Any]]:
         )
 
     left, right = matrix(kind.rows, kind.is_left_by_rows), matrix(_SIDE, kind.is_right_by_rows)
-    ours = planned("cpu_mm", plan_product, machine._replace(library_wins=False), (left, right), {})
-    found = {OURS: lambda: ours(left, right), LIBRARY: lambda: torch.mm(left, right)}
-    if kind.is_frozen and kind.dtype == torch.float32:
-        found[OURS] = prepacking.packed_product(machine, left, right)
+    if kind.is_packed:
+        ours = prepacking.packed_product(machine, left, right)
+    else:
+        told = machine._replace(library_wins=False)
+        ours = functools.partial(
+            planned("cpu_mm", plan_product, told, (left, right), {}), left, right
+        )
+    found = {OURS: ours, LIBRARY: lambda: torch.mm(left, right)}
     if kind.is_frozen and torch_internals.onednn_takes(kind.dtype):
         weight = torch_internals.pack_onednn_weight(right.T.contiguous(), kind.rows)
         found[PACKED_LIBRARY] = lambda: torch_internals.onednn_product(left, weight, None)

@@ -15,7 +15,7 @@ from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix
 
 SMALLEST_GROUP = 16  # groups are multiples of this, so that any vector of steps has one scale
-_BYTES_AHEAD = 512
+_BYTES_AHEAD = 2048
 _LARGEST_SHORT = 32767
 _PAIR_PRODUCTS = {  # by the lanes of the result: the feature, and its instruction
     4: ("sse2", "llvm.x86.sse2.pmadd.wd"),

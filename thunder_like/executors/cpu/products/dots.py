@@ -14,7 +14,7 @@ from thunder_like.executors.cpu.toolkit.matrices import Arguments, Dtypes, Matri
 from thunder_like.executors.cpu.toolkit.tiles import SUM_DEPTH
 
 MOST_ROWS = 4
-_BYTES_AHEAD = 512
+_BYTES_AHEAD = 2048
 
 
 @functools.cache
@@ -56,7 +56,8 @@ def _dots(
         sums = [kernel.variable(kernel.constant(0, "float", lanes)) for _ in places]
         with kernel.loop(start, stop, lanes) as step:
             for column in columns if lanes > 1 else ():
-                kernel.prefetch(column.at(step + _BYTES_AHEAD // column.dtype.itemsize, 0))
+                for line in range(0, lanes * column.dtype.itemsize, 64):
+                    kernel.prefetch(column.at(step, 0).pointing_to("i8") + (_BYTES_AHEAD + line))
             lefts = [left.load(row, step, lanes) for row in range(rows)]
             rights = [column.load(step, 0, lanes) for column in columns]
             for (row, n), total in zip(places, sums, strict=True):

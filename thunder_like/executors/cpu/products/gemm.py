@@ -16,7 +16,7 @@ import torch
 
 from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
 from thunder_like.executors.cpu.products.coded import CodedMatrix, Coding
-from thunder_like.executors.cpu.products.packing import pack
+from thunder_like.executors.cpu.products.packing import along, pack, pack_strips, strip_words
 from thunder_like.executors.cpu.toolkit.matrices import (
     Arguments,
     Dtypes,
@@ -26,7 +26,7 @@ from thunder_like.executors.cpu.toolkit.matrices import (
 )
 from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, UNROLL, Tile
 
-STRIPS_PACKED_TOGETHER = 16
+STRIPS_PACKED_TOGETHER = 48  # each step of them is a visit to another page, so it should be long
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class _Writer:
         kernel, tile = self.kernel, self.tile
         is_widened = self.variant.packs_left and is_unit(left.column_stride)
         if self.variant.packs_left and not is_widened:
-            pack(kernel, self.strips, left.transposed, self.steps, count, tile.rows, tile.pairs)
+            pack_strips(kernel, self.strips, left.transposed, self.steps, count, tile)
         with kernel.loop(0, count, tile.rows) as row:
             height = kernel.minimum(count - row, tile.rows)
             if not self.variant.packs_left:
@@ -163,7 +163,7 @@ class _Writer:
             elif is_widened:
                 strip = self._widened_strip(left.starting_at(row, 0), height)
             else:
-                first = self.strips + row * self.steps
+                first = self.strips + row // tile.rows * strip_words(tile, self.steps)
                 strip = _Strip([first + n for n in range(tile.rows)], tile.rows)
             with kernel.loop(0, self.width, tile.columns) as column:
                 if is_unit(left.column_stride) and not self.variant.streams_left:
@@ -204,8 +204,8 @@ class _Writer:
 
             def widen(step: Value, lanes: int) -> None:
                 if self.variant.streams_left:
-                    kernel.prefetch(left.at(row + tile.rows, step), level=2)
-                strip.store(row, step, left.load(row, step, lanes))
+                    kernel.prefetch(left.at(row + tile.rows, step * (1 + tile.pairs)), level=2)
+                strip.store(row, step, along(left.transposed, step, row, lanes, tile.pairs))
 
             along_row(kernel, self.steps, widen)
         return _Strip(tile.row_pointers(self.strips, strip.row_stride, height), 1)

@@ -8,9 +8,17 @@ from dataclasses import dataclass
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value
+from thunder_like.executors.cpu.toolkit.division import Number, round_up
 from thunder_like.executors.cpu.toolkit.matrices import Matrix, is_unit
-from thunder_like.executors.cpu.toolkit.tiles import paired
+from thunder_like.executors.cpu.toolkit.tiles import (
+    LINE_WORDS,
+    Tile,
+    paired,
+    rounded_in_turn,
+    rounded_pairs,
+)
 
+_STRIP_LANES = 8  # no tile is higher
 _ROWS_AHEAD = 8  # the processor's own prefetcher does not follow long strides
 
 
@@ -57,6 +65,52 @@ def pack(
         packer.down(column, lambda step: packer.across(step, column, 1), first)
 
 
+def strip_words(tile: Tile, steps: Number) -> Number:
+    """With room to spare, and an odd number of cache lines, so that strips share no cache set."""
+    return steps * tile.rows + (_STRIP_LANES + LINE_WORDS - 1) & -LINE_WORDS | LINE_WORDS
+
+
+def pack_strips(
+    kernel: Kernel, strips: Value, source: Matrix, steps: Value, height: Value, tile: Tile
+) -> None:
+    """Like `pack`, for panels as wide as a tile is high, which lie `strip_words` apart.
+
+    A whole vector is moved for each step of a strip, and the next step overwrites the excess.
+    """
+    packer = _Packer(kernel, strips, source, steps, tile.rows, tile.pairs)
+    stride, whole = strip_words(tile, steps), kernel.constant(0)
+    if is_unit(source.column_stride):
+        whole = kernel.maximum(height - (_STRIP_LANES - tile.rows), 0) // tile.rows
+        with kernel.loop(0, steps) as step:
+            with kernel.loop(0, height, 64 // source.dtype.itemsize) as row:
+                for half in range(1 + tile.pairs):
+                    kernel.prefetch(source.at((step + _ROWS_AHEAD) * (1 + tile.pairs) + half, row))
+            with kernel.loop(0, whole) as strip:
+                words = packer.across(step, strip * tile.rows, _STRIP_LANES)
+                place = strips + strip * stride + step * tile.rows
+                kernel.store(place, words)
+    with kernel.loop(whole * tile.rows, round_up(height, tile.rows)) as row:
+        place, taken = (
+            strips + row // tile.rows * stride + row % tile.rows,
+            kernel.minimum(row, height - 1),
+        )
+        with kernel.loop(0, steps) as step:
+            kernel.store(place + step * tile.rows, packer.across(step, taken, 1))
+
+
+def along(source: Matrix, step: Value, column: Value, lanes: int, pairs: bool) -> Value:
+    """The words of neighbouring steps in one column."""
+    kernel = step.function
+    if not pairs:
+        return source.load(step, column, lanes)
+    if source.dtype == torch.bfloat16:
+        return kernel.load(source.at(step * 2, column).pointing_to("float"), lanes)
+    halves = [source.load(step * 2 + start, column, lanes) for start in (0, lanes)]
+    return (
+        rounded_pairs(*halves) if lanes == 1 else kernel.bitcast(rounded_in_turn(*halves), "float")
+    )
+
+
 def _has_masks(target: Target) -> bool:
     return "avx2" in target.features
 
@@ -78,15 +132,10 @@ class _Packer:
         """The words of one step in neighbouring columns."""
         if not self.pairs:
             return self.source.load(step, column, lanes)
-        kernel = self.kernel
-        low, high = (kernel.load(self.source.at(step * 2 + half, column), lanes) for half in (0, 1))
-        return paired(low, high)
-
-    def along(self, step: Value, column: Value, lanes: int) -> Value:
-        """The words of neighbouring steps in one column."""
-        if not self.pairs:
-            return self.source.load(step, column, lanes)
-        return self.kernel.load(self.source.at(step * 2, column).pointing_to("float"), lanes)
+        rows = step * 2, step * 2 + 1
+        if self.source.dtype != torch.bfloat16:
+            return rounded_pairs(*(self.source.load(row, column, lanes) for row in rows))
+        return paired(*(self.kernel.load(self.source.at(row, column), lanes) for row in rows))
 
     def down(self, column: Value, words: Callable[[Value], Value], first: Value | int = 0) -> None:
         place = self.place(0, column)
@@ -121,6 +170,6 @@ class _Packer:
                 square = []
                 for lane in range(lanes):
                     kernel.prefetch(self.source.at(step * (1 + self.pairs), column + lanes + lane))
-                    square.append(self.along(step, column + lane, lanes))
+                    square.append(along(self.source, step, column + lane, lanes, self.pairs))
                 for lane, words in enumerate(kernel.transpose(square)):
                     kernel.store(first + (step + lane) * self.panel_width, words)

@@ -13,6 +13,7 @@ from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.planning import shared_out
 from thunder_like.executors.cpu.products import coded, dots, gemm
+from thunder_like.executors.cpu.products.packing import strip_words
 from thunder_like.executors.cpu.toolkit.division import parts, round_up
 from thunder_like.executors.cpu.toolkit.matrices import Dtypes
 from thunder_like.executors.cpu.toolkit.tiles import (
@@ -27,6 +28,8 @@ from thunder_like.launch.plan import Buffer, Launch, Plan
 _TALLEST_BLOCK = 1200
 _FEW_ROWS = 16  # packing `right` does not pay for this many
 _FEW_TILES = 4
+_SLAB_WIDTH = 384
+_PASSING_BYTES = 340 << 10  # of the cache, for the strips and sums that go through it
 _SLAB_DEPTH = 256
 _STREAMS = 8  # how many rows of a large unpacked `right` are read side by side
 _STREAM_WORDS = 4096
@@ -113,7 +116,7 @@ def plan_coded_product(
         problem = problem._replace(right=Strides(0, 1, codes.strides[1]))
         dtypes = Dtypes(result.dtype, left.dtype, codes.dtype)
         variant = replace(
-            _variant(problem, dtypes, target, False), coding=coding, right_unit_axis=0
+            _variant(problem, dtypes, target, depth), coding=coding, right_unit_axis=0
         )
         sizes = _sizes(problem, variant, depth, machine)
         kernel, workers, words = gemm.gemm_kernel(variant), sizes.workers, sizes.scratch_words
@@ -274,19 +277,23 @@ def _plan_split(
 def _plan_tiles(
     problem: Problem, machine: Machine, last_depth: int, result: Buffer, *operands: Buffer
 ) -> list[Launch]:
-    dtypes, target = _dtypes(result, *operands), machine.target
-    pairs = set(dtypes[1:]) == {torch.bfloat16} and multiplies_pairs(target) and last_depth % 2 == 0
-    variant = _variant(problem, dtypes, target, pairs)
+    variant = _variant(problem, _dtypes(result, *operands), machine.target, last_depth)
     sizes = _sizes(problem, variant, last_depth, machine)
     kernel, numbers = gemm.gemm_kernel(variant), (*sizes, *problem.strides)
     return [shared_out(kernel, sizes.workers, numbers, sizes.scratch_words, result, *operands)]
 
 
-def _variant(problem: Problem, dtypes: Dtypes, target: Target, pairs: bool) -> gemm.Variant:
+def _variant(problem: Problem, dtypes: Dtypes, target: Target, last_depth: int) -> gemm.Variant:
+    """Beside bfloat16, a weight of integers is rounded to that, as eager's wide one is."""
     left, right = problem.left, problem.right
+    is_narrow = dtypes.right == torch.bfloat16 or not dtypes.right.is_floating_point
+    can_pair = dtypes.left == torch.bfloat16 and is_narrow and last_depth % 2 == 0
+    pairs = can_pair and multiplies_pairs(target)
     tile = choose_tile(target, problem.rows, problem.columns, pairs)
     left_dtype, right_dtype = dtypes[:0:-1] if problem.is_transposed else dtypes[1:]
-    left_has_words = left.column == 1 if pairs else left_dtype == torch.float32
+    left_has_words = (
+        left.column == 1 and left_dtype == torch.bfloat16 if pairs else left_dtype == torch.float32
+    )
     return gemm.Variant(
         tile,
         dtypes,
@@ -305,15 +312,15 @@ def _sizes(
 ) -> gemm.Sizes:
     tile, (batches, rows, columns, depth, *_) = variant.tile, problem
     depth, last_depth = depth // (1 + tile.pairs), last_depth // (1 + tile.pairs)
-    slab_words = machine.cache_bytes // 8
-    deepest = max(slab_words // min(round_up(columns, tile.columns), 256), _SLAB_DEPTH)
+    slab_words = max(machine.cache_bytes // 2, machine.cache_bytes - _PASSING_BYTES) // 4
+    deepest = max(slab_words // min(round_up(columns, tile.columns), _SLAB_WIDTH), _SLAB_DEPTH)
     slab_depth = min(round_up(parts(depth, parts(depth, deepest)), LINE_WORDS), depth)
     widest = max(slab_words // slab_depth // tile.columns, 1) * tile.columns
     if not variant.packs_right and depth * columns > 2 * slab_words:
         slab_depth, widest = _STREAMS * (1 + (rows > tile.rows)), _STREAM_WORDS
     height, width = _block(problem, variant, min(widest, _STREAM_WORDS))
     slab = max(slab_depth * (width if variant.packs_right else tile.columns), width * tile.columns)
-    strips = slab_depth * tile.rows * gemm.STRIPS_PACKED_TOGETHER * variant.packs_left
+    strips = strip_words(tile, slab_depth) * gemm.STRIPS_PACKED_TOGETHER * variant.packs_left
     sums = width * (height if slab_depth < depth or variant.transposed else tile.rows)
     offsets = itertools.accumulate(round_up(words, LINE_WORDS) for words in (slab, strips, sums))
     workers = min(problem.workers, batches * parts(rows, height) * parts(columns, width))
