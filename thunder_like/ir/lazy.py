@@ -15,5 +15,6 @@ class lazy(Generic[Value]):
     def __get__(self, instance: Any, owner: Any = None) -> Value:
         if instance is None:
             return self  # type: ignore[return-value]
-        value = instance.__dict__[self._name] = self._compute(instance)
+        # Asking for `__dict__` would make one, and a model has tens of thousands of lines.
+        object.__setattr__(instance, self._name, value := self._compute(instance))
         return value

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 
 _MANY_OBJECTS = 20_000
+_MOST_UNCOUNTED = 500_000
+_FEWEST_FROZEN = 1000  # after a program's own `gc.freeze()`. Python 3.12 starts with a few hundred
 
 
 class _CompilerLock:
@@ -14,6 +16,7 @@ class _CompilerLock:
 
     def __init__(self) -> None:
         self._has_paused_collector = False
+        self._uncounted = 0
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
@@ -28,6 +31,21 @@ class _CompilerLock:
         gc.enable()
         self._has_paused_collector = False
 
+    def _age(self, count: int) -> None:
+        """Make the new objects old at once, so that they are not visited in each generation.
+
+        Those that a collection makes old count towards a full one, which takes 0.3 s in a process
+        that has imported transformers. Unfreezing counts none. That serves only a program's first
+        compilations: later ones may replace others, which only a full collection frees.
+        """
+        self._uncounted += count
+        if self._uncounted > _MOST_UNCOUNTED or gc.get_freeze_count() > _FEWEST_FROZEN:
+            gc.collect(1)
+        else:
+            gc.collect(0)
+            gc.freeze()
+            gc.unfreeze()
+
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Compiling makes many small objects that live on, and collecting them is wasted time."""
@@ -39,9 +57,8 @@ class _CompilerLock:
                 yield
             finally:
                 if was_collecting:
-                    # Left to itself, the collector would visit them once for each generation.
-                    if gc.get_count()[0] > _MANY_OBJECTS:
-                        gc.collect(1)
+                    if (count := gc.get_count()[0]) > _MANY_OBJECTS:
+                        self._age(count)
                     self._resume_collector()
 
 
