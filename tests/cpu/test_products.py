@@ -149,8 +149,6 @@ def test_products_with_panels(dtype, threads):
 )
 def test_code_for_other_processors(processor, dtype, instruction):
     tile = choose_tile(processor, 1000, 1000, pairs=dtype == torch.bfloat16)
-    variant = gemm.Variant(
-        tile, gemm.Dtypes(dtype, dtype, dtype), 0, 0, False, 1, True, True, False
-    )
+    variant = gemm.Variant(tile, gemm.Dtypes(dtype, dtype, dtype), 0, 0, False, 1, True, True)
     code = assembly(str(gemm.write_gemm(variant)), processor)
     assert code.count(instruction) >= tile.rows * tile.vectors

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -242,6 +243,22 @@ def test_the_programs_own_errors_are_not_warned_about():
                 raising(*arguments)
     assert "inside a `try`" in explain(catching).native_runs[0].reason
     assert not explain(raising).native_runs
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_compiling_frees_its_cycles_and_leaves_frozen_objects_alone(is_frozen, monkeypatch):
+    monkeypatch.setattr(compiler_lock, "_uncounted", 0)
+    own = []
+    (gc.freeze if is_frozen else gc.unfreeze)()
+    try:
+        with compiler_lock.held():
+            kept, cycle = [[] for _ in range(30_000)], nn.Module()
+            cycle.itself, reference = [cycle], weakref.ref(cycle)
+            del cycle
+        watched = set(map(id, gc.get_objects()))
+        assert reference() is None and id(kept) in watched and (id(own) in watched) != is_frozen
+    finally:
+        gc.unfreeze()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -38,10 +38,9 @@ class Variant:
     left_unit_axis: int | None
     right_unit_axis: int | None
     transposed: bool  # it computes `right.T @ left.T`, and the other fields and sizes describe that
-    addends: int
+    addends: int  # the first may be null, so that layers with and without a bias share their code
     packs_left: bool
     packs_right: bool
-    streams_left: bool  # a strip serves so few tiles that the next must be fetched all the while
     coding: Coding | None = None  # then the tensors and their strides end with the weight's others
 
 
@@ -94,6 +93,11 @@ class _Writer:
             codes = self.operands.pop()
             weight = CodedMatrix.declare(arguments, codes.first, variant.coding)
             self.operands.append(replace(codes, first=weight))
+        self.has_addend = results[1].first.pointer.differs(0)
+        nothing = kernel.local(results[1].first.pointer.pointee, self.tile.columns)
+        self.no_addend = Matrix(nothing, variant.dtypes.out, 0)
+        for column in range(0, self.tile.columns, self.tile.lanes):
+            self.no_addend.store(0, column, kernel.constant(-0.0, "float", self.tile.lanes))
         self.slab = scratch + kernel.first * self.sizes.scratch_words
         self.strips = self.slab + self.sizes.strips_offset
         self.sums = self.slab + self.sizes.sums_offset
@@ -125,9 +129,6 @@ class _Writer:
             self.steps = kernel.minimum(self.depth - done, self.sizes.slab_depth)
             self.is_first, self.is_last = done.equals(0), (done + self.steps).equals(self.depth)
             position = done * (1 + tile.pairs)
-            line = 64 // left.dtype.itemsize
-            share = self.steps * (1 + tile.pairs) * tile.columns // self.width
-            self.fetched_per_tile = (share + (line - 1)) & -line
             panel_at = self._slab(right.starting_at(position, 0))
             together = tile.rows * STRIPS_PACKED_TOGETHER
             with kernel.loop(0, self.height, together) as top:
@@ -166,15 +167,13 @@ class _Writer:
                 first = self.strips + row // tile.rows * strip_words(tile, self.steps)
                 strip = _Strip([first + n for n in range(tile.rows)], tile.rows)
             with kernel.loop(0, self.width, tile.columns) as column:
-                if is_unit(left.column_stride) and not self.variant.streams_left:
-                    self._fetch_part(left.starting_at(row + tile.rows, 0), column)
                 panel, panel_step = panel_at(column)
                 self._tile(strip, panel, panel_step, top + row, column, height)
 
     def _strip_in_place(self, left: Matrix, height: Value) -> _Strip:
         kernel = self.kernel
         rows = self.tile.row_pointers(left.pointer, left.row_stride, height)
-        if not self.variant.streams_left:
+        if not is_unit(left.column_stride):
             return _Strip([row.pointing_to("float") for row in rows], left.column_stride)
         turns = LINE_WORDS // UNROLL
 
@@ -188,23 +187,13 @@ class _Writer:
 
         return _Strip([row.pointing_to("float") for row in rows], 1, fetch_following)
 
-    def _fetch_part(self, following: Matrix, column: Value) -> None:
-        """Spread the fetching of the next strip over the tiles of this one."""
-        kernel, tile = self.kernel, self.tile
-        start = column // tile.columns * self.fetched_per_tile
-        stop = kernel.minimum(start + self.fetched_per_tile, self.steps * (1 + tile.pairs))
-        with kernel.loop(start, stop, 64 // following.dtype.itemsize) as position:
-            for row in range(tile.rows):
-                kernel.prefetch(following.at(row, position), level=2)
-
     def _widened_strip(self, left: Matrix, height: Value) -> _Strip:
         kernel, tile = self.kernel, self.tile
         strip = Matrix(self.strips, torch.float32, self.sizes.slab_depth)
         with kernel.loop(0, height) as row:
 
             def widen(step: Value, lanes: int) -> None:
-                if self.variant.streams_left:
-                    kernel.prefetch(left.at(row + tile.rows, step * (1 + tile.pairs)), level=2)
+                kernel.prefetch(left.at(row + tile.rows, step * (1 + tile.pairs)), level=2)
                 strip.store(row, step, along(left.transposed, step, row, lanes, tile.pairs))
 
             along_row(kernel, self.steps, widen)
@@ -244,7 +233,13 @@ class _Writer:
             with kernel.when(self.is_last):
                 results = [result.starting_at(row, column) for result in self.results]
                 width = kernel.minimum(self.width - column, tile.columns)
-                self.tile.finish(Matrix(place, torch.float32, stride), results, height, width)
+                self._finish(Matrix(place, torch.float32, stride), results, height, width)
+
+    def _finish(self, sums: Matrix, results: list[Matrix], height: Value, width: Value) -> None:
+        """An absent addend has strides of zero, so one row stands in for all."""
+        out, first, *others = results
+        pointer = self.kernel.select(self.has_addend, first.pointer, self.no_addend.pointer)
+        self.tile.finish(sums, [out, replace(first, pointer=pointer), *others], height, width)
 
     def _finish_transposed(self) -> None:
         kernel, columns = self.kernel, self.tile.columns
@@ -253,7 +248,7 @@ class _Writer:
             count = kernel.minimum(self.height - top, columns)
             pack(kernel, self.slab, sums.starting_at(0, top), self.width, count, columns)
             results = [result.transposed.starting_at(0, top) for result in self.results]
-            self.tile.finish(Matrix(self.slab, torch.float32, columns), results, self.width, count)
+            self._finish(Matrix(self.slab, torch.float32, columns), results, self.width, count)
 
 
 class _Strip(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,7 +28,6 @@ from thunder_like.launch.plan import Buffer, Launch, Plan
 
 _TALLEST_BLOCK = 1200
 _FEW_ROWS = 16  # packing `right` does not pay for this many
-_FEW_TILES = 4
 _SLAB_WIDTH = 384
 _PASSING_BYTES = 340 << 10  # of the cache, for the strips and sums that go through it
 _SLAB_DEPTH = 256
@@ -106,21 +106,17 @@ def plan_coded_product(
     (rows, depth), columns, target = left.shape, codes.shape[1], machine.target
     result = Buffer.contiguous((rows, columns), torch.float32)
     problem, tensors = _problem(machine, result, left, codes), (result, left, codes, *sides)
-    if rows <= dots.MOST_ROWS:
-        lanes = coded.lanes_for(target, coding, depth)
-        kernel = coded.coded_dots_kernel(target, left.dtype, coding, max(rows, 1), lanes)
-        words = round_up(rows * depth, LINE_WORDS)
-        workers, strides = problem.workers, (n for x in tensors for n in x.broadcast_strides(2))
-        numbers = (workers, words, columns, depth, *strides)
-    else:
+    if rows > dots.MOST_ROWS:
         problem = problem._replace(right=Strides(0, 1, codes.strides[1]))
-        dtypes = Dtypes(result.dtype, left.dtype, codes.dtype)
-        variant = replace(
-            _variant(problem, dtypes, target, depth), coding=coding, right_unit_axis=0
-        )
-        sizes = _sizes(problem, variant, depth, machine)
-        kernel, workers, words = gemm.gemm_kernel(variant), sizes.workers, sizes.scratch_words
-        numbers = (*sizes, *problem.strides, *(n for x in sides for n in x.broadcast_strides(2)))
+        variant = _variant(problem, Dtypes(result.dtype, left.dtype, codes.dtype), target, depth)
+        variant = replace(variant, coding=coding, right_unit_axis=0)
+        launch = _launch_tiles(problem, variant, machine, depth, result, (left, codes), sides)
+        return Plan([launch], result)
+    lanes = coded.lanes_for(target, coding, depth)
+    kernel = coded.coded_dots_kernel(target, left.dtype, coding, max(rows, 1), lanes)
+    words = round_up(rows * depth, LINE_WORDS)
+    workers, strides = problem.workers, (n for x in tensors for n in x.broadcast_strides(2))
+    numbers = (workers, words, columns, depth, *strides)
     return Plan([shared_out(kernel, workers, numbers, words, *tensors)] if rows else [], result)
 
 
@@ -278,9 +274,25 @@ def _plan_tiles(
     problem: Problem, machine: Machine, last_depth: int, result: Buffer, *operands: Buffer
 ) -> list[Launch]:
     variant = _variant(problem, _dtypes(result, *operands), machine.target, last_depth)
+    return [_launch_tiles(problem, variant, machine, last_depth, result, operands)]
+
+
+def _launch_tiles(
+    problem: Problem,
+    variant: gemm.Variant,
+    machine: Machine,
+    last_depth: int,
+    result: Buffer,
+    operands: Sequence[Buffer | None],
+    sides: Sequence[Buffer] = (),
+) -> Launch:
     sizes = _sizes(problem, variant, last_depth, machine)
-    kernel, numbers = gemm.gemm_kernel(variant), (*sizes, *problem.strides)
-    return [shared_out(kernel, sizes.workers, numbers, sizes.scratch_words, result, *operands)]
+    if len(problem.results) == 1:
+        problem = problem._replace(results=(*problem.results, Strides(0, 0, 0)))
+        operands = None, *operands
+    numbers = (*sizes, *problem.strides, *(n for x in sides for n in x.broadcast_strides(2)))
+    kernel, tensors = gemm.gemm_kernel(variant), (result, *operands, *sides)
+    return shared_out(kernel, sizes.workers, numbers, sizes.scratch_words, *tensors)
 
 
 def _variant(problem: Problem, dtypes: Dtypes, target: Target, last_depth: int) -> gemm.Variant:
@@ -300,10 +312,9 @@ def _variant(problem: Problem, dtypes: Dtypes, target: Target, last_depth: int) 
         left.unit_axis,
         right.unit_axis,
         problem.is_transposed,
-        addends=len(problem.results) - 1,
+        addends=max(len(problem.results) - 1, 1),
         packs_left=not left_has_words or left.unit_axis == 0,
         packs_right=right_dtype != torch.float32 or right.column != 1 or problem.rows > _FEW_ROWS,
-        streams_left=left.column == 1 and problem.columns <= _FEW_TILES * tile.columns,
     )
 
 
