@@ -118,6 +118,25 @@ def test_repeated_heads_and_the_joined_result_are_not_copied(attend):
     assert not any(child.symbol.name == "aten.clone" for n in lines for child in n.children)
 
 
+def test_operands_are_read_where_they_were_before_contiguous():
+    def attend(*projected):
+        heads = [x.view(2, LENGTH, 4, FEATURES).transpose(1, 2).contiguous() for x in projected]
+        return F.scaled_dot_product_attention(*heads).transpose(1, 2).contiguous().sin()
+
+    lines = check(attend, *(leaf(2, LENGTH, 4 * FEATURES) for _ in range(3))).traces[0].lines
+    assert not any(child.symbol.name == "aten.clone" for n in lines for child in n.children)
+
+
+def test_a_copy_stays_if_its_source_is_then_overwritten():
+    def attend(x):
+        source = x * 2
+        copy = source.transpose(1, 2).contiguous()
+        source.add_(1)
+        return F.scaled_dot_product_attention(copy, copy * 2, copy.clone()) + source.transpose(1, 2)
+
+    check(attend, leaf(2, LENGTH, 4, FEATURES))
+
+
 def test_a_single_query_with_operators_in_place():
     def attend(query, key, value, mask):
         scores = query @ key.mT

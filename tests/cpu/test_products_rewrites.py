@@ -91,6 +91,39 @@ def test_weights_beyond_the_caches_are_packed_only_for_many_rows(
     assert bool(lines_named("cpu_packed_mm", thunder_like.last_traces(frozen)[-1])) == is_packed
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "after, activation",
+    [
+        (F.gelu, "gelu"),
+        (F.silu, "silu"),
+        (F.relu, "relu"),
+        (F.hardswish, "hardswish"),
+        (lambda y: F.gelu(y, approximate="tanh"), None),
+        (lambda y: F.silu(y) + y, None),
+        (lambda y: F.silu(y[..., :9]), None),
+    ],
+)
+def test_a_frozen_layer_applies_the_activation_that_alone_reads_it(after, activation, dtype):
+    layer, x = torch.nn.Linear(90, 85, dtype=dtype), torch.randn(3, 7, 90, dtype=dtype)
+    x[0, 0, 0] = torch.nan
+    frozen = thunder_like.jit(lambda x: after(layer(x)), freeze=True, fullgraph=True)
+    with torch.no_grad(), using_pairs():
+        for _ in range(2):
+            assert_same_values(frozen(x), after(layer(x)))
+    (line,) = lines_named("cpu_packed_mm", thunder_like.last_traces(frozen)[-1])
+    assert line.kwargs.get("activation") == activation
+
+
+@pytest.mark.parametrize("activation", [torch.nn.ReLU(), torch.nn.GELU()])
+def test_gradients_pass_through_a_frozen_layer_and_its_activation(activation):
+    model = torch.nn.Sequential(torch.nn.Linear(90, 85), activation).requires_grad_(False)
+    frozen = thunder_like.jit(lambda x: (model(x),), freeze=True, fullgraph=True)
+    for _ in range(2):
+        assert_call_like_eager(frozen, lambda x: (model(x),), [leaf(21, 90)])
+    assert lines_named("cpu_packed_mm", thunder_like.last_traces(frozen)[-1])
+
+
 def test_traces_share_a_packed_weight_while_it_is_the_same():
     model = torch.nn.Linear(600, 128, bias=False)
 

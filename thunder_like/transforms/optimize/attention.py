@@ -6,6 +6,7 @@ Matching walks back from the second product, only through tensors that nothing e
 
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -270,9 +271,19 @@ class _Walk:
         query, key, value, *rest = self.line.args
         fewer = self._unrepeated(self.origin(key, True), self.origin(value, True), key.shape)
         fewer = [structure.converted(x, query.dtype) for x in fewer]
-        if key.device.type != "cpu":
-            fewer = [*map(aligned_for_attention, fewer)]
-        return self.line.symbol(query, *fewer, *rest, **self.line.kwargs) if fewer else None
+        operands = [query, *(fewer or (key, value))]
+        if key.device.type == "cpu":
+            operands = [*map(self._uncopied, operands)]
+        elif fewer:
+            operands[1:] = map(aligned_for_attention, fewer)
+        is_same = all(map(operator.is_, operands, self.line.args))
+        return None if is_same else self.line.symbol(*operands, *rest, **self.line.kwargs)
+
+    def _uncopied(self, x: TensorProxy) -> TensorProxy:
+        """Models call `contiguous` for kernels that need more than adjacent features."""
+        line = self.producer(x)
+        source = line.args[0] if line and line.symbol is aten.clone.default else x
+        return source if same(source.strides[-1], 1) else x
 
     def without_copies(self) -> Any:
         """The result is already laid out as the copy that joins its heads wants it."""

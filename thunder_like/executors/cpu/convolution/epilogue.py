@@ -11,21 +11,9 @@ import torch
 
 from thunder_like.executors.cpu.convolution.records import declare_tensor
 from thunder_like.executors.cpu.native import Kernel, Value
-from thunder_like.executors.cpu.toolkit import mathematics
-from thunder_like.executors.cpu.toolkit.tiles import Sums
+from thunder_like.executors.cpu.toolkit.activations import CURVES
+from thunder_like.executors.cpu.toolkit.tiles import Sums, narrowed_sums
 from thunder_like.launch.plan import Buffer, Formula
-
-
-def _hardswish(x: Value) -> Value:
-    return x * x.function.minimum(6.0, x.function.maximum(0.0, x + 3.0)) * (1 / 6)
-
-
-# Activations that are too long to be in every kernel, by the names of their operators.
-CURVES: dict[str, Callable[[Value], Value]] = {
-    "hardswish": _hardswish,
-    "silu": lambda x: x * mathematics.sigmoid(x),
-    "gelu": lambda x: x * 0.5 * (mathematics.erf(x * math.sqrt(0.5)) + 1.0),
-}
 
 
 class Epilogue(NamedTuple):
@@ -84,7 +72,8 @@ class Writer:
         def store(finish: Callable[[Value, Value, Value], Value]) -> None:
             for pixel, vectors in zip(pixels, sums, strict=True):
                 for channel, vector in zip(channels, vectors, strict=True):
-                    self.result.store(pixel, channel, finish(vector, pixel, channel))
+                    bits = narrowed_sums(finish(vector, pixel, channel), self.result.dtype)
+                    kernel.store(self.result.at(pixel, channel), bits)
 
         with kernel.when(self._is_plain) as otherwise:
             store(lambda vector, *place: vector)

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from thunder_like.executors.base import Context
-from thunder_like.executors.cpu.convolution.epilogue import CURVES, Fields
+from thunder_like.executors.cpu.convolution.epilogue import Fields
 from thunder_like.executors.cpu.convolution.library import use_library
 from thunder_like.executors.cpu.convolution.routes import as_channel_vector
 from thunder_like.executors.cpu.convolution.symbols import WITH_EPILOGUE
 from thunder_like.executors.cpu.convolution.weights import FrozenWeight
+from thunder_like.executors.cpu.toolkit.activations import CURVES, activation_of
 from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
 from thunder_like.ir.numbers import same
 from thunder_like.ir.proxies import tensors_in
@@ -105,9 +106,8 @@ def _clamp(line: BoundSymbol, x: TensorProxy, fields: Fields) -> Fields | None:
 
 
 def _curve(line: BoundSymbol, x: TensorProxy, fields: Fields) -> Fields | None:
-    if not _LINEAR.issuperset(fields) or line.kwargs.get("approximate", "none") != "none":
-        return None
-    return {"curve": line.symbol.name.removeprefix("aten.")}
+    name = activation_of(line)
+    return {"curve": name} if name and _LINEAR.issuperset(fields) else None
 
 
 _EXTENSIONS: dict[Symbol, Extension] = {

@@ -15,6 +15,7 @@ from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
 from thunder_like.executors.cpu.planning import shared_out
 from thunder_like.executors.cpu.products.packing import pack
+from thunder_like.executors.cpu.toolkit.activations import ACTIVATIONS
 from thunder_like.executors.cpu.toolkit.division import even_part, parts, round_up
 from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix
 from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, SUM_DEPTH, UNROLL, Tile
@@ -39,7 +40,12 @@ def plan_packing(machine: Machine, tile: Tile, right: Buffer) -> Plan:
 
 
 def plan_packed_product(
-    machine: Machine, tile: Tile, columns: int, is_reused: bool, *operands: Buffer
+    machine: Machine,
+    tile: Tile,
+    columns: int,
+    is_reused: bool,
+    *operands: Buffer,
+    activation: str = "",
 ) -> Plan:
     *addends, left, panels = operands
     rows, depth = left.shape[0], panels.shape[1]
@@ -58,7 +64,7 @@ def plan_packed_product(
     strides = [n for x in (*addends, left) for n in x.broadcast_strides(2)]
     numbers = (*sharers, rows, columns, depth, block_rows, piece, words, columns, 1, *strides)
     result = Buffer((rows, columns), (columns, 1), left.dtype)
-    kernel, workers = _product_kernel(tile, len(addends)), sharers[0] * sharers[1]
+    kernel, workers = _product_kernel(tile, len(addends), activation), sharers[0] * sharers[1]
     return Plan([shared_out(kernel, workers, numbers, words, result, *operands)], result)
 
 
@@ -96,7 +102,7 @@ def _packing_kernel(tile: Tile, unit_axis: int | None) -> Callable[..., None]:
 
 
 @functools.cache
-def _product_kernel(tile: Tile, addends: int) -> Callable[..., None]:
+def _product_kernel(tile: Tile, addends: int, activation: str) -> Callable[..., None]:
     kernel = Kernel(tile.target)
     arguments, scratch = Arguments(kernel), kernel.pointer("float")
     down, across, rows, columns, depth, block_rows, piece, words = (
@@ -134,7 +140,8 @@ def _product_kernel(tile: Tile, addends: int) -> Callable[..., None]:
                 tile.accumulate(sums, tile.columns, part, done > 0)
             with kernel.when(stop.equals(depth)):
                 places = [x.starting_at(row, column) for x in results]
-                tile.finish(Matrix(sums, torch.float32, tile.columns), places, height, width)
+                finished = Matrix(sums, torch.float32, tile.columns)
+                tile.finish(finished, places, height, width, ACTIVATIONS.get(activation))
 
     with kernel.loop(kernel.first, kernel.last) as worker:
         first_row, last_row = _share(worker // across, down, rows, tile.rows)

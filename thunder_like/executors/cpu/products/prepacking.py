@@ -17,10 +17,12 @@ from thunder_like.executors.cpu.products.panels import (
     plan_packing,
 )
 from thunder_like.executors.cpu.products.planning import prefers_library
+from thunder_like.executors.cpu.toolkit.activations import activation_of
 from thunder_like.executors.cpu.toolkit.tiles import Tile, choose_tile, may_narrow, multiplies_pairs
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import bounds, hint, same
-from thunder_like.ops import aten, structure
+from thunder_like.ir.proxies import tensors_in
+from thunder_like.ops import aten, structure, views
 from thunder_like.transforms.optimize.freeze import frozen_value, lies_in_frozen
 from thunder_like.transforms.rewrite import Producers, rewrite
 
@@ -72,8 +74,11 @@ def prepack(
     if not wanted:
         return trace
     packed: dict[Any, TensorProxy] = {}
+    returned, activated = set(tensors_in(trace.output)), set[TensorProxy]()
 
     def use_panels(line: BoundSymbol, producers: Producers) -> Any:
+        if line.outputs and line.outputs[0] in activated:
+            return line.args[0]
         tile = tiles.get(line.outputs[0]) if line.outputs else None
         key = tile and (trace.producers[line.output].args[-1], tile)
         if not tile or key not in wanted:
@@ -86,13 +91,30 @@ def prepack(
             packed[key[0], tile] = _panels(right, value, tile, machine)
         operands = *addends, left, packed[key[0], tile]
         settings = tile, right.shape[1], uses[key] >= _FEWEST_USES
-        function = planned("cpu_packed_mm", plan_packed_product, machine, operands, {}, *settings)
-        packed_mm = Symbol(
-            "cpu_packed_mm", function, lambda *_: line.output.fresh(), tags=Tag.EXACT_LAYOUT
+        epilogue = {}
+        reader = None if value is None else _only_reader(trace, line.output, returned)
+        if reader and (name := activation_of(reader)):
+            epilogue["activation"] = name
+            activated.add(reader.output)
+        function = planned(
+            "cpu_packed_mm", plan_packed_product, machine, operands, epilogue, *settings
         )
-        return packed_mm(*operands)
+        packed_mm = Symbol(
+            "cpu_packed_mm", function, lambda *_, **__: line.output.fresh(), tags=Tag.EXACT_LAYOUT
+        )
+        return packed_mm(*operands, **epilogue)
 
     return rewrite(trace, "Weights packed", use_panels)
+
+
+def _only_reader(trace: Trace, x: TensorProxy, returned: set[TensorProxy]) -> BoundSymbol | None:
+    """The one line that reads a tensor's values, perhaps in another shape."""
+    readers = trace.consumers.get(x, ())
+    if x in returned or len(readers) != 1:
+        return None
+    (line,) = readers
+    is_reshape = line.symbol in views.RESHAPES or line.symbol is aten._unsafe_view.default
+    return _only_reader(trace, line.output, returned) if is_reshape else line
 
 
 def packed_product(machine: Machine, left: torch.Tensor, right: torch.Tensor) -> Callable[[], Any]:

@@ -144,7 +144,14 @@ class Tile:
             otherwise()
             self.store(pointer, stride, sums)
 
-    def finish(self, sums: Matrix, results: list[Matrix], height: Value, width: Value) -> None:
+    def finish(
+        self,
+        sums: Matrix,
+        results: list[Matrix],
+        height: Value,
+        width: Value,
+        activation: Callable[[Value], Value] | None = None,
+    ) -> None:
         """Write rows of at most a tile's width to the first result, adding the others."""
         kernel, (out, *addends) = sums.pointer.function, results
         assert isinstance(kernel, Kernel)
@@ -153,7 +160,9 @@ class Tile:
             value = sums.load(row, column, lanes)
             for addend in addends:
                 value += addend.load(row, column, lanes)
-            out.store(row, column, value)
+            if activation:  # eager's reads the rounded product
+                value = activation(elements.widen(narrowed_sums(value, out.dtype), out.dtype))
+            kernel.store(out.at(row, column), narrowed_sums(value, out.dtype))
 
         with kernel.when(width.equals(self.columns)) as otherwise:
             with kernel.loop(0, height) as row:
@@ -209,6 +218,16 @@ def paired(low: Value, high: Value) -> Value:
     return kernel.bitcast(
         kernel.cast("zext", low, "i32") | kernel.cast("zext", high, "i32") << 16, "float"
     )
+
+
+def narrowed_sums(sums: Value, dtype: torch.dtype) -> Value:
+    """In memory's form. Subnormals may become zeros, as they do in a tile of pairs."""
+    kernel = sums.function
+    assert isinstance(kernel, Kernel)
+    if dtype != torch.bfloat16 or not multiplies_pairs(kernel.target) or sums.lanes != 16:
+        return elements.narrow(sums, dtype)
+    halves = kernel.call("llvm.x86.avx512bf16.cvtneps2bf16.512", "bfloat", sums, lanes=16)
+    return kernel.cast("bitcast", halves, "i16")
 
 
 def rounded_pairs(low: Value, high: Value) -> Value:
