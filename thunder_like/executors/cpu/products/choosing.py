@@ -50,7 +50,7 @@ def choose_products(trace: Trace, context: Context, machine: Machine) -> Trace:
             if choose(kind) != _by_rule(rows, columns, kind.dtype, machine):
                 changes[line.output] = choose(kind), line
     told = {x: machine._replace(library_wins=name != OURS) for x, (name, _) in changes.items()}
-    packed = prepacking.prepack(trace, frozen, to_pack, machine, context.repeated, told)
+    packed = prepacking.prepack(trace, context, to_pack, machine, told)
 
     def rule(line: BoundSymbol, producers: Producers) -> Any:
         if not line.outputs or line.outputs[0] not in changes:

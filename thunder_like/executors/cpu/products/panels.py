@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +24,17 @@ from thunder_like.launch.plan import Buffer, Plan
 
 _FEWEST_STRIPS = 8  # with fewer, fetching a panel takes longer than using it
 _PIECE_DEPTH = 768  # deeper panels would leave the cache no room for the next one, or for `left`
+
+
+class _Sizes(NamedTuple):
+    down: Any  # how many workers share out the rows
+    across: Any  # and the columns
+    rows: Any
+    columns: Any
+    depth: Any
+    block_rows: Any
+    piece: Any  # of the depth. If it is not all, the scratch memory has a block's sums so far
+    scratch_words: Any
 
 
 def packed_shape(tile: Tile, depth: int, columns: int) -> tuple[int, int, int]:
@@ -61,11 +73,12 @@ def plan_packed_product(
         else _sharers(workers, parts(rows, tile.rows), panels.shape[0])
     )
     words = block_rows * round_up(parts(columns, sharers[1]), tile.columns) * (piece < depth)
-    strides = [n for x in (*addends, left) for n in x.broadcast_strides(2)]
-    numbers = (*sharers, rows, columns, depth, block_rows, piece, words, columns, 1, *strides)
     result = Buffer((rows, columns), (columns, 1), left.dtype)
-    kernel, workers = _product_kernel(tile, len(addends), activation), sharers[0] * sharers[1]
-    return Plan([shared_out(kernel, workers, numbers, words, result, *operands)], result)
+    strides = [n for x in (result, *addends, left) for n in x.broadcast_strides(2)]
+    numbers = (*_Sizes(*sharers, rows, columns, depth, block_rows, piece, words), *strides)
+    kernel = _product_kernel(tile, len(addends), activation)
+    tensors, workers = (result, *addends, left, panels), sharers[0] * sharers[1]
+    return Plan([shared_out(kernel, workers, numbers, words, *tensors)], result)
 
 
 def _sharers(workers: int, strips: int, panels: int) -> tuple[int, int]:
@@ -103,59 +116,75 @@ def _packing_kernel(tile: Tile, unit_axis: int | None) -> Callable[..., None]:
 
 @functools.cache
 def _product_kernel(tile: Tile, addends: int, activation: str) -> Callable[..., None]:
-    kernel = Kernel(tile.target)
-    arguments, scratch = Arguments(kernel), kernel.pointer("float")
-    down, across, rows, columns, depth, block_rows, piece, words = (
-        arguments.number() for _ in range(8)
-    )
-    *results, left = (arguments.batch(_dtype(tile), 1, rank=2).at() for _ in range(2 + addends))
-    panels, only_sums = kernel.pointer("float"), kernel.local("float", tile.rows * tile.columns)
+    return compile_kernel(_Writer(tile, addends, activation).write())
 
-    def sweep(top: Value, bottom: Value, start: Value, column: Value, ahead: Value) -> None:
-        """Each strip also fetches its part of what is `ahead`, a little in every round."""
-        stop, width = (
-            kernel.minimum(start + piece, depth),
-            kernel.minimum(last - column, tile.columns),
+
+class _Writer:
+    def __init__(self, tile: Tile, addends: int, activation: str) -> None:
+        kernel = self.kernel = Kernel(tile.target)
+        self.tile, self.activation = tile, ACTIVATIONS.get(activation)
+        arguments, scratch = Arguments(kernel), kernel.pointer("float")
+        self.sizes = _Sizes(*(arguments.number() for _ in _Sizes._fields))
+        *self.results, self.left = (
+            arguments.batch(_dtype(tile), 1, rank=2).at() for _ in range(2 + addends)
         )
-        pace = parts(tile.columns, parts(bottom - top, tile.rows))
-        kept = scratch + kernel.first * words + (column - first) * block_rows
+        self.panels = kernel.pointer("float")
+        self.kept_sums = scratch + kernel.first * self.sizes.scratch_words
+        self.only_sums = kernel.local("float", tile.rows * tile.columns)
+
+    def write(self) -> Kernel:
+        kernel, sizes, width = self.kernel, self.sizes, self.tile.columns
+        with kernel.loop(kernel.first, kernel.last) as worker:
+            top, bottom = _share(worker // sizes.across, sizes.down, sizes.rows, self.tile.rows)
+            first, last = _share(worker % sizes.across, sizes.across, sizes.columns, width)
+            with (
+                kernel.loop(top, bottom, sizes.block_rows) as row,
+                kernel.loop(0, sizes.depth, sizes.piece) as start,
+                kernel.loop(first, last, width) as column,
+            ):
+                self.start, self.stop = start, kernel.minimum(start + sizes.piece, sizes.depth)
+                again = self._panel(kernel.select(self.stop < sizes.depth, self.stop, 0), first)
+                ahead = kernel.select(
+                    column + width < last, self._panel(start, column + width), again
+                )
+                kept = self.kept_sums + (column - first) * sizes.block_rows
+                self._sweep(
+                    row, kernel.minimum(row + sizes.block_rows, bottom), column, kept, ahead
+                )
+        return kernel
+
+    def _panel(self, step: Value, column: Value) -> Value:
+        return self.panels + column * self.sizes.depth + step * self.tile.columns
+
+    def _sweep(self, top: Value, bottom: Value, column: Value, kept: Value, ahead: Value) -> None:
+        """Each strip also fetches its part of what is `ahead`, a little in every round."""
+        kernel, tile, sizes = self.kernel, self.tile, self.sizes
+        self.pace = parts(tile.columns, parts(bottom - top, tile.rows))
         with kernel.loop(top, bottom, tile.rows) as row:
             height = kernel.minimum(bottom - row, tile.rows)
-            sums = kernel.select(words > 0, kept + (row - top) * tile.columns, only_sums)
-            wanted = ahead + pace * ((row - top) // tile.rows * (stop - start) - start)
-            with kernel.loop(start, stop, SUM_DEPTH) as done:
-
-                def fetch(step: Value) -> None:
-                    for offset in range(0, UNROLL * tile.columns // 2, LINE_WORDS):
-                        kernel.prefetch(wanted + (done + step) * pace + offset, level=2)
-
-                strip = tile.row_pointers(
-                    left.at(row, done * (1 + tile.pairs)), left.row_stride, height
-                )
-                part = tile.multiply(
-                    tile.zeros(kernel), [x.pointing_to("float") for x in strip], 1,
-                    panels + column * depth + done * tile.columns, tile.columns,
-                    kernel.minimum(stop - done, SUM_DEPTH), fetch,
-                )  # fmt: skip
-                tile.accumulate(sums, tile.columns, part, done > 0)
-            with kernel.when(stop.equals(depth)):
-                places = [x.starting_at(row, column) for x in results]
-                finished = Matrix(sums, torch.float32, tile.columns)
-                tile.finish(finished, places, height, width, ACTIVATIONS.get(activation))
-
-    with kernel.loop(kernel.first, kernel.last) as worker:
-        first_row, last_row = _share(worker // across, down, rows, tile.rows)
-        first, last = _share(worker % across, across, columns, tile.columns)
-        with (
-            kernel.loop(first_row, last_row, block_rows) as top,
-            kernel.loop(0, depth, piece) as start,
-            kernel.loop(first, last, tile.columns) as column,
-        ):
-            beside = (column + tile.columns) * depth + start * tile.columns
-            again = (
-                first * depth
-                + kernel.select(start + piece < depth, start + piece, 0) * tile.columns
+            sums = kernel.select(
+                sizes.scratch_words > 0, kept + (row - top) * tile.columns, self.only_sums
             )
-            ahead = panels + kernel.select(column + tile.columns < last, beside, again)
-            sweep(top, kernel.minimum(top + block_rows, last_row), start, column, ahead)
-    return compile_kernel(kernel)
+            before = (row - top) // tile.rows * (self.stop - self.start)
+            self.wanted = ahead + self.pace * (before - self.start)
+            self._add_up(row, column, height, sums)
+            with kernel.when(self.stop.equals(sizes.depth)):
+                places = [x.starting_at(row, column) for x in self.results]
+                width = kernel.minimum(sizes.columns - column, tile.columns)
+                finished = Matrix(sums, torch.float32, tile.columns)
+                tile.finish(finished, places, height, width, self.activation)
+
+    def _add_up(self, row: Value, column: Value, height: Value, sums: Value) -> None:
+        kernel, tile = self.kernel, self.tile
+        with kernel.loop(self.start, self.stop, SUM_DEPTH) as done:
+
+            def fetch(step: Value) -> None:
+                for offset in range(0, UNROLL * tile.columns // 2, LINE_WORDS):
+                    kernel.prefetch(self.wanted + (done + step) * self.pace + offset, level=2)
+
+            first = self.left.at(row, done * (1 + tile.pairs))
+            rows = tile.row_pointers(first, self.left.row_stride, height)
+            rows, panel = [x.pointing_to("float") for x in rows], self._panel(done, column)
+            steps = kernel.minimum(self.stop - done, SUM_DEPTH)
+            part = tile.multiply(tile.zeros(kernel), rows, 1, panel, tile.columns, steps, fetch)
+            tile.accumulate(sums, tile.columns, part, done > 0)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.planning import planned
 from thunder_like.executors.cpu.products import dots
@@ -26,6 +27,7 @@ from thunder_like.ops import aten, structure, views
 from thunder_like.transforms.optimize.freeze import frozen_value, lies_in_frozen
 from thunder_like.transforms.rewrite import Producers, rewrite
 
+_NAME = "cpu_packed_mm"
 _FEW_ROWS = 256  # with more, packing on each call is too little of the time for a loop to share it
 _FEWEST_USES = 4
 _MOST_FROZEN_BYTES = 512 << 20  # a copy of more is not worth the few percent that it gains
@@ -49,60 +51,53 @@ def frozen_to_pack(
 
 def prepack(
     trace: Trace,
-    frozen: Mapping[TensorProxy, Any],
+    context: Context,
     to_pack: Container[TensorProxy],
     machine: Machine,
-    repeated: Container[TensorProxy],
     machines: Mapping[TensorProxy, Machine],
 ) -> Trace:
-    """A loop shares its `repeated` inputs. `machines` has what was measured for some results."""
-    tiles = {}
-    for line in trace.lines:
-        if _can_pack(line, machine):
-            (rows, columns), right = map(hint, line.output.shape), line.args[-1]
-            is_ours = not prefers_library(
-                rows, columns, right.dtype, machines.get(line.output, machine)
-            )
-            if is_ours and (rows <= _FEW_ROWS or right in to_pack):
-                tiles[line.output] = _tile_for(machine, rows, right)
-    uses = Counter((trace.producers[x].args[-1], tile) for x, tile in tiles.items())
-    uses.update({key: _FEWEST_USES for key in uses if trace.storage(key[0]) in repeated})
-    values = {x: frozen_value(trace, frozen, x) if x in to_pack else None for x, _ in uses}
-    wanted = {
-        key for key, count in uses.items() if count >= _FEWEST_USES or values[key[0]] is not None
-    }
-    if not wanted:
+    """`machines` has what was measured for some results."""
+
+    def is_ours(line: BoundSymbol) -> bool:
+        rows, columns = map(hint, line.output.shape)
+        told = machines.get(line.output, machine)
+        is_wanted = rows <= _FEW_ROWS or line.args[-1] in to_pack
+        return is_wanted and not prefers_library(rows, columns, line.output.dtype, told)
+
+    lines = [line for line in trace.lines if _can_pack(line, machine) and is_ours(line)]
+    uses = Counter(line.args[-1] for line in lines)
+    reused = {x for x in uses if uses[x] >= _FEWEST_USES or trace.storage(x) in context.repeated}
+    found = {x: frozen_value(trace, context.frozen, x) for x in uses if x in to_pack}
+    values = {x: value for x, value in found.items() if value is not None}
+    chosen = {x.output: x for x in lines if x.args[-1] in reused or x.args[-1] in values}
+    if not chosen:
         return trace
-    packed: dict[Any, TensorProxy] = {}
     returned, activated = set(tensors_in(trace.output)), set[TensorProxy]()
+
+    packed: dict[tuple[TensorProxy, Tile], TensorProxy] = {}
 
     def use_panels(line: BoundSymbol, producers: Producers) -> Any:
         if line.outputs and line.outputs[0] in activated:
             return line.args[0]
-        tile = tiles.get(line.outputs[0]) if line.outputs else None
-        key = tile and (trace.producers[line.output].args[-1], tile)
-        if not tile or key not in wanted:
+        if not line.outputs or line.outputs[0] not in chosen:
             return None
-        *addends, left, right = line.args
-        value = values[key[0]]
-        if value is not None and left.variables:  # any number of rows may come later
-            tile = _tile_for(machine, _FEW_ROWS, right)
-        if (key[0], tile) not in packed:
-            packed[key[0], tile] = _panels(right, value, tile, machine)
-        operands = *addends, left, packed[key[0], tile]
-        settings = tile, right.shape[1], uses[key] >= _FEWEST_USES
-        epilogue = {}
-        reader = None if value is None else _only_reader(trace, line.output, returned)
+        (*addends, left, right), weight = line.args, chosen[line.output].args[-1]
+        is_frozen, options = weight in values, {}
+        # Any number of rows may come later.
+        rows = _FEW_ROWS if is_frozen and left.variables else hint(left.shape[0])
+        if (weight, tile := _tile_for(machine, rows, right)) not in packed:
+            packed[weight, tile] = _panels(right, values.get(weight), tile, machine)
+        reader = _only_reader(trace, line.output, returned) if is_frozen else None
         if reader and (name := activation_of(reader)):
-            epilogue["activation"] = name
+            options["activation"] = name
             activated.add(reader.output)
-        function = planned(
-            "cpu_packed_mm", plan_packed_product, machine, operands, epilogue, *settings
+        operands = *addends, left, packed[weight, tile]
+        settings = tile, right.shape[1], weight in reused
+        function = planned(_NAME, plan_packed_product, machine, operands, options, *settings)
+        symbol = Symbol(
+            _NAME, function, lambda *_, **__: line.output.fresh(), tags=Tag.EXACT_LAYOUT
         )
-        packed_mm = Symbol(
-            "cpu_packed_mm", function, lambda *_, **__: line.output.fresh(), tags=Tag.EXACT_LAYOUT
-        )
-        return packed_mm(*operands, **epilogue)
+        return symbol(*operands, **options)
 
     return rewrite(trace, "Weights packed", use_panels)
 
@@ -122,7 +117,7 @@ def packed_product(machine: Machine, left: torch.Tensor, right: torch.Tensor) ->
     tile = _tile_for(machine, len(left), right)
     operands = left, planned("cpu_pack", plan_packing, machine, (right,), {}, tile)(right)
     settings = tile, right.shape[1], False
-    function = planned("cpu_packed_mm", plan_packed_product, machine, operands, {}, *settings)
+    function = planned(_NAME, plan_packed_product, machine, operands, {}, *settings)
     return functools.partial(function, *operands)
 
 
