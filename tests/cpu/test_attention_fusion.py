@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import thunder_like
 from tests.checking import leaf
 from tests.cpu.fusing import Fused, compare
 from tests.ops.comparing import assert_call_like_eager
@@ -123,8 +124,30 @@ def test_operands_are_read_where_they_were_before_contiguous():
         heads = [x.view(2, LENGTH, 4, FEATURES).transpose(1, 2).contiguous() for x in projected]
         return F.scaled_dot_product_attention(*heads).transpose(1, 2).contiguous().sin()
 
-    lines = check(attend, *(leaf(2, LENGTH, 4 * FEATURES) for _ in range(3))).traces[0].lines
+    lines = check(attend, *torch.randn(3, 2, LENGTH, 4 * FEATURES)).traces[0].lines
     assert not any(child.symbol.name == "aten.clone" for n in lines for child in n.children)
+
+
+def test_a_copy_of_overlapping_queries_stays():
+    def attend(x, key):
+        query = x.unfold(2, FEATURES, 1).transpose(1, 2).contiguous()
+        return F.scaled_dot_product_attention(query, key, key)
+
+    check(attend, torch.randn(2, LENGTH, FEATURES + 2), torch.randn(2, 3, KEYS, FEATURES))
+
+
+def test_a_copy_that_the_backward_reads_stays():
+    def attend(query, key):
+        return F.scaled_dot_product_attention(query, key.clone(), key.clone())
+
+    query, gradients = leaf(2, 4, LENGTH, FEATURES), []
+    jitted, key = thunder_like.jit(attend, fullgraph=True), torch.randn(2, 4, KEYS, FEATURES)
+    for function in (attend, jitted, jitted):
+        reused = key.clone()
+        out = function(query, reused)
+        reused.mul_(3)
+        gradients += torch.autograd.grad(out.sum(), query)
+    torch.testing.assert_close(gradients[1:], gradients[:1] * 2)
 
 
 def test_a_copy_stays_if_its_source_is_then_overwritten():
@@ -134,7 +157,7 @@ def test_a_copy_stays_if_its_source_is_then_overwritten():
         source.add_(1)
         return F.scaled_dot_product_attention(copy, copy * 2, copy.clone()) + source.transpose(1, 2)
 
-    check(attend, leaf(2, LENGTH, 4, FEATURES))
+    check(attend, torch.randn(2, LENGTH, 4, FEATURES))
 
 
 def test_a_single_query_with_operators_in_place():

@@ -34,9 +34,10 @@ class _CompilerLock:
     def _age(self, count: int) -> None:
         """Make the new objects old at once, so that they are not visited in each generation.
 
-        Those that a collection makes old count towards a full one, which takes 0.3 s in a process
-        that has imported transformers. Unfreezing counts none. That serves only a program's first
-        compilations: later ones may replace others, which only a full collection frees.
+        Python starts a full collection once its collections have made enough objects old, and that
+        takes 0.3 s in a process that has imported transformers. Freezing and then unfreezing makes
+        them old without adding to that count. It serves only a program's first compilations: later
+        ones may replace others, which only a full collection frees.
         """
         self._uncounted += count
         if self._uncounted > _MOST_UNCOUNTED or gc.get_freeze_count() > _FEWEST_FROZEN:

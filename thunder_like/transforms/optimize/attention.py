@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like.ir import BoundSymbol, Shape, Size, TensorProxy, Trace
-from thunder_like.ir.numbers import same
+from thunder_like.ir.numbers import bounds, same
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.ir.strides import contiguous_strides, same_layout
 from thunder_like.ir.symbols import substitute
@@ -55,7 +55,7 @@ def fuse_attention(trace: Trace, is_wanted: Wish, takes_masking: MaskingWish) ->
     rules = {
         aten.bmm.default: _Walk.fused,
         aten.clone.default: _Walk.without_copies,
-        **dict.fromkeys(_SHARING, _Walk.with_shared_heads),
+        **dict.fromkeys(_SHARING, _Walk.with_uncopied_operands),
     }
 
     def rule(line: BoundSymbol, producers: Producers) -> Any:
@@ -266,8 +266,8 @@ class _Walk:
         is_wanted = is_library or self.is_wanted(queries, fewer, key, self.has_gradients)
         return [structure.reshaped(x, fewer) for x in sources if is_wanted]
 
-    def with_shared_heads(self) -> Any:
-        """Torch's fused operator, too, need not be given copies of the keys and values."""
+    def with_uncopied_operands(self) -> Any:
+        """Torch's fused operator, too, need not be given repeated heads or contiguous copies."""
         query, key, value, *rest = self.line.args
         fewer = self._unrepeated(self.origin(key, True), self.origin(value, True), key.shape)
         fewer = [structure.converted(x, query.dtype) for x in fewer]
@@ -280,10 +280,17 @@ class _Walk:
         return None if is_same else self.line.symbol(*operands, *rest, **self.line.kwargs)
 
     def _uncopied(self, x: TensorProxy) -> TensorProxy:
-        """Models call `contiguous` for kernels that need more than adjacent features."""
+        """What `x` is a copy of, if the kernel can read that as it lies.
+
+        With gradients the copy stays: the backward reads it, and its source may change before then.
+        """
         line = self.producer(x)
-        source = line.args[0] if line and line.symbol is aten.clone.default else x
-        return source if same(source.strides[-1], 1) else x
+        if self.has_gradients or line is None or line.symbol is not aten.clone.default:
+            return x
+        *outer, last = line.args[0].strides
+        # The result is laid out like the query, and its features must be innermost.
+        are_rows_apart = all(bounds(stride - x.shape[-1])[0] >= 0 for stride in outer)
+        return line.args[0] if same(last, 1) and are_rows_apart else x
 
     def without_copies(self) -> Any:
         """The result is already laid out as the copy that joins its heads wants it."""

@@ -325,7 +325,8 @@ class _Builder:
             for start in (0, LINE_WORDS):
                 kernel.prefetch(rows + (step + 2 * _CHUNK) * tile.rows + start)
         if self.shares_taps:
-            steps = 2 if self.shares_inputs else 1  # there may be only two tiles to take turns
+            # The tiles of a plane share out the next one. With shared inputs there may be just two.
+            steps = 2 if self.shares_inputs else 1
             ahead = columns + self.taps.plane_words + turn * steps % UNROLL * tile.columns
             for start in range(0, steps * tile.columns, LINE_WORDS):
                 kernel.prefetch(ahead + step * tile.columns + start)

@@ -1,7 +1,7 @@
 """Lets LLVM work on a second thread, while Python writes the next kernel.
 
-The thread only gets ahead with jobs that whoever needs them would otherwise do. So nothing depends
-on it: not in a forked child, where it is gone, and not while Python shuts down.
+Whoever needs a job's result does the job itself if the thread has not. So nothing hangs when there
+is no thread, as in a forked child or while Python shuts down.
 """
 
 import collections
@@ -58,7 +58,8 @@ class _Worker:
                 self._jobs.remove(job)
 
     def _stop(self) -> None:
-        if self._usual_interval is not None:
+        is_still_ours = sys.getswitchinterval() <= _SWITCH_SECONDS
+        if self._usual_interval is not None and is_still_ours:
             # Python keeps whole microseconds, and rounds down.
             sys.setswitchinterval(self._usual_interval + 5e-7)
         self._usual_interval = None

@@ -30,7 +30,7 @@ class Code:
 
     @property
     def address(self) -> int:
-        """It waits for the code, or makes it."""
+        """Reading it waits until the code is compiled and linked."""
         if self._library is None:
             with _lock:
                 if self._library is None:

@@ -67,7 +67,7 @@ def pack(
 
 def strip_words(tile: Tile, steps: Number) -> Number:
     """With room to spare, and an odd number of cache lines, so that strips share no cache set."""
-    return steps * tile.rows + (_STRIP_LANES + LINE_WORDS - 1) & -LINE_WORDS | LINE_WORDS
+    return round_up(steps * tile.rows + _STRIP_LANES, LINE_WORDS) | LINE_WORDS
 
 
 def pack_strips(

@@ -66,10 +66,10 @@ def plan_packed_product(
     block_rows = even_part(rows, strips * tile.rows, tile.rows)
     workers = machine.threads_for(max(rows, 8) * columns * depth)
     # Neighbouring kernels share out rows too, so then no core has to wait for another's results.
-    stays = is_reused and 8 * columns * depth <= machine.cache_bytes
+    is_cached = is_reused and 8 * columns * depth <= machine.cache_bytes
     sharers = (
         (workers, 1)
-        if stays and rows % (workers * tile.rows) == 0
+        if is_cached and rows % (workers * tile.rows) == 0
         else _sharers(workers, parts(rows, tile.rows), panels.shape[0])
     )
     words = block_rows * round_up(parts(columns, sharers[1]), tile.columns) * (piece < depth)
@@ -143,9 +143,11 @@ class _Writer:
                 kernel.loop(first, last, width) as column,
             ):
                 self.start, self.stop = start, kernel.minimum(start + sizes.piece, sizes.depth)
-                again = self._panel(kernel.select(self.stop < sizes.depth, self.stop, 0), first)
+                first_panel = self._panel(
+                    kernel.select(self.stop < sizes.depth, self.stop, 0), first
+                )
                 ahead = kernel.select(
-                    column + width < last, self._panel(start, column + width), again
+                    column + width < last, self._panel(start, column + width), first_panel
                 )
                 kept = self.kept_sums + (column - first) * sizes.block_rows
                 self._sweep(
@@ -157,7 +159,7 @@ class _Writer:
         return self.panels + column * self.sizes.depth + step * self.tile.columns
 
     def _sweep(self, top: Value, bottom: Value, column: Value, kept: Value, ahead: Value) -> None:
-        """Each strip also fetches its part of what is `ahead`, a little in every round."""
+        """Each strip also fetches its part of the panel `ahead`: `pace` words for every step."""
         kernel, tile, sizes = self.kernel, self.tile, self.sizes
         self.pace = parts(tile.columns, parts(bottom - top, tile.rows))
         with kernel.loop(top, bottom, tile.rows) as row:
@@ -166,7 +168,7 @@ class _Writer:
                 sizes.scratch_words > 0, kept + (row - top) * tile.columns, self.only_sums
             )
             before = (row - top) // tile.rows * (self.stop - self.start)
-            self.wanted = ahead + self.pace * (before - self.start)
+            self.to_fetch = ahead + self.pace * (before - self.start)
             self._add_up(row, column, height, sums)
             with kernel.when(self.stop.equals(sizes.depth)):
                 places = [x.starting_at(row, column) for x in self.results]
@@ -180,7 +182,7 @@ class _Writer:
 
             def fetch(step: Value) -> None:
                 for offset in range(0, UNROLL * tile.columns // 2, LINE_WORDS):
-                    kernel.prefetch(self.wanted + (done + step) * self.pace + offset, level=2)
+                    kernel.prefetch(self.to_fetch + (done + step) * self.pace + offset, level=2)
 
             first = self.left.at(row, done * (1 + tile.pairs))
             rows = tile.row_pointers(first, self.left.row_stride, height)

@@ -59,10 +59,11 @@ class PairedForward(Forward):
         super().read_group(buffer, words, columns // 2)
 
     def scaled(self, scores: Value) -> Value:
-        """Keys that took the scale with them would be rounded."""
+        """Scaling the keys instead would round them to bfloat16 again."""
         return scores * self.scale
 
     def weigh(self, start: Value, count: Value, shifts: list[Value]) -> None:
+        """An odd last key is paired with one whose weight is zero."""
         nothing = self.kernel.constant(-math.inf, "float", self.lanes)
         self.store_vectors(self.scores, count, [nothing] * self.tile.vectors)
         super().weigh(start, count, shifts)

@@ -70,6 +70,8 @@ def implement_flash(line: BoundSymbol, machine: Machine) -> Symbol | None:
     query, key, mask = arguments["query"], arguments["key"], arguments["attn_mask"]
     if not _suits_our_kernels(query.shape, key.shape, query, machine.target):
         return None
+    if not same(line.outputs[0].strides[-1], 1):  # as with a query whose rows overlap
+        return None
     if mask and not same(mask.shape[-1], key.shape[2]):
         return None
     return _symbol(line, _plan_flash, machine, bool(arguments["is_causal"]))

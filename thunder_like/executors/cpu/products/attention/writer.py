@@ -264,7 +264,7 @@ class GroupWriter(Writer):
             tile.store(scores.at(key, 0), self.width, [[*map(self.scaled, row)] for row in sums])
 
     def scaled(self, scores: Value) -> Value:
-        """See `copy_head`."""
+        """They need nothing here, since `copy_head` has scaled the keys."""
         return scores
 
     def add_to_features(
