@@ -36,7 +36,7 @@ class _Kind(NamedTuple):
     is_left_by_rows: bool
     is_right_by_rows: bool
     is_frozen: bool
-    is_packed: bool  # if it is ours
+    is_packed: bool  # whether our kernel would have the weight packed
 
 
 def choose_products(trace: Trace, context: Context, machine: Machine) -> Trace:
@@ -113,9 +113,8 @@ def _candidates(machine: Machine, kind: _Kind) -> dict[str, Callable[[], Any]]:
         ours = prepacking.packed_product(machine, left, right)
     else:
         told = machine._replace(library_wins=False)
-        ours = functools.partial(
-            planned("cpu_mm", plan_product, told, (left, right), {}), left, right
-        )
+        product = planned("cpu_mm", plan_product, told, (left, right), {})
+        ours = functools.partial(product, left, right)
     found = {OURS: ours, LIBRARY: lambda: torch.mm(left, right)}
     if kind.is_frozen and torch_internals.onednn_takes(kind.dtype):
         weight = torch_internals.pack_onednn_weight(right.T.contiguous(), kind.rows)

@@ -26,7 +26,7 @@ from thunder_like.executors.cpu.toolkit.matrices import (
 )
 from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, UNROLL, Tile
 
-STRIPS_PACKED_TOGETHER = 48  # each step of them is a visit to another page, so it should be long
+STRIPS_PACKED_TOGETHER = 48  # each step lies in another page, so it should bring many rows
 
 
 @dataclass(frozen=True)

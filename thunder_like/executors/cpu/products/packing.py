@@ -34,7 +34,7 @@ def pack(
     """Copy `steps` by `width` words of `source` to panels, and pad the last one with zeros.
 
     Word (step, j) goes to `panels[(j // panel_width * steps + step) * panel_width + j % ...]`.
-    With `pairs`, a step is two rows of `source`: see Note [Words].
+    A panel is whole vectors wide. With `pairs`, a step is two rows of `source`: see Note [Words].
     """
     lanes = kernel.target.lanes(4)
     packer = _Packer(kernel, panels, source, steps, panel_width, pairs)
@@ -44,20 +44,18 @@ def pack(
         and source.dtype == torch.float32
         and _has_masks(kernel.target)
     ):
-        packer.copy(whole_panels, lanes if panel_width % lanes == 0 else panel_width)
+        packer.copy(whole_panels, lanes)
         packer.copy_with_masks(whole_panels, width, lanes)
         return
     with kernel.when(whole_panels < width), kernel.loop(0, steps) as step:
         kernel.store(packer.place(step, whole_panels), kernel.constant(0, "float", panel_width))
     done_steps = done_width = kernel.constant(0)
     if is_unit(source.column_stride):
-        chunk = lanes if panel_width % lanes == 0 else panel_width
-        done_steps, done_width = steps, width - width % chunk
-        packer.copy(whole_panels, chunk)
-        if chunk < panel_width:
-            with kernel.loop(whole_panels, done_width, chunk) as column:
-                packer.down(column, lambda step: packer.across(step, column, chunk))
-    elif is_unit(source.row_stride) and panel_width % lanes == 0:
+        done_steps, done_width = steps, width & -lanes
+        packer.copy(whole_panels, lanes)
+        with kernel.loop(whole_panels, done_width, lanes) as column:
+            packer.down(column, lambda step: packer.across(step, column, lanes))
+    elif is_unit(source.row_stride):
         done_steps, done_width = steps & -lanes, width & -lanes
         packer.transpose(done_steps, done_width, lanes)
     with kernel.loop(kernel.select(done_steps < steps, 0, done_width), width) as column:
@@ -90,10 +88,8 @@ def pack_strips(
                 place = strips + strip * stride + step * tile.rows
                 kernel.store(place, words)
     with kernel.loop(whole * tile.rows, round_up(height, tile.rows)) as row:
-        place, taken = (
-            strips + row // tile.rows * stride + row % tile.rows,
-            kernel.minimum(row, height - 1),
-        )
+        place = strips + row // tile.rows * stride + row % tile.rows
+        taken = kernel.minimum(row, height - 1)  # the last row stands in for those beyond it
         with kernel.loop(0, steps) as step:
             kernel.store(place + step * tile.rows, packer.across(step, taken, 1))
 
@@ -106,9 +102,9 @@ def along(source: Matrix, step: Value, column: Value, lanes: int, pairs: bool) -
     if source.dtype == torch.bfloat16:
         return kernel.load(source.at(step * 2, column).pointing_to("float"), lanes)
     halves = [source.load(step * 2 + start, column, lanes) for start in (0, lanes)]
-    return (
-        rounded_pairs(*halves) if lanes == 1 else kernel.bitcast(rounded_in_turn(*halves), "float")
-    )
+    if lanes == 1:
+        return rounded_pairs(*halves)
+    return kernel.bitcast(rounded_in_turn(*halves), "float")
 
 
 def _has_masks(target: Target) -> bool:
@@ -144,22 +140,22 @@ class _Packer:
 
     def copy_with_masks(self, whole_panels: Value, width: Value, lanes: int) -> None:
         """The last panel, if it is not full."""
-        kernel, chunk = self.kernel, lanes if self.panel_width % lanes == 0 else self.panel_width
+        kernel = self.kernel
         stop = kernel.select(whole_panels < width, whole_panels + self.panel_width, whole_panels)
-        with kernel.loop(whole_panels, stop, chunk) as column:
-            mask = kernel.first_lanes(width - column, chunk)
-            self.down(column, lambda step: kernel.load(self.source.at(step, column), chunk, mask))
+        with kernel.loop(whole_panels, stop, lanes) as column:
+            mask = kernel.first_lanes(width - column, lanes)
+            self.down(column, lambda step: kernel.load(self.source.at(step, column), lanes, mask))
 
-    def copy(self, whole_panels: Value, chunk: int) -> None:
+    def copy(self, whole_panels: Value, lanes: int) -> None:
         kernel, rows_per_step = self.kernel, 1 + self.pairs
         with kernel.loop(0, self.steps) as step:
             row = self.panels + step * self.panel_width
             with kernel.loop(0, whole_panels, self.panel_width) as start:
-                for offset in range(0, self.panel_width, chunk):
+                for offset in range(0, self.panel_width, lanes):
                     for half in range(rows_per_step if offset % 16 == 0 else 0):
                         ahead = (step + _ROWS_AHEAD) * rows_per_step + half
                         kernel.prefetch(self.source.at(ahead, start + offset))
-                    words = self.across(step, start + offset, chunk)
+                    words = self.across(step, start + offset, lanes)
                     kernel.store(row + start * self.steps + offset, words)
 
     def transpose(self, steps: Value, width: Value, lanes: int) -> None:

@@ -73,7 +73,6 @@ def prepack(
     if not chosen:
         return trace
     returned, activated = set(tensors_in(trace.output)), set[TensorProxy]()
-
     packed: dict[tuple[TensorProxy, Tile], TensorProxy] = {}
 
     def use_panels(line: BoundSymbol, producers: Producers) -> Any:

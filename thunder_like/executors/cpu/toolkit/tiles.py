@@ -160,7 +160,7 @@ class Tile:
             value = sums.load(row, column, lanes)
             for addend in addends:
                 value += addend.load(row, column, lanes)
-            if activation:  # eager's reads the rounded product
+            if activation:  # eager rounds the product first
                 value = activation(elements.widen(narrowed_sums(value, out.dtype), out.dtype))
             kernel.store(out.at(row, column), narrowed_sums(value, out.dtype))
 
@@ -246,6 +246,5 @@ def rounded_in_turn(first: Value, second: Value) -> Value:
     if not multiplies_pairs(kernel.target) or lanes not in (4, 8, 16):
         return elements.narrow(kernel.shuffle(first, second, range(2 * lanes)), torch.bfloat16)
     name = f"llvm.x86.avx512bf16.cvtne2ps2bf16.{32 * lanes}"
-    return kernel.cast(
-        "bitcast", kernel.call(name, "bfloat", second, first, lanes=2 * lanes), "i16"
-    )
+    halves = kernel.call(name, "bfloat", second, first, lanes=2 * lanes)
+    return kernel.cast("bitcast", halves, "i16")
