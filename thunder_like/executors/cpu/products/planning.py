@@ -240,7 +240,8 @@ def _cycles(problem: Problem, target: Target) -> float:
     packing = columns * {1: 0.3, 0: 0.6, None: 2}[right.unit_axis]
     packing += 0.5 * rows * parts(columns, _SLAB_DEPTH) * (left.unit_axis == 0)
     step = choose_tile(target, rows, columns).cycles(rows, columns)
-    return (step + packing) * depth + rows * columns * is_transposed
+    cycles = (step + packing) * depth + rows * columns * is_transposed
+    return cycles * (1.05 if is_transposed else 1)  # a near tie is not worth another kernel
 
 
 def _splits_sum(problem: Problem) -> bool:
