@@ -55,14 +55,16 @@ def load(text: str, name: str, target: Target, imports: Mapping[str, int] | None
     if (code := _loaded.get(key)) is None:
         stored = cache.read(key)
 
-        def make() -> Any:
-            if (image := stored) is None:
-                cache.write(key, image := compile_object(text, target))
-            return _link(image, name, imports or {})
+        def image() -> bytes:
+            nonlocal stored
+            with _lock:
+                if stored is None:
+                    cache.write(key, stored := compile_object(text, target))
+                return stored
 
-        code = _loaded[key] = Code(make, name)
+        code = _loaded[key] = Code(lambda: _link(image(), name, imports or {}), name)
         if stored is None:
-            background.begin(lambda: code.address)
+            background.begin(image)  # that thread must not hold `code`, or it would stay loaded
     return code
 
 
