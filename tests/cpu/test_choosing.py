@@ -19,13 +19,12 @@ def _nothing_is_known(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "_answers", {})
 
 
-def race(monkeypatch, **times):
+def race(monkeypatch, margins=None, **times):
     """Each candidate gives its own time."""
     monkeypatch.setattr(tuning, "_seconds", lambda run: run())
     tuning._answers.clear()
-    return tuning.fastest(
-        "question", "usual", lambda: {n: itertools.cycle(x).__next__ for n, x in times.items()}
-    )
+    candidates = {name: itertools.cycle(x).__next__ for name, x in times.items()}
+    return tuning.fastest("question", "usual", lambda: candidates, margins)
 
 
 def test_a_clear_winner_is_kept_on_disk(monkeypatch):
@@ -37,6 +36,10 @@ def test_a_narrow_win_changes_nothing(monkeypatch):
     assert race(monkeypatch, usual=[100], other=[97]) == "usual"
 
 
+def test_a_costly_candidate_must_win_by_its_margin(monkeypatch):
+    assert race(monkeypatch, {"costly": 0.8}, usual=[100], costly=[85], other=[90]) == "other"
+
+
 def test_a_busy_computer_decides_nothing(monkeypatch):
     assert race(monkeypatch, usual=[10, 30, 50], other=[2, 9, 20]) == "usual"
     assert race(monkeypatch, usual=[10], other=[5]) == "other"
@@ -46,7 +49,7 @@ def winning(monkeypatch, winner):
     """Every candidate runs, and must give the same product."""
     races = []
 
-    def pretend(candidates, usual):
+    def pretend(candidates, usual, margins):
         first, *others = (run() for run in candidates.values())
         torch.testing.assert_close(others, [first] * len(others))
         races.append([*candidates])
@@ -102,6 +105,15 @@ def test_each_layout_of_a_training_step_is_measured(monkeypatch, winner):
         operands = [torch.randn(n, 256, requires_grad=True) for n in (300, 270)]
         assert_call_like_eager(jitted, product, operands)
     assert len(races) == 3
+
+
+def test_rows_that_become_symbolic_keep_the_answer(monkeypatch):
+    races, layer = winning(monkeypatch, choosing.LIBRARY), torch.nn.Linear(260, 300)
+    jitted = thunder_like.jit(layer.requires_grad_(False), fullgraph=True)
+    for rows in (300, 9, 20):
+        x = torch.randn(rows, 260)
+        torch.testing.assert_close(jitted(x), layer(x))
+    assert routes(jitted) == "torch" and len(races) == 1
 
 
 def test_runs_that_must_repeat_go_by_rule(monkeypatch):

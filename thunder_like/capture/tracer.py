@@ -27,6 +27,7 @@ from thunder_like.ir import BoundSymbol, Location, Unsupported
 from thunder_like.ir.symbols import Builder
 
 _truth = operator.truth
+_COUNTING = frozenset(map(id, (operator.lt, operator.ne, operator.iadd)))  # as loops do
 _MATCHING = (
     semantics.exception_matches, semantics.read_global, semantics.build_tuple, getattr,
     operator.truth,
@@ -193,6 +194,13 @@ class Tracer(Interpreter):
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if function is _truth and len(args) == 1 and type(args[0]) is bool:  # as in most branches
             return args[0]
+        is_counting = len(args) == 2 and type(args[0]) is int and type(args[1]) is int
+        if (
+            is_counting
+            and id(function) in _COUNTING
+            and not (kwargs or self.dispatch_torch or self.observer)
+        ):
+            return function(*args)
         result = self.dispatch(self, function, args, kwargs)
         if self.observer is not None and type(result) is not Frame:
             self.observer(self, function, (*args, *kwargs.values()), result)

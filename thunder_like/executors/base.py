@@ -62,6 +62,9 @@ class Executor:
             raise ValueError(f"an executor's name must be an identifier, not {name!r}")
         self.name = name
 
+    def anticipate(self, trace: Trace, context: Context) -> None:
+        """See the captured trace before any pass, to begin slow work on another thread."""
+
     def passes(self) -> Sequence[Pass]:
         """Asked once for each compilation. Those of one phase run in the order of the chain."""
         return [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections.abc
+import operator
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ from thunder_like.interpreter.semantics import Thrown, as_exception
 
 # Looking up a member of an enumeration is slow.
 _LOAD, _CONSTANT, _STORE = Operation.LOAD, Operation.CONSTANT, Operation.STORE
+_APPLY, _COPY, _JUMP_IF = Operation.APPLY, Operation.COPY, Operation.JUMP_IF
+_POP, _RECEIVE = Operation.POP, Operation.RECEIVE
 
 
 class Raised(Exception):
@@ -93,25 +96,35 @@ class Interpreter:
     def move_values(self, most: float) -> int:
         """Run the next instructions for as long as they only move values. Return their number.
 
-        These are half of all instructions, and none of them can call, raise or leave the frame.
+        These are most instructions, and none of them can call, raise, loop or leave the frame.
         """
         frame = self.frames[-1]
         instructions, stack, variables = frame.code.instructions, frame.stack, frame.variables
-        first = position = frame.position
-        while position - first < most:
+        position, count = frame.position, 0
+        while count < most:
             instruction = instructions[position]
-            operation = instruction.operation
-            if operation is _LOAD and (value := variables[instruction.argument]) is not UNBOUND:
+            operation, argument = instruction.operation, instruction.argument
+            if operation is _LOAD and (value := variables[argument]) is not UNBOUND:
                 stack.append(value)
             elif operation is _CONSTANT:
-                stack.append(instruction.argument)
+                stack.append(argument)
             elif operation is _STORE:
-                variables[instruction.argument] = stack.pop()
-            else:
+                variables[argument] = stack.pop()
+            elif operation is _COPY:
+                stack.append(stack[-argument])
+            elif not stack or not ((value := stack[-1]) is None or type(value) is bool):
                 break
-            position += 1
+            elif operation is _POP:
+                stack.pop()
+            elif operation is _JUMP_IF and (target := instruction.target or 0) > position:
+                position = target - 1 if stack.pop() is argument else position
+            elif operation is _APPLY and argument[0] is operator.truth:
+                stack[-1] = value is True
+            elif operation is not _RECEIVE:
+                break
+            position, count = position + 1, count + 1
         frame.position = position
-        return position - first
+        return count
 
     def handled(self) -> Any:
         for frame in reversed(self.frames):

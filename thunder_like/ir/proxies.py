@@ -86,7 +86,8 @@ class TensorProxy:
 
     @property
     def bytes_hint(self) -> int:
-        return int(math.prod(map(hint, self.shape)) * self.dtype.itemsize)
+        sizes = map(hint, self.shape) if self.variables else self.shape
+        return int(math.prod(sizes) * self.dtype.itemsize)
 
     @property
     def is_contiguous(self) -> bool:
@@ -172,7 +173,12 @@ def substitute(value: Any, replacements: Mapping[Any, Any]) -> Any:
     if kind is TensorProxy:
         return replacements.get(value, value)
     if kind is list or isinstance(value, tuple):
-        items = [x if type(x) in _SIMPLE else substitute(x, replacements) for x in value]
+        items = list(value)
+        for position, x in enumerate(items):
+            if type(x) is TensorProxy:
+                items[position] = replacements.get(x, x)
+            elif type(x) not in _FLAT:
+                items[position] = substitute(x, replacements)
         return items if kind is list else tuple(items)
     if kind is dict:
         return {key: substitute(x, replacements) for key, x in value.items()} if value else {}
@@ -184,21 +190,35 @@ def substitute(value: Any, replacements: Mapping[Any, Any]) -> Any:
 def tensors_in(value: Any) -> list[TensorProxy]:
     if type(value) is TensorProxy:
         return [value]
-    return [leaf for leaf in leaves(value) if type(leaf) is TensorProxy]
+    found: list[TensorProxy] = []
+    _collect_proxies(value if type(value) is tuple else (value,), found, [])
+    return found
 
 
 def proxies_in(value: Any) -> list[Proxy]:
     """The tensors in a value, then the number variables in it and in those tensors' layouts."""
-    tensors: list[Proxy] = []
-    variables: dict[Proxy, None] = {}
-    for leaf in leaves(value):
-        if type(leaf) is TensorProxy:
-            tensors.append(leaf)
-        elif not isinstance(leaf, NumberProxy):
+    tensors: list[Any] = []
+    variables: list[NumberProxy] = []
+    _collect_proxies(value if type(value) is tuple else (value,), tensors, variables)
+    return [*tensors, *dict.fromkeys(variables)] if variables else tensors
+
+
+def _collect_proxies(
+    values: Iterable[Any], tensors: list[TensorProxy], variables: list[NumberProxy]
+) -> None:
+    for value in values:
+        kind = type(value)
+        if kind is TensorProxy:
+            tensors.append(value)
+            variables += value.variables
+        elif kind in _FLAT:
             continue
-        for variable in leaf.variables:
-            variables[variable] = None
-    return [*tensors, *variables] if variables else tensors
+        elif isinstance(value, _SEQUENCES):
+            _collect_proxies(value, tensors, variables)
+        elif isinstance(value, NumberProxy):
+            variables += value.variables
+        elif kind is dict or kind is slice:
+            _collect_proxies(leaves(value), tensors, variables)
 
 
 def structure_key(value: Any, tensor_key: Callable[[TensorProxy], Any]) -> Any:
@@ -207,7 +227,13 @@ def structure_key(value: Any, tensor_key: Callable[[TensorProxy], Any]) -> Any:
     if kind is TensorProxy:
         return tensor_key(value)
     if isinstance(value, _SEQUENCES):
-        return tuple([x if type(x) in _SIMPLE else structure_key(x, tensor_key) for x in value])
+        items = list(value)
+        for position, x in enumerate(items):
+            if type(x) is TensorProxy:
+                items[position] = tensor_key(x)
+            elif type(x) not in _SIMPLE:
+                items[position] = structure_key(x, tensor_key)
+        return tuple(items)
     if kind is dict:
         if not value:
             return ()

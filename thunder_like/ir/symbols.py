@@ -145,8 +145,10 @@ class BoundSymbol:
     @lazy
     def uses(self) -> list[Proxy]:
         """Its tensor arguments, and each number variable in its arguments or in any layout."""
-        sizes = [number for tensor in self.outputs for number in tensor.variables]
-        found = proxies_in((*self.args, *self.kwargs.values(), *sizes))
+        values = (*self.args, *self.kwargs.values()) if self.kwargs else self.args
+        for tensor in self.outputs:
+            values += tensor.variables
+        found = proxies_in(values)
         if self.has(Tag.EFFECT) or isinstance(self.output, NumberProxy):  # it may define a size
             own = set(self.defines)
             return [proxy for proxy in found if proxy not in own]

@@ -25,20 +25,36 @@ def is_allowed() -> bool:
     return not (is_switched_off or torch.are_deterministic_algorithms_enabled())
 
 
-def fastest(question: Any, usual: str, prepare: Callable[[], Candidates]) -> str:
-    """The text of `question` must hold all that the answer depends on."""
-    key = cache.key_for("tuning", torch.__version__, repr(question))
+def fastest(
+    question: Any,
+    usual: str,
+    prepare: Callable[[], Candidates],
+    margins: Mapping[str, float] | None = None,
+) -> str:
+    """The text of `question` must hold all that the answer depends on.
+
+    A candidate in `margins` wins only within that part of the usual one's time.
+    """
+    key = _key(question)
     if (stored := cache.read(key)) is not None:
         return _answers.setdefault(key, stored.decode())
     if key not in _answers:
-        winner = _race(prepare(), usual)
+        winner = _race(prepare(), usual, {**(margins or {}), usual: 1})
         _answers[key] = winner or usual
         if winner:
             cache.write(key, winner.encode())
     return _answers[key]
 
 
-def _race(candidates: Candidates, usual: str) -> str | None:
+def is_answered(question: Any) -> bool:
+    return (key := _key(question)) in _answers or cache.read(key) is not None
+
+
+def _key(question: Any) -> str:
+    return cache.key_for("tuning", torch.__version__, repr(question))
+
+
+def _race(candidates: Candidates, usual: str, margins: Mapping[str, float]) -> str | None:
     """None if the computer is too busy to tell. They take turns, so drift falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in candidates}
     for run in candidates.values():
@@ -48,7 +64,7 @@ def _race(candidates: Candidates, usual: str) -> str | None:
         for name, seconds in times.items():
             if len(seconds) < 2 or min(seconds) < _HOPELESS * best:
                 seconds.append(_seconds(candidates[name]))
-    least = {name: min(x) / (1 if name == usual else _CLEAR_WIN) for name, x in times.items()}
+    least = {name: min(x) / margins.get(name, _CLEAR_WIN) for name, x in times.items()}
     winner = min(least, key=least.__getitem__)
     judged = [sorted(times[name]) for name in (winner, usual)]
     return winner if all(x[len(x) // 2] <= _STEADY * x[0] for x in judged) else None

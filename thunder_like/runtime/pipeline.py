@@ -146,6 +146,8 @@ def run_passes(captured: Trace, compilation: Compilation) -> Traces:
         keep(core)
         for transform in compilation.transforms:
             core = keep(_transformed(core, transform))
+        for executor in chain:
+            executor.anticipate(core, context)
         passes = [step for executor in chain for step in executor.passes()]
         core = compilation.run_in_bodies(passes, Phase.BEFORE_GRAD, core, context)
         core = compilation.run(passes, Phase.BEFORE_GRAD, core, context)

@@ -50,11 +50,13 @@ def settle_numbers(trace: Trace) -> Trace:
         return trace
 
     def settle(line: BoundSymbol) -> BoundSymbol:
-        if line.outputs and not line.children and changed.isdisjoint(line.uses):
+        is_settled = bool(line.outputs) and changed.isdisjoint(line.uses)
+        children = line.children and tuple(map(settle, line.children))
+        if is_settled and children == line.children:
             return line
         settle_layouts(line.outputs)
         args, kwargs = map_leaves(current, (line.args, line.kwargs))
-        return replace(line, args=args, kwargs=kwargs, children=tuple(map(settle, line.children)))
+        return replace(line, args=args, kwargs=kwargs, children=children)
 
     def settle_layouts(tensors: list[TensorProxy]) -> None:
         for x in tensors:

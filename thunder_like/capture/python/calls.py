@@ -52,8 +52,8 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
             return tracer.call(function.__func__, (function.__self__, *args), kwargs)
         instance = field(tracer, function, "__self__")
         return tracer.call(field(tracer, function, "__func__"), (instance, *args), kwargs)
-    handler = HANDLERS.get(id(function))
-    if handler is not None and not _is_overridden(tracer, function, args):
+    handler, is_torch = HANDLERS.get(id(function)), is_torch_operation(function)
+    if handler is not None and not (is_torch and _is_overridden(tracer, function, args)):
         if kind is types.FunctionType and tracer.outside.knows(function):
             _pin(tracer, function)
         result = handler[1](tracer, *args, **kwargs)
@@ -71,7 +71,7 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
         return tracer.call(tracer.outside.trust(inner).value, args, kwargs)
     if kind is types.FunctionType and torch_internals.is_transform(function):
         return tracer.call(run_transform, (function, args, kwargs), {})
-    if is_torch_operation(function):
+    if is_torch:
         _pin(tracer, function)
         try:
             return call_torch(tracer, function, args, kwargs)
@@ -97,7 +97,7 @@ def dispatch(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[st
 
 def _is_overridden(tracer: Tracer, function: Any, args: Sequence[Any]) -> bool:
     """Whether a subclass gets a torch function before the handler for plain tensors does."""
-    if not is_torch_operation(function) or function is torch.Tensor.as_subclass:
+    if function is torch.Tensor.as_subclass:
         return False
     return any(is_tensor(x) and tracer.tensors.subclasses.overrides(x) for x in args)
 

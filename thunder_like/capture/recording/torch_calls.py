@@ -56,6 +56,7 @@ _OBSTACLES = {
     "backward": Obstacle.BACKWARD,
     "nonzero": Obstacle.SHAPE,
 }
+_OPERATOR_TYPES = (torch_internals.OpOverload, torch_internals.OpOverloadPacket)
 _KEEP_ARRAYS = {"from_numpy", "as_tensor", "asarray", "new"}  # as `FloatTensor` and the like do
 _PYTHON_MODULES = {"torch.nn.functional", "torch.functional", torch.masked.sum.__module__}
 
@@ -91,8 +92,7 @@ def _operations() -> dict[int, tuple[Any, str]]:
 
 
 def is_torch_operation(function: Any) -> bool:
-    kinds = (torch_internals.OpOverload, torch_internals.OpOverloadPacket)
-    return id(function) in _operations() or issubclass(type(function), kinds)
+    return id(function) in _operations() or issubclass(type(function), _OPERATOR_TYPES)
 
 
 def is_operand(value: Any) -> bool:

@@ -15,10 +15,12 @@ from thunder_like.capture.python.attributes import get_attribute
 from thunder_like.capture.tracer import Tracer
 from thunder_like.interpreter import NULL, Frame, Raised
 
-_HAS_HOOKS = " or ".join(
-    [f"{{0}}[{table!r}]" for table in torch_internals.MODULE_HOOKS]
-    + [f"{part!r} in {{0}}" for part in torch_internals.MODULE_CALL_PARTS]
+_HOOKED = " or ".join(
+    [f"attributes[{table!r}]" for table in torch_internals.MODULE_HOOKS]
+    + [f"{part!r} in attributes" for part in torch_internals.MODULE_CALL_PARTS]
 )
+# Spelled out for each module, this would be a third of the work of compiling a prologue.
+_has_hooks = eval(f"lambda attributes: {_HOOKED}")
 
 
 @handles(torch_internals.MODULE_CALL)
@@ -54,7 +56,8 @@ def _find_forward(tracer: Tracer, module: Any) -> Any:
         mappings.has_written(namespace, name) for name in (*parts, *torch_internals.MODULE_HOOKS)
     ):
         return NULL
-    condition = _HAS_HOOKS.format(tracer.outside.find(namespace).name)  # type: ignore[union-attr]
+    attributes = tracer.outside.find(namespace).name  # type: ignore[union-attr]
+    condition = f"{tracer.guards.constant(_has_hooks, 'has_hooks')}({attributes})"
     tracer.guards.forbid(condition, Miss(f"{known.source.path} now has a hook", Change.OBJECT))
     return get_attribute(tracer, module, "forward")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_like.executors import passes
-from thunder_like.executors.base import Executor, Pass, Phase
+from thunder_like.executors.base import Context, Executor, Pass, Phase
 from thunder_like.executors.cpu import convolution, loops, products
 from thunder_like.executors.cpu.convolution.fusion import fuse_epilogues, with_frozen_weights
 from thunder_like.executors.cpu.convolution.routes import lay_out_channels, use_our_kernels
@@ -14,7 +14,7 @@ from thunder_like.executors.cpu.fuser.policy import is_translatable
 from thunder_like.executors.cpu.machine import Machine, host_machine
 from thunder_like.executors.cpu.native import background
 from thunder_like.executors.cpu.products.attention.planning import is_worth_fusing
-from thunder_like.executors.cpu.products.choosing import choose_products
+from thunder_like.executors.cpu.products.choosing import begin_races, choose_products
 from thunder_like.executors.cpu.products.quantized import use_narrow_weights
 from thunder_like.executors.cpu.sequences import join_sequences
 from thunder_like.ir import BoundSymbol, Symbol, Trace
@@ -35,6 +35,9 @@ class CpuExecutor(Executor):
     @property
     def machine(self) -> Machine:
         return self._machine or host_machine()
+
+    def anticipate(self, trace: Trace, context: Context) -> None:
+        begin_races(trace, context, self.machine)
 
     def passes(self) -> list[Pass]:
         machine, after = self.machine, Phase.AFTER_GRAD

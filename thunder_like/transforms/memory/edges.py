@@ -40,14 +40,17 @@ class Edge:
 def flatten(trace: Trace) -> Trace:
     """Replace each torch call by its operators, and protect unused ones that can raise."""
     lines = [child for line in trace.lines for child in line.children or (line,)]
-    live = set(live_lines(lines, trace.output))
+    used = live_lines(lines, trace.output)
+    live = set(used)
     with building(trace.names) as built:
         for line in lines:
             built.lines.append(line)
             if line not in live and line.has(Tag.MAY_RAISE) and line.inputs:
                 built.follow(line)
                 structure.keep(*line.outputs)
-    return trace.derive("As ATen operators", live_lines(built.lines, trace.output))
+    if len(built.lines) > len(lines):
+        used = live_lines(built.lines, trace.output)
+    return trace.derive("As ATen operators", used)
 
 
 def peel(trace: Trace) -> tuple[Trace, Edge]:

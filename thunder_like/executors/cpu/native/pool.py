@@ -87,6 +87,11 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return empty_strided(tuple(shape), strides, dtype)
 
 
+def prepare() -> None:
+    """Begin to compile the bookkeeping."""
+    _arena()
+
+
 def release_memory() -> None:
     """Give the system back all pooled memory that no tensor is using."""
     if _arena.cache_info().currsize and (arena := _arena()):

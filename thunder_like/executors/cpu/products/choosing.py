@@ -13,6 +13,7 @@ import torch
 from thunder_like import torch_internals
 from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.machine import Machine
+from thunder_like.executors.cpu.native import background, pool
 from thunder_like.executors.cpu.planning import planned
 from thunder_like.executors.cpu.products import dots, implement, prepacking
 from thunder_like.executors.cpu.products.planning import plan_product, prefers_library
@@ -27,6 +28,7 @@ from thunder_like.transforms.rewrite import Producers, rewrite
 OURS, LIBRARY, PACKED_LIBRARY = "ours", "library", "library, packed"
 _ROWS = (16, 64, 256)  # of the products that are timed
 _SIDE = 512  # and their other sizes
+_WORTH_A_COPY = 0.8  # of the time without one. A copy of the weights costs memory, and seconds
 _SHORTEST_SIDE = 256  # of a product that they can stand for
 
 
@@ -44,11 +46,10 @@ def choose_products(trace: Trace, context: Context, machine: Machine) -> Trace:
     choose, frozen = functools.cache(functools.partial(_fastest, machine)), context.frozen
     to_pack = prepacking.frozen_to_pack(trace, frozen, machine)
     changes = {}  # where the rule is wrong: the winner, and the line as it was
-    for line in trace.lines if tuning.is_allowed() and not context.exact else ():
-        if kind := _kind_of(line, trace, frozen, to_pack, machine):
-            rows, columns = map(hint, line.output.shape)
-            if choose(kind) != _by_rule(rows, columns, kind.dtype, machine):
-                changes[line.output] = choose(kind), line
+    for line, kind in _kinds(trace, context, to_pack, machine).items():
+        rows, columns = map(hint, line.output.shape)
+        if choose(kind) != _by_rule(rows, columns, kind.dtype, machine):
+            changes[line.output] = choose(kind), line
     told = {x: machine._replace(library_wins=name != OURS) for x, (name, _) in changes.items()}
     packed = prepacking.prepack(trace, context, to_pack, machine, told)
 
@@ -63,6 +64,32 @@ def choose_products(trace: Trace, context: Context, machine: Machine) -> Trace:
         return symbol(*line.args) if symbol else None
 
     return rewrite(packed, "Products chosen by measurement", rule) if changes else packed
+
+
+def begin_races(trace: Trace, context: Context, machine: Machine) -> None:
+    """Begin the kernels that will be timed for the products with weights, as far as is known."""
+    to_pack = prepacking.frozen_to_pack(trace, context.frozen, machine)
+    kinds = _kinds(trace, context, to_pack, machine)
+    with_inputs = [x for x in kinds if trace.storage(x.args[-1]) not in trace.producers]
+    for kind in dict.fromkeys(map(kinds.__getitem__, with_inputs)):
+        if not tuning.is_answered(_question(machine, kind)):
+            pool.prepare()
+            _ours(machine, kind)
+
+
+def _kinds(
+    trace: Trace, context: Context, to_pack: set[TensorProxy], machine: Machine
+) -> dict[BoundSymbol, _Kind]:
+    lines = trace.lines if tuning.is_allowed() and not context.exact else ()
+    kinds = {x: k for x in lines if (k := _kind_of(x, trace, context.frozen, to_pack, machine))}
+
+    @functools.cache
+    def already_timed(kind: _Kind) -> _Kind:
+        others = [kind, *(kind._replace(rows=rows) for rows in reversed(_ROWS))]
+        return next((x for x in others if tuning.is_answered(_question(machine, x))), kind)
+
+    # A symbolic count of rows has had other values, which stand for it as well as this one does.
+    return {x: k if type(x.output.shape[0]) is int else already_timed(k) for x, k in kinds.items()}
 
 
 def _kind_of(
@@ -95,30 +122,47 @@ def _by_rule(rows: int, columns: int, dtype: torch.dtype, machine: Machine) -> s
     return LIBRARY if prefers_library(rows, columns, dtype, machine) else OURS
 
 
+def _question(machine: Machine, kind: _Kind) -> Any:
+    return "product", kind, machine.target.cpu, machine.target.feature_text, machine[1:]
+
+
 def _fastest(machine: Machine, kind: _Kind) -> str:
-    target, usual = machine.target, _by_rule(kind.rows, _SIDE, kind.dtype, machine)
-    question = "product", kind, target.cpu, target.feature_text, machine[1:]
-    return tuning.fastest(question, usual, functools.partial(_candidates, machine, kind))
+    usual = _by_rule(kind.rows, _SIDE, kind.dtype, machine)
+    prepare = functools.partial(_candidates, machine, kind)
+    margins = {} if kind.is_packed else {PACKED_LIBRARY: _WORTH_A_COPY}
+    return tuning.fastest(_question(machine, kind), usual, prepare, margins)
+
+
+def _operands(kind: _Kind) -> list[TensorProxy]:
+    cpu, sides = torch.device("cpu"), (kind.is_left_by_rows, kind.is_right_by_rows)
+    return [
+        TensorProxy((rows, _SIDE), kind.dtype, cpu, (_SIDE, 1) if is_by_rows else (1, rows))
+        for rows, is_by_rows in zip((kind.rows, _SIDE), sides, strict=True)
+    ]
+
+
+def _ours(machine: Machine, kind: _Kind) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """What prepares the right operand, and the product."""
+    operands = _operands(kind)
+    if kind.is_packed:
+        return prepacking.packer_and_product(machine, *operands)
+    told = machine._replace(library_wins=False)
+    return lambda right: right, planned("cpu_mm", plan_product, told, operands, {})
 
 
 def _candidates(machine: Machine, kind: _Kind) -> dict[str, Callable[[], Any]]:
-    def matrix(rows: int, is_by_rows: bool) -> torch.Tensor:
-        strides = (_SIDE, 1) if is_by_rows else (1, rows)
-        return torch.empty_strided((rows, _SIDE), strides, dtype=kind.dtype, device="cpu").fill_(
-            0.125
-        )
-
-    left, right = matrix(kind.rows, kind.is_left_by_rows), matrix(_SIDE, kind.is_right_by_rows)
-    if kind.is_packed:
-        ours = prepacking.packed_product(machine, left, right)
-    else:
-        told = machine._replace(library_wins=False)
-        product = planned("cpu_mm", plan_product, told, (left, right), {})
-        ours = functools.partial(product, left, right)
-    found = {OURS: ours, LIBRARY: lambda: torch.mm(left, right)}
+    layouts: Any = [(x.shape, x.strides) for x in _operands(kind)]
+    left, right = (
+        torch.empty_strided(*layout, dtype=kind.dtype, device="cpu").fill_(0.125)
+        for layout in layouts
+    )
+    prepare, product = _ours(machine, kind)
+    ours = functools.partial(product, left, prepare(right))
+    found: dict[str, Callable[[], Any]] = {OURS: ours, LIBRARY: lambda: torch.mm(left, right)}
     if kind.is_frozen and torch_internals.onednn_takes(kind.dtype):
         weight = torch_internals.pack_onednn_weight(right.T.contiguous(), kind.rows)
         found[PACKED_LIBRARY] = lambda: torch_internals.onednn_product(left, weight, None)
+    background.finish()  # LLVM would take a core from whichever candidate ran meanwhile
     return found
 
 

@@ -79,6 +79,7 @@ class _Writer:
     def __init__(self, variant: Variant) -> None:
         self.variant, self.tile = variant, variant.tile
         kernel = self.kernel = Kernel(variant.tile.target)
+        kernel.hides_counters = True
         arguments = Arguments(kernel)
         scratch = kernel.pointer("float")
         self.sizes = Sizes(*(arguments.number() for _ in Sizes._fields))
@@ -224,10 +225,12 @@ class _Writer:
                 kernel.minimum(self.steps - done, self.sizes.part_depth),
                 strip.each_round,
             )
+            kernel.hides_counters = False  # only here is LLVM's work on addresses worth its time
             sums = tile.multiply(
                 tile.zeros(kernel), rows, strip.step, panel + done * panel_step, panel_step, steps,
                 fetch and (lambda step: fetch(done + step)),
             )  # fmt: skip
+            kernel.hides_counters = True
             tile.accumulate(place, stride, sums, ~self.is_first | (done > 0))
         if finishes:
             with kernel.when(self.is_last):

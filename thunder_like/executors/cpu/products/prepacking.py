@@ -1,6 +1,5 @@
 """Packs a right operand ahead of time, where it is frozen or serves several products."""
 
-import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Mapping
@@ -111,16 +110,18 @@ def _only_reader(trace: Trace, x: TensorProxy, returned: set[TensorProxy]) -> Bo
     return _only_reader(trace, line.output, returned) if is_reshape else line
 
 
-def packed_product(machine: Machine, left: torch.Tensor, right: torch.Tensor) -> Callable[[], Any]:
-    """The product as it would run with a frozen weight, to be timed."""
-    tile = _tile_for(machine, len(left), right)
-    operands = left, planned("cpu_pack", plan_packing, machine, (right,), {}, tile)(right)
+def packer_and_product(
+    machine: Machine, left: TensorProxy, right: TensorProxy
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """As they would run with a frozen weight, to be timed."""
+    tile = _tile_for(machine, hint(left.shape[0]), right)
+    operands = left, right.fresh(packed_shape(tile, *map(hint, right.shape)), torch.float32)
     settings = tile, right.shape[1], False
-    function = planned(_NAME, plan_packed_product, machine, operands, {}, *settings)
-    return functools.partial(function, *operands)
+    packer = planned("cpu_pack", plan_packing, machine, (right,), {}, tile)
+    return packer, planned(_NAME, plan_packed_product, machine, operands, {}, *settings)
 
 
-def _tile_for(machine: Machine, rows: int, right: TensorProxy | torch.Tensor) -> Tile:
+def _tile_for(machine: Machine, rows: int, right: TensorProxy) -> Tile:
     return choose_tile(machine.target, rows, hint(right.shape[1]), right.dtype == torch.bfloat16)
 
 
