@@ -21,6 +21,8 @@ from thunder_like.ops.lowering import region_key
 Complain = Callable[[str, Location | None], None]
 # Claims a region for other `executors`, when it has failed in the middle of a call.
 Reclaim = Callable[..., Trace]
+# By the executor's identity and the region's key. None if that executor did not take the region.
+Compiled = dict[tuple[int, Any], Callable[..., Any] | None]
 
 
 def is_fused(executors: Sequence[Executor], line: BoundSymbol) -> bool:
@@ -28,13 +30,17 @@ def is_fused(executors: Sequence[Executor], line: BoundSymbol) -> bool:
 
 
 def claim(
-    trace: Trace, executors: Sequence[Executor], complain: Complain, reclaim: Reclaim
+    trace: Trace,
+    executors: Sequence[Executor],
+    complain: Complain,
+    reclaim: Reclaim,
+    compiled: Compiled,
 ) -> Trace:
-    """Return the trace as it will run."""
+    """Return the trace as it will run. It reuses the regions in `compiled`, and adds its own."""
     for position, executor in enumerate(executors):
         pass_on = functools.partial(reclaim, executors=executors[position + 1 :])
         trace = executor.before_claim(trace)
-        trace = executor.after_claim(_Claim(executor, complain, pass_on).run(trace))
+        trace = executor.after_claim(_Claim(executor, complain, pass_on, compiled).run(trace))
     lines = [
         replace(line, check_layout=True) if _may_choose_layout(line) else line
         for line in trace.lines
@@ -50,10 +56,12 @@ def _may_choose_layout(line: BoundSymbol) -> bool:
 
 
 class _Claim:
-    def __init__(self, executor: Executor, complain: Complain, pass_on: Reclaim) -> None:
+    def __init__(
+        self, executor: Executor, complain: Complain, pass_on: Reclaim, compiled: Compiled
+    ) -> None:
         self.executor, self.complain, self.pass_on = executor, complain, pass_on
         self.begun: dict[Any, Future[Any]] = {}
-        self.compiled: dict[Any, Callable[..., Any] | None] = {}
+        self.compiled = compiled
 
     def run(self, trace: Trace) -> Trace:
         trace = trace.derive(trace.stage, [self.implement(line) for line in trace.lines])
@@ -101,8 +109,8 @@ class _Claim:
         body = Trace(
             "region", region.inputs, region.lines, region.outputs, trace.names, spent=spent
         )
-        key = region_key(body)
-        if key not in self.begun:
+        key = id(self.executor), region_key(body)
+        if key not in self.compiled and key not in self.begun:
             self.begun[key] = _as_future(self.executor.compile, body)
         return body, key
 

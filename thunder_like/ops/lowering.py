@@ -1,5 +1,6 @@
 """Rewrites operators as prims, for the fusers."""
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,6 +10,7 @@ from thunder_like.ir.proxies import leaves, structure_key, substitute
 from thunder_like.ops import prims
 
 _MOST_ANSWERS = 8192
+_symbol_of = operator.attrgetter("symbol")
 
 
 class _NoDecomposition(Exception):
@@ -31,14 +33,14 @@ def line_key(line: BoundSymbol) -> Any:
     return line.symbol, structure_key(arguments, lambda tensor: tensor.signature)
 
 
-def region_key(region: Trace) -> Any:
+def region_key(region: Trace, operation: Callable[[BoundSymbol], Any] = _symbol_of) -> Any:
     """Equal for regions that differ only in their names, such as those of repeated layers."""
     numbers: dict[TensorProxy, int] = {}
 
     def describe(x: TensorProxy) -> Any:
         return numbers.setdefault(x, len(numbers)), x.signature, x in region.spent
 
-    lines = [(line.symbol, line.args, line.kwargs, line.output) for line in region.lines]
+    lines = [(operation(line), line.args, line.kwargs, line.output) for line in region.lines]
     key = structure_key((region.inputs, lines, region.output), describe)
     try:
         hash(key)

@@ -11,7 +11,7 @@ from typing import Any
 
 from thunder_like import private_names, torch_internals
 from thunder_like.executors.base import Context, Executor, Pass, Phase
-from thunder_like.executors.chain import claim, is_fused
+from thunder_like.executors.chain import Compiled, claim, is_fused
 from thunder_like.executors.selection import default_chain, usable
 from thunder_like.ir import Location, NumberProxy, TensorProxy, Trace, building
 from thunder_like.ir.dataflow import live_lines
@@ -49,6 +49,8 @@ class Compilation:
     seconds: Counter[str] = field(default_factory=Counter)
     fallbacks: list[tuple[str, Location | None]] = field(default_factory=list)
     without_graphs: dict[tuple[str, Location | None], None] = field(default_factory=dict)
+    # A model that returns each layer's cache has a backward for each layer, and they are alike.
+    regions: Compiled = field(default_factory=dict)
 
     @contextlib.contextmanager
     def timing(self, stage: str) -> Iterator[None]:
@@ -89,7 +91,7 @@ class Compilation:
         trace = claim_bodies(trace, self.claim)
         with self.timing("executors"):
             chain, trace = self.executors or (), fill_in_place(trace)
-            claimed = checked(claim(trace, chain, self._note_fallback, self._reclaim))
+            claimed = checked(claim(trace, chain, self._note_fallback, self._reclaim, self.regions))
         log.debug("%s", claimed)
         return claimed
 
@@ -104,7 +106,9 @@ class Compilation:
 
     def _reclaim(self, region: Trace, executors: Sequence[Executor]) -> Trace:
         with compiler_lock.held(), torch_internals.compiler_context(), self.timing("executors"):
-            return checked(claim(region, executors, self._note_fallback, self._reclaim))
+            return checked(
+                claim(region, executors, self._note_fallback, self._reclaim, self.regions)
+            )
 
     def _note_fallback(self, reason: str, location: Location | None) -> None:
         log.info("falling back at %s: %s", location, reason)

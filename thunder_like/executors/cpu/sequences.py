@@ -5,6 +5,7 @@ are only offsets, and tensors that do not leave it are places in one block of me
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,11 +19,15 @@ from thunder_like.executors.cpu.routines import Program, Sized, is_native
 from thunder_like.ir import BoundSymbol, FloatProxy, Names, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.proxies import tensors_in
+from thunder_like.ops.lowering import region_key
 
 KEPT_SIZES = 256
 _FEWEST_KERNELS = 6
 _LARGEST_RESULT_BYTES = 1 << 20
 _MOST_BYTES = 32 << 20  # nothing that a sequence reads or returns is freed before it ends
+_LINES_OF_A_LAYER = 500
+
+_functions: weakref.WeakValueDictionary[Any, Callable[..., Any]] = weakref.WeakValueDictionary()
 
 
 def join_sequences(trace: Trace, executor: str, machine: Machine) -> Trace:
@@ -97,13 +102,21 @@ def _joined(
     tags = Tag.EXACT_LAYOUT
     for line in run:
         tags |= line.symbol.tags & (Tag.RANDOM | Tag.MAY_RAISE)
-    symbol = Symbol(names.numbered(f"{executor}_sequence"), _function(body, machine), tags=tags)
+    symbol = Symbol(names.numbered(f"{executor}_sequence"), _shared(body, machine), tags=tags)
     location = next((line.location for line in run if line.location), None)
     arguments = tuple(body.inputs)
     joined = BoundSymbol(
         symbol, arguments, {}, body.output, tuple(run), location, executor=executor
     )
     return [joined, *(line for line in run if line in later)]
+
+
+def _shared(body: Trace, machine: Machine) -> Callable[..., Any]:
+    """A short sequence may be that of one layer, and then the other layers have it too."""
+    if len(body.lines) > _LINES_OF_A_LAYER:
+        return _function(body, machine)
+    key = machine, region_key(body, lambda line: getattr(line.symbol.function, "plan", line.symbol))
+    return _functions.get(key) or _functions.setdefault(key, _function(body, machine))
 
 
 def _function(body: Trace, machine: Machine) -> Callable[..., Any]:
