@@ -426,6 +426,7 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 
 TensorGuards = find(f"{_GUARDS}.TensorGuards")
+dict_version = find(f"{_GUARDS}.dict_version", "quick guards on modules", instead=id)
 OPERATOR_NAMESPACES = {
     "torch": find("_C._VariableFunctions"),
     **{f"torch._C.{name}": find(f"_C.{name}") for name in ("_nn", "_linalg", "_fft", "_special")},

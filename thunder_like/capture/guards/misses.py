@@ -6,7 +6,7 @@ import enum
 import reprlib
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -73,12 +73,23 @@ def why_missed(prologues: Sequence[Prologue], values: Sequence[Any]) -> Miss | N
     return Miss(shown(miss.reason), miss.change, location, miss.site or check.site)
 
 
+class _Names(dict[str, Any]):
+    """A variable that only watched checks use is evaluated when it is asked for."""
+
+    def __init__(self, prologue: Prologue, variables: Mapping[str, Any]) -> None:
+        super().__init__(prologue.namespace, **variables)
+        self._sources = {check.variable: check.expression for check in prologue.checks}
+
+    def __missing__(self, name: str) -> Any:
+        return self.setdefault(name, eval(self._sources[name], self))
+
+
 def _noting(prologue: Prologue, failures: list[Any]) -> Callable[[], None]:
     def miss() -> None:
         frame = sys._getframe(1)
         traceback = getattr(sys.exception(), "__traceback__", None)
         line = traceback.tb_lineno if traceback and traceback.tb_frame is frame else frame.f_lineno
-        names = {**prologue.namespace, **frame.f_locals}
+        names = _Names(prologue, frame.f_locals)
         *others, last = prologue.checks_on(line)
         position = next((x for x in others if _fails(prologue.checks[x], names)), last)
         failures.append((position, prologue.checks[position], names))

@@ -286,7 +286,8 @@ class Outside:
         if issubclass(kind, torch.nn.Module):
             own = kind.__module__.startswith("torch.")
             stability = Stability.IN_LIBRARY if own else Stability.IN_MODULE
-            path = "" if path in ("function", "function.__self__") else path
+            if path in ("function", "function.__self__"):
+                path, self.guards.root = "", self.guards.root or name
         elif path == "function.__self__":
             path = "self"
         known = self._known[id(value)] = Known(value, name, path, stability)

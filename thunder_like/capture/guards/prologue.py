@@ -61,6 +61,7 @@ class Guards:
         self._constants: dict[int, str] = {id(x): name for name, x in _HELPERS.items()}
         self._checks: dict[str, Check] = {}
         self._variables: dict[str, str] = {}
+        self.root: str | None = None  # the variable of the jitted module
         self.is_unknown: Callable[[str], bool] = lambda code: False  # until the trace has run
 
     def constant(self, value: Any, wish: str = "") -> str:
@@ -136,4 +137,5 @@ class Guards:
         self, parameters: Sequence[str], inputs: Sequence[str], kept: Sequence[str]
     ) -> Prologue:
         result = f"{tuple_text(inputs)}, {tuple_text(kept)}"
-        return Prologue(list(self._checks.values()), ", ".join(parameters), result, self.namespace)
+        checks = list(self._checks.values())
+        return Prologue(checks, ", ".join(parameters), result, self.namespace, self.root)

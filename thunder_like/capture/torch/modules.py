@@ -8,19 +8,13 @@ import torch
 
 from thunder_like import torch_internals
 from thunder_like.capture.guards.misses import Change, Miss
+from thunder_like.capture.guards.watching import has_hooks
 from thunder_like.capture.handlers import DECLINED, handles, handles_each
 from thunder_like.capture.polyfills import protocols, torch_parts
 from thunder_like.capture.python import ambient
 from thunder_like.capture.python.attributes import get_attribute
 from thunder_like.capture.tracer import Tracer
 from thunder_like.interpreter import NULL, Frame, Raised
-
-_HOOKED = " or ".join(
-    [f"attributes[{table!r}]" for table in torch_internals.MODULE_HOOKS]
-    + [f"{part!r} in attributes" for part in torch_internals.MODULE_CALL_PARTS]
-)
-# Spelled out for each module, this would be a third of the work of compiling a prologue.
-_has_hooks = eval(f"lambda attributes: {_HOOKED}")
 
 
 @handles(torch_internals.MODULE_CALL)
@@ -57,7 +51,7 @@ def _find_forward(tracer: Tracer, module: Any) -> Any:
     ):
         return NULL
     attributes = tracer.outside.find(namespace).name  # type: ignore[union-attr]
-    condition = f"{tracer.guards.constant(_has_hooks, 'has_hooks')}({attributes})"
+    condition = f"{tracer.guards.constant(has_hooks, 'has_hooks')}({attributes})"
     tracer.guards.forbid(condition, Miss(f"{known.source.path} now has a hook", Change.OBJECT))
     return get_attribute(tracer, module, "forward")
 
