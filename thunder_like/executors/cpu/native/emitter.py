@@ -339,6 +339,10 @@ class Function:
         """No load moves past here. LLVM gathers neighbouring ones, even if it must spill them."""
         self.emit('call void asm sideeffect "", "~{memory}"() nounwind')
 
+    def room_for(self, count: Value) -> Value:
+        """So many words on the stack. It must not be in a loop."""
+        return self.instruction(f"alloca i64, {count}", "ptr", pointee="i64")
+
     def local(self, element: str, count: int = 1) -> Value:
         """Memory that lasts for the call. If it is large and cannot be had, the call fails."""
         size = count * BITS[element] // 8 if count > 1 else 0

@@ -27,8 +27,11 @@ from thunder_like.launch.status import Status, raise_for
 _METH_FASTCALL = 0x80
 _TYPE_SLOT = object.__basicsize__ // 8 - 1
 
-# The words of the record that one launch shares with its threads. The first three are the kernel's.
-_KERNEL, _GRAIN, _DYNAMIC, _TASKS, _ARGUMENTS, _NEXT_TASK, _FAILED, _JOB_WORDS = range(8)
+# The words of the record that one launch shares with its threads. The first four are the kernel's.
+_KERNEL, _GRAIN, _DYNAMIC, _HELPS, _TASKS, _ARGUMENTS, _NEXT_TASK, _FAILED, _JOB_WORDS = range(9)
+# Before a kernel's arguments come the number of tasks, and these two. See Note [Helping].
+CURSORS, STAMP, HIDDEN_WORDS = -3, -2, 2
+CURSOR_SPACING = 16  # words, so that no two are in one pair of cache lines
 
 # OpenMP's threads do not survive a fork, and waiting for them in the child would hang.
 _has_threads = ctypes.c_int64(1)
@@ -53,6 +56,7 @@ class Kernel(Function):
         self.target = target
         self._arguments, self.first, self.last, self.thread = self.parameters
         self._argument_count = 0
+        self.has_cursors = False
 
     def _argument(self, element: str) -> Value:
         self._argument_count += 1
@@ -69,6 +73,12 @@ class Kernel(Function):
     def real(self) -> Value:
         """A Python float, as a double. An int will not do."""
         return self._argument("double")
+
+    def cursors(self) -> tuple[Value, Value]:
+        """A word for each task that all threads share, and a number above any that these hold."""
+        self.has_cursors = True
+        pointer = self.load(self._arguments.pointing_to("ptr") + CURSORS).pointing_to("i64")
+        return pointer, self.load(self._arguments.pointing_to("i64") + STAMP)
 
     def fail_if(self, condition: Value, status: Status) -> None:
         """Stop, and make the launcher raise the error for a status."""
@@ -94,7 +104,8 @@ def compile_kernel(kernel: Kernel, grain: int = 1, dynamic: bool = False) -> Cal
     Each thread gets one run of at least `grain` tasks, so fewer than twice as many are done on the
     spot. If `dynamic`, the threads instead keep taking `grain` tasks until none is left.
     """
-    return launcher(load_kernel(str(kernel), kernel.target), grain, dynamic)
+    code = load_kernel(str(kernel), kernel.target)
+    return launcher(code, grain, dynamic, has_cursors=kernel.has_cursors)
 
 
 def load_kernel(code: str, target: Target) -> compiler.Code:
@@ -120,10 +131,14 @@ def settings_of(kernel: Any) -> Settings | None:
 
 
 def launcher(
-    code: compiler.Code, grain: int = 1, dynamic: bool = False, grain_in_sequence: int = 0
+    code: compiler.Code,
+    grain: int = 1,
+    dynamic: bool = False,
+    grain_in_sequence: int = 0,
+    has_cursors: bool = False,
 ) -> Callable[..., None]:
     """`compile_kernel`, for a kernel that is loaded."""
-    settings = Settings(struct.pack("3q", 0, grain, dynamic))
+    settings = Settings(struct.pack("4q", 0, grain, dynamic, has_cursors))
     settings.code, settings.grain_in_sequence = code, grain_in_sequence or grain
     launch: Callable[..., None] = _new_builtin(ctypes.addressof(_launcher()), settings, None)
     return launch
@@ -184,7 +199,7 @@ def _launch(threaded: bool) -> Function:
         with function.when(none.equals(0)):
             function.finish(none)
         function.call("Py_DecRef", "void", none)
-    words = function.instruction(f"alloca i64, {count + 1}", "ptr", pointee="i64")
+    words = function.room_for(count + (1 + HIDDEN_WORDS)) + HIDDEN_WORDS
     with function.loop(0, count) as position:
         _unpack(function, function.load(objects.pointing_to("ptr") + position), words + position)
     with function.when(function.call("PyErr_Occurred", "ptr").differs(0)):
@@ -197,6 +212,14 @@ def _launch(threaded: bool) -> Function:
     fields = {_TASKS: tasks, _ARGUMENTS: words + 1, _NEXT_TASK: zero, _FAILED: zero}
     for word, value in fields.items():
         function.store(job + word, value)
+    workers = function.select(function.load(stored + _HELPS).differs(0), tasks, 0)
+    cursors = (
+        function.room_for((function.maximum(workers, 0) + 2) * CURSOR_SPACING) + CURSOR_SPACING
+    )
+    with function.loop(0, workers) as worker:
+        function.store(cursors + worker * CURSOR_SPACING, zero)
+    function.store(words + (1 + CURSORS), cursors)
+    function.store(words + (1 + STAMP), function.constant(1))
     with function.when(tasks < function.load(job + _GRAIN) * 2) as otherwise:
         _run(function, job, zero, tasks, zero)
         otherwise()

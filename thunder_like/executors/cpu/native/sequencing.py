@@ -15,10 +15,18 @@ from typing import Any, NamedTuple
 
 from thunder_like.executors.cpu.native import openmp
 from thunder_like.executors.cpu.native.emitter import Value, Variable
-from thunder_like.executors.cpu.native.launch import Kernel, Table, compile_kernel
+from thunder_like.executors.cpu.native.launch import (
+    CURSOR_SPACING,
+    CURSORS,
+    HIDDEN_WORDS,
+    STAMP,
+    Kernel,
+    Table,
+    compile_kernel,
+)
 from thunder_like.executors.cpu.native.target import host_target
 
-_ARRIVED, _FAILED, _PATIENCE = range(3)  # the words that threads share
+_ARRIVED, _FAILED, _PATIENCE = range(3)  # the words that threads share. The cursors follow
 
 
 class Word(NamedTuple):
@@ -57,14 +65,15 @@ class Tables(NamedTuple):
 
 
 @functools.cache
-def _shared_words(team: int) -> tuple[int, int, int]:
+def _shared_words(team: int) -> tuple[int, ...]:
     """A waiting thread spins about as long as OpenMP's own before it offers its core to others.
 
     A core that is given away may be gone for milliseconds. But with more threads than cores, the
     thread that is late is waiting for one.
     """
     is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
-    return 0, 0, 0 if team > openmp.core_count() else 100 if is_passive else 10**5
+    patience = 0 if team > openmp.core_count() else 100 if is_passive else 10**5
+    return 0, 0, patience, *[0] * (CURSOR_SPACING * (team + 1))
 
 
 def sequence_launcher(tables: Tables) -> Callable[..., None]:
@@ -110,7 +119,7 @@ def _loop_kernel() -> Callable[..., None]:
     kernel = writer.kernel
     rounds, reverse = kernel.integer(), kernel.integer()
     moves, count = kernel.pointer("i64"), kernel.integer()
-    given, tensors = kernel.parameters[0].pointing_to("i64") + 9, writer.room_for(count)
+    given, tensors = kernel.parameters[0].pointing_to("i64") + 9, kernel.room_for(count)
     with kernel.loop(0, rounds) as number:
         element = kernel.select(reverse.differs(0), rounds - number - 1, number)
         with kernel.loop(0, count) as place:
@@ -129,13 +138,14 @@ class _Writer:
         self.calls, self.variables = kernel.pointer("i64"), kernel.pointer("i64")
         self.team, longest = kernel.integer(), kernel.integer()
         self.shared = kernel.pointer("i64")
-        self.operands, self.arguments = self.room_for(longest + 1), self.room_for(longest)
+        self.operands = kernel.room_for(longest + 1)
+        self.arguments = kernel.room_for(longest + HIDDEN_WORDS) + HIDDEN_WORDS
+        self.stamp = self.arguments + (1 + STAMP)
+        kernel.store(self.stamp, kernel.constant(0))
+        kernel.store(self.arguments + (1 + CURSORS), self.shared + CURSOR_SPACING)
         kernel.store(self.operands, kernel.constant(0))
         self.expected = kernel.variable(0)  # the arrivals so far, once all are at the last meeting
         self.earlier_shares = kernel.variable(0)
-
-    def room_for(self, count: Value) -> Value:
-        return self.kernel.instruction(f"alloca i64, {count}", "ptr", pointee="i64")
 
     def do_calls(self, tensors: Value) -> None:
         kernel = self.kernel
@@ -174,6 +184,7 @@ class _Writer:
             self.expected.set(self.expected.get() + self.team)
             _meet(kernel, self.shared, self.expected.get())
         self.earlier_shares.set(shares)
+        kernel.store(self.stamp, kernel.load(self.stamp) + 1)
         is_idle = _read_shared(failure).differs(0) | (tasks <= 0)
         stop = kernel.select(is_idle, 0, kernel.minimum(kernel.last, shares))
         with kernel.loop(kernel.first, stop) as share:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
+from thunder_like.executors.cpu.native.sharing import shared_loop
 from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix
 
@@ -147,7 +148,7 @@ def coded_dots_kernel(
         block.arrange(left, step)
     together = 4 if rows == 1 or target.registers > 16 else 2
     groups = (columns + (together - 1)) // together
-    with kernel.loop(kernel.first * groups // workers, kernel.last * groups // workers) as group:
+    with shared_loop(kernel, workers, groups) as group:
         chosen = [kernel.minimum(group + groups * n, columns - 1) for n in range(together)]
         sources = [right.starting_at(0, column) for column in chosen]
         zero = kernel.constant(0, "float", lanes)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
+from thunder_like.executors.cpu.native.sharing import shared_loop
 from thunder_like.executors.cpu.toolkit.matrices import Arguments, Dtypes, Matrix, along_row
 from thunder_like.executors.cpu.toolkit.tiles import SUM_DEPTH
 
@@ -34,8 +35,7 @@ def dots_kernel(
     operands += [*map(arguments.batch, dtypes[1:], (1, 0)[::order])][::order]
     together = 4 if rows <= 2 or target.registers > 16 else 2
     groups = (columns + (together - 1)) // together
-    tasks = batches * groups
-    with kernel.loop(kernel.first * tasks // workers, kernel.last * tasks // workers) as task:
+    with shared_loop(kernel, workers, batches * groups) as task:
         out, *extras, left, right = (operand.at(task // groups) for operand in operands)
         chosen = [kernel.minimum(task % groups + groups * n, columns - 1) for n in range(together)]
         sums = _dots(kernel, left, rows, [right.starting_at(0, n) for n in chosen], depth)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
+from thunder_like.executors.cpu.native.sharing import shared_loop
 from thunder_like.executors.cpu.products.coded import CodedMatrix, Coding
 from thunder_like.executors.cpu.products.packing import along, pack, pack_strips, strip_words
 from thunder_like.executors.cpu.toolkit.matrices import (
@@ -108,9 +109,7 @@ class _Writer:
         down = (sizes.rows + sizes.block_rows - 1) // sizes.block_rows
         across = (sizes.columns + sizes.block_columns - 1) // sizes.block_columns
         blocks = sizes.batches * down * across
-        with kernel.loop(
-            kernel.first * blocks // sizes.workers, kernel.last * blocks // sizes.workers
-        ) as block:
+        with shared_loop(kernel, sizes.workers, blocks) as block:
             batch = block // (down * across)
             top = block // across % down * sizes.block_rows
             start = block % across * sizes.block_columns

@@ -14,6 +14,7 @@ import torch
 
 from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.native import Kernel, Value, compile_kernel
+from thunder_like.executors.cpu.native.sharing import taking
 from thunder_like.executors.cpu.planning import shared_out
 from thunder_like.executors.cpu.products.packing import pack
 from thunder_like.executors.cpu.toolkit.activations import ACTIVATIONS
@@ -133,30 +134,46 @@ class _Writer:
         self.only_sums = kernel.local("float", tile.rows * tile.columns)
 
     def write(self) -> Kernel:
+        """A task is one panel for one block of rows."""
         kernel, sizes, width = self.kernel, self.sizes, self.tile.columns
-        with kernel.loop(kernel.first, kernel.last) as worker:
-            top, bottom = _share(worker // sizes.across, sizes.down, sizes.rows, self.tile.rows)
+
+        def part_of(worker: Value) -> tuple[Value, ...]:
+            rows = _share(worker // sizes.across, sizes.down, sizes.rows, self.tile.rows)
             first, last = _share(worker % sizes.across, sizes.across, sizes.columns, width)
-            with (
-                kernel.loop(top, bottom, sizes.block_rows) as row,
-                kernel.loop(0, sizes.depth, sizes.piece) as start,
-                kernel.loop(first, last, width) as column,
-            ):
-                self.start, self.stop = start, kernel.minimum(start + sizes.piece, sizes.depth)
-                first_panel = self._panel(
-                    kernel.select(self.stop < sizes.depth, self.stop, 0), first
-                )
-                ahead = kernel.select(
-                    column + width < last, self._panel(start, column + width), first_panel
-                )
-                kept = self.kept_sums + (column - first) * sizes.block_rows
-                self._sweep(
-                    row, kernel.minimum(row + sizes.block_rows, bottom), column, kept, ahead
-                )
+            return *rows, first, parts(last - first, width)
+
+        def tasks_of(worker: Value) -> Value:
+            top, bottom, _, panels = part_of(worker)
+            return parts(bottom - top, sizes.block_rows) * panels
+
+        with taking(kernel, sizes.down * sizes.across, tasks_of) as (worker, first, last):
+            top, bottom, left, panels = part_of(worker)
+            with kernel.loop(first // panels, parts(last, panels)) as block:
+                row = top + block * sizes.block_rows
+                start = kernel.maximum(first - block * panels, 0)
+                stop = kernel.minimum(last - block * panels, panels)
+                columns = (left + n * width for n in (start, stop, stop % panels))
+                self._block(row, kernel.minimum(row + sizes.block_rows, bottom), *columns)
         return kernel
 
-    def _panel(self, step: Value, column: Value) -> Value:
-        return self.panels + column * self.sizes.depth + step * self.tile.columns
+    def _block(self, top: Value, bottom: Value, first: Value, last: Value, then: Value) -> None:
+        """For the columns from `first` to `last`. Those from `then` are likely to be next."""
+        kernel, sizes, width = self.kernel, self.sizes, self.tile.columns
+        with (
+            kernel.loop(0, sizes.depth, sizes.piece) as start,
+            kernel.loop(first, last, width) as column,
+        ):
+            self.start, self.stop = start, kernel.minimum(start + sizes.piece, sizes.depth)
+            afterwards = kernel.select(
+                self.stop < sizes.depth, self._panel(self.stop, first), self._panel(0, then)
+            )
+            following = self._panel(start, column + width)
+            ahead = kernel.select(column + width < last, following, afterwards)
+            kept = self.kept_sums + (column - first) * sizes.block_rows
+            self._sweep(top, bottom, column, kept, ahead)
+
+    def _panel(self, step: Value | int, column: Value) -> Value:
+        return self.panels + column * self.sizes.depth + self.kernel.index(step) * self.tile.columns
 
     def _sweep(self, top: Value, bottom: Value, column: Value, kept: Value, ahead: Value) -> None:
         """Each strip also fetches its part of the panel `ahead`: `pace` words for every step."""

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value
+from thunder_like.executors.cpu.native.sharing import shared_loop
 from thunder_like.executors.cpu.toolkit.division import parts, round_up
 from thunder_like.executors.cpu.toolkit.matrices import (
     Arguments,
@@ -103,8 +104,7 @@ class Writer:
         return Matrix(start, torch.float32, columns)
 
     def tasks(self, count: Value) -> contextlib.AbstractContextManager[Value]:
-        kernel, workers = self.kernel, self.sizes.workers
-        return kernel.loop(kernel.first * count // workers, kernel.last * count // workers)
+        return shared_loop(self.kernel, self.sizes.workers, count)
 
     def head(self, tensor: Batch, number: Value, sharers: Value | int = 1) -> Matrix:
         """By the number of a head of queries, counted through all batches."""
