@@ -17,6 +17,7 @@ import torch
 from tests.cpu.processors import current_target, using_threads
 from thunder_like import torch_internals
 from thunder_like.executors.cpu.native import Kernel, background, compile_kernel, compiler, pool
+from thunder_like.executors.cpu.native.sharing import shared_loop
 from thunder_like.launch import cache
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and fork")
@@ -432,3 +433,38 @@ def test_recordings_may_end_in_any_order(monkeypatch, tmp_path):
         first.__exit__(None, None, None)
         cache.write("key", b"value")
     assert (earlier, later) == ({}, {"key": b"value"})
+
+
+def counting_kernel(is_first_late):
+    """It counts the runs of each task, and notes the thread. Thread 0 may wait for all others."""
+    kernel = Kernel(current_target())
+    runs, threads, workers, count = (
+        *map(kernel.pointer, ["i64"] * 2),
+        kernel.integer(),
+        kernel.integer(),
+    )
+    if is_first_late:
+        with kernel.when(kernel.thread.equals(0)), kernel.repeat() as leave_if:
+            last = kernel.instruction(f"load atomic i64, {runs} acquire, align 8", "i64")
+            leave_if(last > 0)
+    with shared_loop(kernel, workers, count) as task:
+        kernel.store(threads + task, kernel.thread)
+        kernel.instruction(f"atomicrmw add {runs + task}, i64 1 release", "i64")
+    return compile_kernel(kernel)
+
+
+@pytest.mark.parametrize("threads, workers", [(1, 1), (1, 5), (2, 2), (3, 2), (3, 7), (8, 8)])
+def test_a_shared_loop_does_each_task_once(threads, workers):
+    launch = counting_kernel(is_first_late=False)
+    for count in (0, 1, 6, 64, 65, 1000, 4099):
+        runs, found = torch.zeros(2, count + 1, dtype=torch.int64)
+        with using_threads(threads):
+            launch(workers, runs, found, workers, count)
+        assert runs.tolist() == [1] * count + [0]
+
+
+def test_a_late_thread_finds_its_share_done():
+    runs, found = torch.zeros(2, 100, dtype=torch.int64)
+    with using_threads(2):
+        counting_kernel(is_first_late=True)(2, runs, found, 2, 100)
+    assert runs.tolist() == found.tolist() == [1] * 100

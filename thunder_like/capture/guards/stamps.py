@@ -38,7 +38,7 @@ def stamp_of(owners: Sequence[Any], tables: Sequence[dict[Any, Any]]) -> Stamp:
 
 
 def _reader(addresses: list[int]) -> Callable[[Any], bytes]:
-    """NumPy reads thousands of scattered words side by side, four times as fast as any loop here."""
+    """NumPy reads thousands of scattered words side by side, as no loop in Python can."""
     numpy, first = sys.modules["numpy"], min(addresses, default=0)
     length = max(addresses, default=0) + 8 - first
     memory = numpy.frombuffer((ctypes.c_char * length).from_address(first or id(None)), "int64")

@@ -24,7 +24,7 @@ _MOST_HELPED = 3  # each is a wait for another core's cache, even when there is 
 def taking(
     kernel: Kernel, workers: Value, size_of: Callable[[Value], Value], pieces: int = _MOST_PIECES
 ) -> Iterator[tuple[Value, Value, Value]]:
-    """Loop over a worker and a run of the tasks in its share. The launch has a task for each worker."""
+    """Loop over a worker and a run of its share. The launch has one task for each worker."""
     cursors, stamp = kernel.cursors()
     untouched, mask = stamp << 2 * _COUNT_BITS, (1 << _COUNT_BITS) - 1
     stop = kernel.minimum(kernel.last + _MOST_HELPED, kernel.first + workers)
