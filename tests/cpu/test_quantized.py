@@ -119,6 +119,19 @@ def test_the_wide_weight_never_exists(form, dtype):
         assert f"bf16[{DEPTH}, {COLUMNS}]" not in text and f"f32[{DEPTH}, {COLUMNS}]" not in text
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("depth", [16, 112, 240, 288])
+def test_a_column_may_end_in_narrower_vectors(depth, dtype):
+    def layer(x, codes, scales):
+        return F.linear(x, in_groups(halves(codes).to(dtype) - 8, scales))
+
+    codes = torch.randint(256, (COLUMNS, depth // 2), dtype=torch.uint8)
+    scales, x = (torch.randn(n).to(dtype) for n in [(COLUMNS, depth // 16), (3, depth)])
+    jitted = thunder_like.jit(layer, fullgraph=True)
+    assert_as_exact_as_eager(jitted, layer, x, codes, scales)
+    assert "cpu_quantized_mm" in names(jitted)
+
+
 @pytest.mark.parametrize("vector_bytes", [None, 64])
 @pytest.mark.parametrize(
     "form", ["bytes", "stored by rows", "groups", "halves of 16", "halves with zeros"]
@@ -197,7 +210,7 @@ def test_other_vector_widths(target, form):
 def test_code_for_other_processors(target, instruction, monkeypatch):
     monkeypatch.setattr(coded, "compile_kernel", str)
     coding = coded.Coding(4, False, False, coded.Grouped(torch.bfloat16, 32), 8)
-    code = coded.coded_dots_kernel.__wrapped__(target, torch.bfloat16, coding, 1, target.lanes())
+    code = coded.coded_dots_kernel.__wrapped__(target, torch.bfloat16, coding, 1, (target.lanes(),))
     assert re.search(instruction, assembly(code, target))
 
 

@@ -12,11 +12,11 @@ import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.native.sharing import shared_loop
+from thunder_like.executors.cpu.products.dots import BYTES_AHEAD
 from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix
 
 SMALLEST_GROUP = 16  # groups are multiples of this, so that any vector of steps has one scale
-_BYTES_AHEAD = 2048
 _LARGEST_SHORT = 32767
 _PAIR_PRODUCTS = {  # by the lanes of the result: the feature, and its instruction
     4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
@@ -117,50 +117,76 @@ def _spread(values: Value, lanes: int) -> Value:
     return values.function.shuffle(values, None, [n * values.lanes // lanes for n in range(lanes)])
 
 
-def lanes_for(target: Target, coding: Coding, depth: int) -> int:
-    """How many words of a column are read at once. They hold whole groups, or a part of one."""
+def lanes_for(target: Target, coding: Coding, depth: int) -> tuple[int, ...]:
+    """How many words of a column are read at once: in most steps, and then in each last one.
 
-    def fits(lanes: int) -> bool:
-        steps = lanes * coding.in_word
-        return depth % steps == 0 and all(max(steps, n) % min(steps, n) == 0 for n in coding.groups)
-
-    return next(n for n in (16, 8, 4, 2) if n <= target.lanes(4) and fits(n))
+    They hold whole groups, or a part of one.
+    """
+    widths = [
+        lanes
+        for lanes in (16, 8, 4, 2)
+        if lanes <= min(target.lanes(4), max(depth // coding.in_word, 2))
+        and all(max(n, x) % min(n, x) == 0 for n in coding.groups for x in [lanes * coding.in_word])
+    ]
+    return widths[0], *(lanes for lanes in widths[1:] if depth // coding.in_word & lanes)
 
 
 @functools.cache
 def coded_dots_kernel(
-    target: Target, dtype: torch.dtype, coding: Coding, rows: int, lanes: int
+    target: Target, dtype: torch.dtype, coding: Coding, rows: int, widths: tuple[int, ...]
 ) -> Callable[..., None]:
     """`launch(workers, numbers, scratch, out, left, codes, scales, zeros)`, for very few rows.
 
     `numbers` holds the workers, the words of scratch for each, the columns and the depth, and then
-    the strides. Each worker has its own copy of `left`.
+    the strides. Each worker has its own copy of `left`. `widths` come from `lanes_for`.
     """
     kernel = Kernel(target)
     arguments, scratch = Arguments(kernel), kernel.pointer("float")
     workers, words, columns, depth = (arguments.number() for _ in range(4))
     out, left = (arguments.batch(kind, 1, rank=2).at() for kind in (torch.float32, dtype))
     right = CodedMatrix.declare(arguments, arguments.batch(torch.uint8, 0, rank=2).at(), coding)
-    has_pairs = lanes in _PAIR_PRODUCTS and _PAIR_PRODUCTS[lanes][0] in target.features
-    kind = _IntegerBlock if has_pairs and coding.bits == 4 and dtype != torch.float32 else _Block
-    block = kind(kernel, coding, rows, lanes, scratch + kernel.first * words)
-    with kernel.loop(0, depth, block.steps) as step:
-        block.arrange(left, step)
+
+    def block_of(lanes: int) -> _Block:
+        has_pairs = lanes in _PAIR_PRODUCTS and _PAIR_PRODUCTS[lanes][0] in target.features
+        is_integer = has_pairs and coding.bits == 4 and dtype != torch.float32
+        kind = _IntegerBlock if is_integer else _Block
+        return kind(kernel, coding, rows, lanes, scratch + kernel.first * words)
+
+    usual, *last_ones = map(block_of, widths)
+
+    def for_each_block(body: Callable[[_Block, Value], None]) -> None:
+        with kernel.loop(0, depth & -usual.steps, usual.steps) as step:
+            body(usual, step)
+        for block in last_ones:
+            body(block, depth & -2 * block.steps)
+
+    for_each_block(lambda block, step: block.arrange(left, step))
     together = 4 if rows == 1 or target.registers > 16 else 2
     groups = (columns + (together - 1)) // together
     with shared_loop(kernel, workers, groups) as group:
         chosen = [kernel.minimum(group + groups * n, columns - 1) for n in range(together)]
         sources = [right.starting_at(0, column) for column in chosen]
-        zero = kernel.constant(0, "float", lanes)
+        zero = kernel.constant(0, "float", usual.lanes)
         totals = [[kernel.variable(zero) for _ in chosen] for _ in range(rows)]
-        with kernel.loop(0, depth, block.steps) as step:
+
+        def add(block: _Block, step: Value) -> None:
             for variables, sums in zip(totals, block.multiply(sources, step), strict=True):
-                for total, (part, scale) in zip(variables, sums, strict=True):
+                for total, pair in zip(variables, sums, strict=True):
+                    part, scale = (_padded(x, usual.lanes) for x in pair)
                     total.set(kernel.fma(part, scale, total.get()))
+
+        for_each_block(add)
         for row, variables in enumerate(totals):
             for column, total in zip(chosen, variables, strict=True):
                 out.store(row, column, kernel.reduce(total.get(), operator.add))
     return compile_kernel(kernel)
+
+
+def _padded(values: Value, lanes: int) -> Value:
+    if values.lanes == lanes:
+        return values
+    zeros = values.function.constant(0, "float", values.lanes)
+    return values.function.shuffle(values, zeros, [min(n, values.lanes) for n in range(lanes)])
 
 
 class _Block:
@@ -185,7 +211,7 @@ class _Block:
         """For each row and column, the sums and their scales."""
         kernel, lanes = self.kernel, self.lanes
         for column in columns:
-            kernel.prefetch(column.at(step, 0) + _BYTES_AHEAD)
+            kernel.prefetch(column.at(step, 0) + BYTES_AHEAD)
         words = [kernel.load(x.at(step, 0).pointing_to("i32"), lanes) for x in columns]
         factors = [x.factors(step, 0, self.steps, lanes) for x in columns]
         zeros = [n[1] if len(n) > 1 else self.coding.zeros for n in factors]
@@ -193,8 +219,7 @@ class _Block:
         return [[(part, n[0]) for part, n in zip(parts, factors, strict=True)] for parts in sums]
 
     def _place(self, step: Value, row: int) -> Value:
-        size = self.coding.in_word * self.lanes
-        return self.copy + (self.kernel.binary("udiv", step, self.steps) * self.rows + row) * size
+        return self.copy + (step * self.rows + row * self.steps)
 
     def _prepared(self, pieces: list[Value]) -> list[Value]:
         """What `_sums` will read. It is no more than the pieces."""

@@ -15,7 +15,7 @@ from thunder_like.executors.cpu.toolkit.matrices import Arguments, Dtypes, Matri
 from thunder_like.executors.cpu.toolkit.tiles import SUM_DEPTH
 
 MOST_ROWS = 4
-_BYTES_AHEAD = 2048
+BYTES_AHEAD = 2048
 
 
 @functools.cache
@@ -57,7 +57,7 @@ def _dots(
         with kernel.loop(start, stop, lanes) as step:
             for column in columns if lanes > 1 else ():
                 for line in range(0, lanes * column.dtype.itemsize, 64):
-                    kernel.prefetch(column.at(step, 0).pointing_to("i8") + (_BYTES_AHEAD + line))
+                    kernel.prefetch(column.at(step, 0).pointing_to("i8") + (BYTES_AHEAD + line))
             lefts = [left.load(row, step, lanes) for row in range(rows)]
             rights = [column.load(step, 0, lanes) for column in columns]
             for (row, n), total in zip(places, sums, strict=True):
@@ -96,7 +96,7 @@ def weighted_rows_kernel(target: Target, dtypes: Dtypes, rows: int) -> Callable[
 
         def add(column: Value, lanes: int) -> None:
             for source in sources if lanes > 1 else ():
-                kernel.prefetch(source.at(0, column + _BYTES_AHEAD // right.dtype.itemsize))
+                kernel.prefetch(source.at(0, column + BYTES_AHEAD // right.dtype.itemsize))
             values = [source.load(0, column, lanes) for source in sources]
             for row, (first, *others) in enumerate(weights):
                 total = first * values[0]

@@ -9,14 +9,19 @@ import operator
 import torch
 
 from thunder_like.executors.cpu.native import Kernel, Value
-from thunder_like.executors.cpu.products.attention.writer import SLACK, Variant, Writer, exponential
+from thunder_like.executors.cpu.products.attention.writer import (
+    ROWS_AHEAD,
+    SLACK,
+    Variant,
+    Writer,
+    exponential,
+)
 from thunder_like.executors.cpu.toolkit import mathematics
 from thunder_like.executors.cpu.toolkit.division import round_up
 from thunder_like.executors.cpu.toolkit.matrices import Matrix, along_row
 from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS
 
 _VECTORS_TOGETHER = 8
-_ROWS_AHEAD = 8
 
 
 class Decoding(Writer):
@@ -100,5 +105,5 @@ class Decoding(Writer):
     def _row(self, head: Matrix, key: Value, pieces: list[tuple[int, int]]) -> list[Value]:
         for start, _ in pieces:
             if start * head.dtype.itemsize % 64 == 0:
-                self.kernel.prefetch(head.at(key + _ROWS_AHEAD, start))
+                self.kernel.prefetch(head.at(key + ROWS_AHEAD, start))
         return [head.load(key, start, lanes) for start, lanes in pieces]

@@ -11,11 +11,9 @@ import torch
 
 from thunder_like.executors.cpu.native import Value
 from thunder_like.executors.cpu.products.attention.forward import Forward
-from thunder_like.executors.cpu.products.attention.writer import Variant
+from thunder_like.executors.cpu.products.attention.writer import ROWS_AHEAD, Variant
 from thunder_like.executors.cpu.toolkit.matrices import Matrix, along_row
 from thunder_like.executors.cpu.toolkit.tiles import paired
-
-_ROWS_AHEAD = 8
 
 
 class _Words(Matrix):
@@ -45,7 +43,7 @@ class PairedForward(Forward):
                 for offset, row in enumerate(rows):
                     for source in (keys, values):
                         self.inspected(source.load(row, start, lanes))
-                        kernel.prefetch(source.at(row + _ROWS_AHEAD, start))
+                        kernel.prefetch(source.at(row + ROWS_AHEAD, start))
                     place = self.keys.at(key + offset, 0).pointing_to("i16") + start
                     kernel.store(place, kernel.load(keys.at(row, start), lanes))
                 low, high = (kernel.load(values.at(row, start), lanes) for row in rows)

@@ -37,7 +37,7 @@ from thunder_like.executors.cpu.toolkit.tiles import LINE_WORDS, Tile
 from thunder_like.ops.rules import random
 
 SLACK = 16  # rows after a buffer of keys, for the last strip or vector to run over
-_ROWS_AHEAD = 8
+ROWS_AHEAD = 8
 # Masks often use the lowest float for -inf, which hides a key as long as some other is visible.
 _HIDDEN, _VISIBLE = -1e37, -1e30
 
@@ -151,7 +151,7 @@ class GroupWriter(Writer):
 
             def copy(start: Value, lanes: int) -> None:
                 if lanes > 1:
-                    kernel.prefetch(source.at(row + _ROWS_AHEAD, start))
+                    kernel.prefetch(source.at(row + ROWS_AHEAD, start))
                 to.store(row, start, change(source.load(row, start, lanes)))
 
             along_row(kernel, features, copy)
