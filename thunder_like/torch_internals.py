@@ -65,44 +65,6 @@ def schema(operator: Any) -> Any:
     return operator._schema if _HAS_SCHEMAS else _SCHEMA
 
 
-def onednn_takes(dtype: torch.dtype) -> bool:
-    """Whether it has float32's range, and oneDNN's packed operators take it on this processor."""
-    onednn = torch.backends.mkldnn
-    return (
-        onednn.is_available()
-        and bool(onednn.enabled)
-        and (
-            dtype == torch.float32
-            or (dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
-        )
-    )
-
-
-def pack_onednn_filters(weight: torch.Tensor, options: Any, input_shape: Sequence[int]) -> Any:
-    """`options` are the padding, the stride, the dilation and the groups."""
-    return torch.ops.mkldnn._reorder_convolution_weight(weight, *options, input_shape)
-
-
-def onednn_convolution(
-    x: torch.Tensor, residual: Any, weight: Any, bias: Any, options: Any, activation: Any
-) -> Any:
-    """`activation` is a name, numbers and an algorithm. After a residual it can only be a ReLU."""
-    convolve = torch.ops.mkldnn._convolution_pointwise
-    if residual is None:
-        return convolve.default(x, weight, bias, *options, *activation)
-    name = None if activation[0] == "none" else activation[0]
-    return convolve.binary(x, residual, weight, bias, *options, "add", None, name, [], None)
-
-
-def pack_onednn_weight(weight: torch.Tensor, rows: int) -> Any:
-    """The weight is a linear layer's. Its layout suits so many rows best, and works for any."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-
-
-def onednn_product(x: torch.Tensor, weight: Any, bias: Any) -> Any:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-
-
 def fast_callable(operator: Any) -> Any:
     """The operator without its Python wrapper."""
     return getattr(operator, "_op", operator)

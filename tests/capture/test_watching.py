@@ -150,3 +150,40 @@ def test_nothing_outlives_its_use():
         assert last() is None and compiler.entry.segments
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, lambda *sizes: nn.Sequential(nn.Linear(*sizes))])
+def test_a_segment_that_no_longer_runs_lets_go_of_replaced_modules(kind):
+    model, jitted = watched()
+    weights = [weakref.ref(layer.linear.weight) for layer in model.layers]
+    for layer in model.layers:
+        layer.linear = kind(4, 4)
+    with torch.no_grad():
+        checked_until_watched(model, jitted)
+    assert not any(weight() is not None for weight in weights)
+
+
+def test_the_modules_may_be_a_small_part_of_what_is_checked():
+    class Adding(Stack):
+        def forward(self, x, numbers):
+            return super().forward(x) + sum([len(row) + sum(row) for row in numbers])
+
+    model, numbers = Adding(), [[1] * 100 for _ in range(70)]
+    jitted = thunder_like.jit(model.forward, fullgraph=True, executors=["torch"])
+    checked_until_watched(model, jitted, numbers)
+
+
+def test_a_change_after_a_break_is_seen():
+    class Breaking(Stack):
+        def forward(self, x):
+            x = super().forward(x)
+            print(end="")
+            return super().forward(x)
+
+    model = Breaking()
+    jitted = thunder_like.jit(model, executors=["torch"])
+    for count, x in enumerate(torch.randn(8, 3, 4)):
+        if count == 6:
+            model.layers[-1].options["shift"] = 5
+        torch.testing.assert_close(jitted(x), model(x))
+    assert "tanh" in str(thunder_like.last_traces(jitted)[0])

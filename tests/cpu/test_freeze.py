@@ -8,7 +8,7 @@ from torch import nn
 import thunder_like
 from tests.cpu.convolving import calls, compare, compare_call, forward_text, tensors
 from tests.cpu.processors import LIBRARY_ROUTES, OUR_ROUTES, current_target, using_target
-from thunder_like import torch_internals
+from thunder_like.executors.cpu import onednn
 from thunder_like.executors.cpu.convolution import library, routes
 
 
@@ -98,7 +98,7 @@ def test_bfloat16_on_a_matrix_unit_rounds_no_more_than_in_eager():
     model, x = Block(FUSED["residual"]).bfloat16(), images().bfloat16()
     frozen = thunder_like.jit(model, fullgraph=True, freeze=True)
     actual, again, eager = frozen(x), frozen(x), model(x)
-    is_packed = torch_internals.onednn_takes(torch.bfloat16)
+    is_packed = onednn.takes(torch.bfloat16)
     assert calls(forward_text(frozen), "onednn_convolution" if is_packed else "aten.convolution")
     exact = model.double()(x.double())
     assert torch.equal(actual, again) and (actual - exact).norm() < 1.25 * (eager - exact).norm()
@@ -107,7 +107,7 @@ def test_bfloat16_on_a_matrix_unit_rounds_no_more_than_in_eager():
 @pytest.fixture
 def matrix_unit(monkeypatch):
     """Sends float32 where bfloat16 goes with AMX, since any x86 processor can run that."""
-    if not (current_target().is_x86 and torch_internals.onednn_takes(torch.float32)):
+    if not (current_target().is_x86 and onednn.takes(torch.float32)):
         pytest.skip("needs oneDNN on x86")
     monkeypatch.setattr(routes, "has_matrix_unit", lambda target, dtype: True)
 
@@ -136,7 +136,7 @@ def test_a_matrix_unit_gets_packed_weights_and_epilogues(name, matrix_unit):
 @pytest.mark.parametrize("name", ["residual", "gelu", "changing scale"])
 def test_what_a_matrix_unit_is_given_in_bfloat16(name, matrix_unit, monkeypatch):
     """The library's part is done in float32, and rounded."""
-    pack, convolve = torch_internals.pack_onednn_filters, torch_internals.onednn_convolution
+    pack, convolve = onednn.pack_filters, onednn.convolution
 
     def widened(x):
         assert x is None or x.dtype == torch.bfloat16
@@ -145,9 +145,9 @@ def test_what_a_matrix_unit_is_given_in_bfloat16(name, matrix_unit, monkeypatch)
     def stand_in(x, residual, weight, bias, *rest):
         return convolve(widened(x), widened(residual), weight, widened(bias), *rest).bfloat16()
 
-    monkeypatch.setattr(torch_internals, "onednn_takes", lambda dtype: True)
-    monkeypatch.setattr(torch_internals, "pack_onednn_filters", lambda w, *a: pack(widened(w), *a))
-    monkeypatch.setattr(torch_internals, "onednn_convolution", stand_in)
+    monkeypatch.setattr(onednn, "takes", lambda dtype: True)
+    monkeypatch.setattr(onednn, "pack_filters", lambda w, *a: pack(widened(w), *a))
+    monkeypatch.setattr(onednn, "convolution", stand_in)
     model, x = Block(ON_A_MATRIX_UNIT[name]).bfloat16(), images().bfloat16()
     frozen = thunder_like.jit(model, fullgraph=True, freeze=True)
     actual, again, eager = frozen(x), frozen(x), model(x)

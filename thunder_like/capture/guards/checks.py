@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from thunder_like.capture.guards.stamps import has_stamps
-from thunder_like.capture.guards.watching import IDENTITIES, Watch, Watched
+from thunder_like.capture.guards.watching import IDENTITIES, Watch, Watched, forget_stale_snapshots
 from thunder_like.capture.locations import Site
 from thunder_like.ir.printing import Listing
 
 _FEW_CHECKS = 200
+_UNWATCHED_PART = 1 / 8  # of the checks, at the start
 _MISS = "return miss()"
 _WATCH = -1  # in place of a position
 _WORDS = re.compile(r"\w+")
@@ -58,6 +59,7 @@ class Prologue(Listing):
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
+        forget_stale_snapshots()
         running, namespace = dict(enumerate(self.checks)), self.namespace
         if self._root and len(self.checks) > _FEW_CHECKS and has_stamps():
             running, namespace = self._with_watch(self._root)
@@ -75,9 +77,9 @@ class Prologue(Listing):
         variables = {*self._parameters.split(", "), *(x.variable for x in self.checks)}
         watched = Watched(root, variables, self.namespace)
         taken = {n: x for n, x in checks.items() if watched.takes(x.variable, x.expression)}
-        start = next((n for n in taken if n >= len(checks) // 8), 0)
         if len(taken) < _FEW_CHECKS:
             return checks, self.namespace
+        start = next((n for n in taken if n >= _UNWATCHED_PART * len(checks)), min(taken))
         later = {n: x for n, x in checks.items() if n >= start and n not in taken}
         later = {
             n: x._replace(expression=watched.shortened(x.expression)) for n, x in later.items()
@@ -107,7 +109,8 @@ class Prologue(Listing):
 
     def checks_on(self, line: int) -> Sequence[int]:
         """The positions of the checks that may have failed, if a line of `function` has."""
-        first, end, *_ = *self._firsts[line - 3 : line - 1], len(self._running)
+        index = line - 1 - self._start.count("\n")
+        first, end, *_ = *self._firsts[index : index + 2], len(self._running)
         if self._running[first] == _WATCH:
             return range(first, len(self.checks))
         return self._running[first:end]

@@ -81,7 +81,10 @@ class Watched:
         return False
 
     def shortened(self, condition: str) -> str:
-        """The one check that objects are distinct names most dictionaries. It need not."""
+        """Take the watched objects out of the check that some objects are all different.
+
+        The watch compares those with one another, and gives the set of their identities.
+        """
         if self.distinct or not (match := _DISTINCT.fullmatch(condition)):
             return condition
         names = re.findall(r"id\((\w+)\)", match[1])
@@ -90,7 +93,8 @@ class Watched:
         return f"len({{*{tuple_text(others)}}} - {IDENTITIES}) != {len(others)}"
 
     def _takes(self, variable: str, parts: dict[str, Any]) -> bool:
-        if (other := parts.get("other")) in self._variables and not self._is_reached(other):
+        other = parts.get("other")
+        if other and other in self._variables and not self._is_reached(other):
             return False
         if owner := parts.get("owner"):
             if not self._is_reached(owner):
@@ -119,7 +123,7 @@ class Watched:
 
 
 class _Snapshot:
-    """It holds modules and their dictionaries, but no tensor, and not the root."""
+    """It holds the submodules and the dictionaries. So a tensor that is replaced is still freed."""
 
     def __init__(self, watched: Watched, wanted: Sequence[str], values: dict[str, Any]) -> None:
         """Raises TypeError for a model that cannot be watched."""
@@ -167,14 +171,15 @@ class Watch:
         self._watched, self._wanted, self._check = watched, wanted, check
         self._kept: tuple[weakref.ref[Any], _Snapshot, set[int]] | None = None
         self._calls, self._wait = 0, 1
-        _watches.add(self)
+        _watches.add(weakref.ref(self, _watches.discard))
 
     def __call__(self, root: Any) -> tuple[list[Any], set[int]]:
         if (kept := self._kept) is not None:
             if kept[0]() is root and (found := kept[1].wanted(root)) is not None:
                 self._wait = 1
                 return found, kept[2]
-            self._note_change(kept[0]())
+            self._kept = None
+            forget_stale_snapshots()
         values = self._check(root)
         identities = {id(values[name]) for name in self._watched.distinct}
         if len(identities) < len(self._watched.distinct):
@@ -186,6 +191,7 @@ class Watch:
         return [values[name] for name in self._wanted], identities
 
     def _keep(self, root: Any, values: dict[str, Any], identities: set[int]) -> None:
+        forget_stale_snapshots()
         try:
             snapshot = _Snapshot(self._watched, self._wanted, values)
         except TypeError:
@@ -195,15 +201,19 @@ class Watch:
             forget = functools.partial(_forget, weakref.ref(self))
             self._kept = weakref.ref(root, forget), snapshot, identities
 
-    @staticmethod
-    def _note_change(root: Any) -> None:
-        """A segment that never runs again must not keep a removed module alive."""
-        for watch in list(_watches):
-            if (kept := watch._kept) is not None and kept[0]() is root:
-                watch._kept = None
+    def forget_if_stale(self) -> None:
+        if (kept := self._kept) is not None and kept[1].wanted(kept[0]()) is None:
+            self._kept = None
 
 
-_watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+_watches: set[weakref.ref[Watch]] = set()  # unlike a `WeakSet`, it can be copied in one step
+
+
+def forget_stale_snapshots() -> None:
+    """The watch of a segment that no longer runs must not keep a removed module alive."""
+    for reference in _watches.copy():
+        if (watch := reference()) is not None:
+            watch.forget_if_stale()
 
 
 def _forget(reference: weakref.ref[Watch], root: Any) -> None:

@@ -25,7 +25,7 @@ KEPT_SIZES = 256
 _FEWEST_KERNELS = 6
 _LARGEST_RESULT_BYTES = 1 << 20
 _MOST_BYTES = 32 << 20  # nothing that a sequence reads or returns is freed before it ends
-_LINES_OF_A_LAYER = 500
+_MOST_SHARED_LINES = 500
 
 _functions: weakref.WeakValueDictionary[Any, Callable[..., Any]] = weakref.WeakValueDictionary()
 
@@ -113,7 +113,7 @@ def _joined(
 
 def _shared(body: Trace, machine: Machine) -> Callable[..., Any]:
     """A short sequence may be that of one layer, and then the other layers have it too."""
-    if len(body.lines) > _LINES_OF_A_LAYER:
+    if len(body.lines) > _MOST_SHARED_LINES:
         return _function(body, machine)
     key = machine, region_key(body, lambda line: getattr(line.symbol.function, "plan", line.symbol))
     return _functions.get(key) or _functions.setdefault(key, _function(body, machine))

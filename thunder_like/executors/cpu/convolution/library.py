@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from thunder_like import torch_internals
+from thunder_like.executors.cpu import onednn
 from thunder_like.executors.cpu.convolution import symbols
 from thunder_like.executors.cpu.convolution.epilogue import Fields
 from thunder_like.executors.cpu.convolution.geometry import Settings, result_shape
@@ -49,9 +49,7 @@ class PackedLayer:
         self.shape, self.settings, self._activation = weight.shape, settings, activation
         self._options = settings.padding, settings.stride, settings.dilation, settings.groups
         shape = [*map(hint, x.shape)]
-        self._weight = torch_internals.pack_onednn_filters(
-            weight.contiguous(), self._options, shape
-        )
+        self._weight = onednn.pack_filters(weight.contiguous(), self._options, shape)
         self._bias = None if shift is None else shift.to(weight.dtype)
         self._gain = float(weight.flatten(1).abs().sum(1, dtype=torch.float32).max())
         self._offset = 0.0 if shift is None else _magnitude(shift)
@@ -64,7 +62,7 @@ class PackedLayer:
         if clamps and not bound < _LARGEST:
             bound = self._bound(*(_magnitude(n) for n in (x, residual) if n is not None))
         clamps_later = clamps and not bound < _LARGEST
-        result = torch_internals.onednn_convolution(
+        result = onednn.convolution(
             x, residual, self._weight, self._bias, self._options,
             _NOTHING if clamps_later else activation,
         )  # fmt: skip

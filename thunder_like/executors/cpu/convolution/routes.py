@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from thunder_like import torch_internals
 from thunder_like.executors.base import Context
+from thunder_like.executors.cpu import onednn
 from thunder_like.executors.cpu.convolution import symbols
 from thunder_like.executors.cpu.convolution.geometry import Settings
 from thunder_like.executors.cpu.convolution.noise import showing_noise
@@ -73,7 +73,7 @@ def _suits_packing(line: BoundSymbol, target: Target) -> bool:
     x, _, _, *settings, transposed, _, groups = _operands(line)
     is_plain = line.symbol is _FORWARD and x.ndim > 3 and not transposed
     is_static = not variables_in(leaves((settings, groups)))
-    return is_plain and is_static and target.is_x86 and torch_internals.onednn_takes(x.dtype)
+    return is_plain and is_static and target.is_x86 and onednn.takes(x.dtype)
 
 
 def _is_one_plain_product(trace: Trace) -> bool:

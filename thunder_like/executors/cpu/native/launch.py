@@ -29,8 +29,10 @@ _TYPE_SLOT = object.__basicsize__ // 8 - 1
 
 # The words of the record that one launch shares with its threads. The first four are the kernel's.
 _KERNEL, _GRAIN, _DYNAMIC, _HELPS, _TASKS, _ARGUMENTS, _NEXT_TASK, _FAILED, _JOB_WORDS = range(9)
-# Before a kernel's arguments come the number of tasks, and these two. See Note [Helping].
-CURSORS, STAMP, HIDDEN_WORDS = -3, -2, 2
+# A launch's words are: the cursors' address, its serial number, the number of tasks, and then the
+# arguments. These are the places of the first two, from the first argument. See Note [Helping].
+CURSORS, SERIAL = -3, -2
+HIDDEN_WORDS = 2
 CURSOR_SPACING = 16  # words, so that no two are in one pair of cache lines
 
 # OpenMP's threads do not survive a fork, and waiting for them in the child would hang.
@@ -75,10 +77,10 @@ class Kernel(Function):
         return self._argument("double")
 
     def cursors(self) -> tuple[Value, Value]:
-        """A word for each task that all threads share, and a number above any that these hold."""
+        """A shared word for each task, and a serial number that no earlier launch put in one."""
         self.has_cursors = True
         pointer = self.load(self._arguments.pointing_to("ptr") + CURSORS).pointing_to("i64")
-        return pointer, self.load(self._arguments.pointing_to("i64") + STAMP)
+        return pointer, self.load(self._arguments.pointing_to("i64") + SERIAL)
 
     def fail_if(self, condition: Value, status: Status) -> None:
         """Stop, and make the launcher raise the error for a status."""
@@ -219,7 +221,7 @@ def _launch(threaded: bool) -> Function:
     with function.loop(0, workers) as worker:
         function.store(cursors + worker * CURSOR_SPACING, zero)
     function.store(words + (1 + CURSORS), cursors)
-    function.store(words + (1 + STAMP), function.constant(1))
+    function.store(words + (1 + SERIAL), function.constant(1))
     with function.when(tasks < function.load(job + _GRAIN) * 2) as otherwise:
         _run(function, job, zero, tasks, zero)
         otherwise()

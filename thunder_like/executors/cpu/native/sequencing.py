@@ -19,7 +19,7 @@ from thunder_like.executors.cpu.native.launch import (
     CURSOR_SPACING,
     CURSORS,
     HIDDEN_WORDS,
-    STAMP,
+    SERIAL,
     Kernel,
     Table,
     compile_kernel,
@@ -140,8 +140,8 @@ class _Writer:
         self.shared = kernel.pointer("i64")
         self.operands = kernel.room_for(longest + 1)
         self.arguments = kernel.room_for(longest + HIDDEN_WORDS) + HIDDEN_WORDS
-        self.stamp = self.arguments + (1 + STAMP)
-        kernel.store(self.stamp, kernel.constant(0))
+        self.serial = self.arguments + (1 + SERIAL)
+        kernel.store(self.serial, kernel.constant(0))
         kernel.store(self.arguments + (1 + CURSORS), self.shared + CURSOR_SPACING)
         kernel.store(self.operands, kernel.constant(0))
         self.expected = kernel.variable(0)  # the arrivals so far, once all are at the last meeting
@@ -184,7 +184,7 @@ class _Writer:
             self.expected.set(self.expected.get() + self.team)
             _meet(kernel, self.shared, self.expected.get())
         self.earlier_shares.set(shares)
-        kernel.store(self.stamp, kernel.load(self.stamp) + 1)
+        kernel.store(self.serial, kernel.load(self.serial) + 1)
         is_idle = _read_shared(failure).differs(0) | (tasks <= 0)
         stop = kernel.select(is_idle, 0, kernel.minimum(kernel.last, shares))
         with kernel.loop(kernel.first, stop) as share:

@@ -6,7 +6,7 @@ more. So each worker starts with an equal share, and takes half of what is left 
 from the front. Then it does the same with its neighbours' shares, from the back. Work stays in long
 runs, which is what prefetching and packing need. Who does a task has no effect on its result.
 
-A share has a *cursor*: one word with the launch's stamp, and how many pieces are gone at each end.
+A share has a *cursor*: one word with the launch's serial number, and how many pieces are gone at each end.
 """
 
 import contextlib
@@ -22,16 +22,19 @@ _MOST_HELPED = 3  # each is a wait for another core's cache, even when there is 
 
 @contextlib.contextmanager
 def taking(
-    kernel: Kernel, workers: Value, size_of: Callable[[Value], Value], pieces: int = _MOST_PIECES
+    kernel: Kernel, workers: Value, size_of: Callable[[Value], Value]
 ) -> Iterator[tuple[Value, Value, Value]]:
-    """Loop over a worker and a run of its share. The launch has one task for each worker."""
-    cursors, stamp = kernel.cursors()
-    untouched, mask = stamp << 2 * _COUNT_BITS, (1 << _COUNT_BITS) - 1
+    """Loop over `(worker, first, last)`, where the last two count within that worker's share.
+
+    The launch has one task for each worker. Scratch memory goes by `kernel.first`, not by `worker`.
+    """
+    cursors, serial = kernel.cursors()
+    untouched, mask = serial << 2 * _COUNT_BITS, (1 << _COUNT_BITS) - 1
     stop = kernel.minimum(kernel.last + _MOST_HELPED, kernel.first + workers)
     with kernel.loop(kernel.first, stop) as turn:
         worker, is_own = turn % workers, turn < kernel.last
         cursor, size = cursors + worker * CURSOR_SPACING, size_of(worker)
-        unit = kernel.maximum((size + (pieces - 1)) // pieces, 1)
+        unit = kernel.maximum((size + (_MOST_PIECES - 1)) // _MOST_PIECES, 1)
         count = (size + unit - 1) // unit
         with kernel.repeat() as leave_if:
             seen = kernel.instruction(f"load atomic i64, {cursor} monotonic, align 8", "i64")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_like import torch_internals
 from thunder_like.executors.base import Context
+from thunder_like.executors.cpu import onednn
 from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.native import background, pool
 from thunder_like.executors.cpu.planning import planned
@@ -88,7 +88,7 @@ def _kinds(
         others = [kind, *(kind._replace(rows=rows) for rows in reversed(_ROWS))]
         return next((x for x in others if tuning.is_answered(_question(machine, x))), kind)
 
-    # A symbolic count of rows has had other values, which stand for it as well as this one does.
+    # Symbolic rows take many values, so the answer for any of them saves another race.
     return {x: k if type(x.output.shape[0]) is int else already_timed(k) for x, k in kinds.items()}
 
 
@@ -159,21 +159,19 @@ def _candidates(machine: Machine, kind: _Kind) -> dict[str, Callable[[], Any]]:
     prepare, product = _ours(machine, kind)
     ours = functools.partial(product, left, prepare(right))
     found: dict[str, Callable[[], Any]] = {OURS: ours, LIBRARY: lambda: torch.mm(left, right)}
-    if kind.is_frozen and torch_internals.onednn_takes(kind.dtype):
-        weight = torch_internals.pack_onednn_weight(right.T.contiguous(), kind.rows)
-        found[PACKED_LIBRARY] = lambda: torch_internals.onednn_product(left, weight, None)
+    if kind.is_frozen and onednn.takes(kind.dtype):
+        weight = onednn.pack_weight(right.T.contiguous(), kind.rows)
+        found[PACKED_LIBRARY] = lambda: onednn.product(left, weight, None)
     background.finish()  # LLVM would take a core from whichever candidate ran meanwhile
     return found
 
 
 def _with_packed_weight(line: BoundSymbol, value: Any) -> Any:
     *addends, left, _ = line.args
-    weight = torch_internals.pack_onednn_weight(value.T.contiguous(), hint(left.shape[0]))
+    weight = onednn.pack_weight(value.T.contiguous(), hint(left.shape[0]))
     shape = line.output.shape
 
     def run(left: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-        return torch_internals.onednn_product(
-            left, weight, None if bias is None else bias.contiguous()
-        )
+        return onednn.product(left, weight, None if bias is None else bias.contiguous())
 
     return Symbol("onednn_linear", run, lambda x, *_: x.fresh(shape))(left, *addends)

@@ -80,7 +80,7 @@ class _Writer:
     def __init__(self, variant: Variant) -> None:
         self.variant, self.tile = variant, variant.tile
         kernel = self.kernel = Kernel(variant.tile.target)
-        kernel.hides_counters = True
+        kernel.hides_counters = True  # it compiles a third sooner, and runs as fast
         arguments = Arguments(kernel)
         scratch = kernel.pointer("float")
         self.sizes = Sizes(*(arguments.number() for _ in Sizes._fields))
@@ -224,7 +224,7 @@ class _Writer:
                 kernel.minimum(self.steps - done, self.sizes.part_depth),
                 strip.each_round,
             )
-            kernel.hides_counters = False  # only here is LLVM's work on addresses worth its time
+            kernel.hides_counters = False  # the innermost loop is worth optimising
             sums = tile.multiply(
                 tile.zeros(kernel), rows, strip.step, panel + done * panel_step, panel_step, steps,
                 fetch and (lambda step: fetch(done + step)),

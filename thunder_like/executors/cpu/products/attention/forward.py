@@ -13,6 +13,7 @@ from thunder_like.executors.cpu.products.attention.writer import (
     shared_words,
 )
 from thunder_like.executors.cpu.toolkit import mathematics
+from thunder_like.executors.cpu.toolkit.division import parts
 from thunder_like.executors.cpu.toolkit.matrices import Matrix
 from thunder_like.executors.cpu.toolkit.tiles import rounded_pairs
 
@@ -125,7 +126,7 @@ class Forward(GroupWriter):
                 total.set(total.get() + weight)
             return [*map(Value.__mul__, weights, dropout(start + key))] if dropout else weights
 
-        with kernel.loop(0, (count + (together - 1)) // together) as word:
+        with kernel.loop(0, parts(count, together)) as word:
             rows = [weights_of(word * together + n) for n in range(together)]
             words = [*map(rounded_pairs, *rows)] if self.tile.pairs else rows[0]
             self.store_vectors(self.scores, word, words)
