@@ -6,7 +6,8 @@ more. So each worker starts with an equal share, and takes half of what is left 
 from the front. Then it does the same with its neighbours' shares, from the back. Work stays in long
 runs, which is what prefetching and packing need. Who does a task has no effect on its result.
 
-A share has a *cursor*: one word with the launch's serial number, and how many pieces are gone at each end.
+A share has a *cursor*: one word with the launch's serial number, and how many pieces are gone at
+each end.
 """
 
 import contextlib
