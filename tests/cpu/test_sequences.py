@@ -65,6 +65,19 @@ def test_symbolic_sizes_are_one_call_from_the_first(operands, monkeypatch):
     assert len({tables.calls for tables in launches}) == count
 
 
+def test_sizes_that_grow_by_one_are_planned_ahead(operands, monkeypatch):
+    def last(*xs):
+        return recurrent(*xs)[:1]
+
+    fused, counts = Fused(last, *operands, symbolic=[40]), []
+    launches, launcher = [], joining.sequence_launcher
+    monkeypatch.setattr(joining, "sequence_launcher", lambda x: launches.append(x) or launcher(x))
+    for rows in range(2, 14):
+        assert_call_like_eager(fused, last, (leaf(STEPS, rows, 48), leaf(rows, 48), operands[2]))
+        counts.append(len(launches))
+    assert len(set(counts)) == 3
+
+
 def test_sizes_that_outgrow_a_sequence_run_line_by_line(operands, monkeypatch):
     def last(*xs):
         return recurrent(*xs)[:1]

@@ -4,7 +4,9 @@ Between small kernels, Python and torch's allocator take as long as the work. In
 are only offsets, and tensors that do not leave it are places in one block of memory.
 """
 
+import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -22,6 +24,7 @@ from thunder_like.ir.proxies import tensors_in
 from thunder_like.ops.lowering import region_key
 
 KEPT_SIZES = 256
+_SIZES_AHEAD = 7
 _FEWEST_KERNELS = 6
 _LARGEST_RESULT_BYTES = 1 << 20
 _MOST_BYTES = 32 << 20  # nothing that a sequence reads or returns is freed before it ends
@@ -124,13 +127,13 @@ def _function(body: Trace, machine: Machine) -> Callable[..., Any]:
     program, count = Program(body, machine), len(tensors_in(body.inputs))
     names = [number.name for number in body.inputs[count:]]
 
-    @functools.lru_cache(KEPT_SIZES)
-    def at(*numbers: int) -> Callable[..., Any] | None:
+    def make(*numbers: int) -> Callable[..., Any] | None:
         sized = program.at(dict(zip(names, numbers, strict=True)))
         if sized is None or (numbers and sized.working_bytes > _MOST_BYTES):
             return None
         return _sized_function(sized, program.constants)
 
+    at = functools.lru_cache(KEPT_SIZES)(_looking_ahead(make))
     line_by_line = functools.cache(lambda: replace(body, names=Names()).function)
 
     def sequence(*arguments: Any) -> Any:
@@ -138,6 +141,30 @@ def _function(body: Trace, machine: Machine) -> Callable[..., Any]:
         return function(*arguments[:count]) if function else line_by_line()(*arguments)
 
     return sequence if names else at() or sequence
+
+
+def _looking_ahead(make: Callable[..., Any]) -> Callable[..., Any]:
+    """While sizes grow by one, as in decoding, the next few are made at once.
+
+    Most of the time of making one goes on bringing Python's code back into the caches.
+    """
+    ready: dict[tuple[int, ...], Any] = {}
+    latest: tuple[int, ...] = ()
+
+    def take(*numbers: int) -> Any:
+        nonlocal latest
+        steps, latest = [*map(operator.sub, numbers, latest)], numbers
+        if (found := ready.pop(numbers, None)) is not None:
+            return found
+        ready.clear()
+        found, later = make(*numbers), numbers
+        for _ in range(_SIZES_AHEAD if found and {1} <= {*steps} <= {0, 1} else 0):
+            later = tuple(map(operator.add, later, steps))
+            with contextlib.suppress(Exception):  # the guards may never let such sizes through
+                ready[later] = make(*later)
+        return found
+
+    return take
 
 
 def _sized_function(sized: Sized, constants: list[torch.Tensor]) -> Callable[..., Any]:
