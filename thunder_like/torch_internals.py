@@ -1,6 +1,7 @@
-"""Every private torch API that the project uses, so that a new release has one place to break.
+"""The private torch APIs that the project uses, so that a new release has one place to break.
 
-Each goes through `find`, with the feature that needs it: see Note [Missing names].
+Each goes through `find`, with the feature that needs it: see Note [Missing names]. The operators
+of oneDNN are in `executors/cpu/onednn.py`.
 """
 
 import contextlib

@@ -39,9 +39,9 @@ def stamp_of(owners: Sequence[Any], tables: Sequence[dict[Any, Any]]) -> Stamp:
 
 def _reader(addresses: list[int]) -> Callable[[Any], bytes]:
     """NumPy reads thousands of scattered words side by side, as no loop in Python can."""
-    numpy, first = sys.modules["numpy"], min(addresses, default=0)
-    length = max(addresses, default=0) + 8 - first
-    memory = numpy.frombuffer((ctypes.c_char * length).from_address(first or id(None)), "int64")
+    numpy, first = sys.modules["numpy"], min(addresses)
+    length = max(addresses) + 8 - first
+    memory = numpy.frombuffer((ctypes.c_char * length).from_address(first), "int64")
     places = numpy.array([(address - first) // 8 for address in sorted(addresses)], "int64")
     return lambda kept_alive: memory.take(places).tobytes()
 
