@@ -57,7 +57,8 @@ _ON_ROWS = [
 _ON_IMAGES = [
     "h = F.silu(F.batch_norm(F.conv2d(h, filters, padding=1), None, None, bias + 1, bias, True))",
     "h = F.conv2d(h * mask, filters, padding=2, dilation=2).tanh()",
-    "h = F.gelu(F.conv2d(h, pointwise, bias)) + h / 2",
+    """h = F.gelu(F.conv2d(h, pointwise, bias)) + h / 2
+    h = h / 2 + F.conv2d((h.detach() + 1).relu(), filters, padding=1).sin()""",
     "h = F.batch_norm(F.conv2d(h, depthwise, padding=1, groups=64), total, total.exp()).sin()",
     """small = F.conv2d(F.avg_pool2d(h, 2), pointwise[:16])
     h = h / 2 + F.conv_transpose2d(small, filters[:16], None, 2, 1, 1)""",

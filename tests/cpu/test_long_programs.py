@@ -17,8 +17,8 @@ from tests.ops.comparing import assert_call_like_eager
 from thunder_like.executors import cpu
 from thunder_like.executors.cpu import CpuExecutor, routines, sequences
 from thunder_like.executors.cpu import planning as lines
+from thunder_like.executors.cpu.convolution import compacting, sparsity
 from thunder_like.executors.cpu.convolution import planning as convolutions
-from thunder_like.executors.cpu.convolution import sparsity
 from thunder_like.executors.cpu.fuser import fusion, plans
 from thunder_like.executors.cpu.machine import host_machine
 from thunder_like.executors.cpu.products import planning
@@ -161,6 +161,7 @@ def counts(monkeypatch):
     passes = CpuExecutor.passes
     monkeypatch.setattr(CpuExecutor, "passes", lambda self: [*map(counted, passes(self))])
     monkeypatch.setattr(sparsity, "_has_quick_loads", lambda *_: True)
+    monkeypatch.setattr(compacting, "_can_compress", lambda tile: True)
     # With one multiplier, the tiles that skip zeros are narrow enough for these images.
     monkeypatch.setattr(cpu, "host_machine", lambda: host_machine()._replace(multipliers=1))
     # Nothing that was planned earlier may be used.

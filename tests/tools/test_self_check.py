@@ -10,7 +10,7 @@ import torch
 
 from tests.cpu.processors import OUR_ROUTES, using_target
 from thunder_like.executors import selection
-from thunder_like.executors.cpu.convolution import planning
+from thunder_like.executors.cpu.convolution import compacting, planning
 from thunder_like.executors.cpu.native import compiler, proof
 from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.tools.self_check import comparing
@@ -30,8 +30,9 @@ def command(monkeypatch, capsys):
 
 def test_it_passes_and_reaches_every_family_of_kernels(command, monkeypatch):
     monkeypatch.setattr(comparing, "_TIMING_SECONDS", 1e-9)
+    monkeypatch.setattr(compacting, "_can_compress", lambda tile: True)
     methods = ["direct", "sliding", "sliding_gradient", "winograd", "winograd_gradient"]
-    methods += ["weight_gradient", *["sparse", "sparse_gradient"] * OUR_ROUTES.is_x86]
+    methods += ["weight_gradient", "compacting", *["sparse", "sparse_gradient"] * OUR_ROUTES.is_x86]
     spies = {f"plan_{x}": mock.Mock(wraps=getattr(planning, f"plan_{x}")) for x in methods}
     with using_target(OUR_ROUTES), mock.patch.multiple(planning, **spies):
         status, report = command("check")

@@ -76,6 +76,11 @@ def _convolution_of_zeros(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor
     return functional.conv2d(x.relu(), weight)
 
 
+def _convolution_of_few_zeros(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The first channels are all zeros."""
+    return functional.conv2d((x + torch.linspace(-8, 24, 96).view(-1, 1, 1).to(x)).relu(), weight)
+
+
 def _pooling(x: torch.Tensor) -> torch.Tensor:
     x = x.contiguous(memory_format=torch.channels_last)
     return functional.avg_pool2d(functional.max_pool2d(x, 3, 2), 2)
@@ -119,6 +124,13 @@ FAMILIES = [
     Family(
         "convolution, sparse", _CONVOLUTION, _convolution_of_zeros,
         [(4, 256, 14, 14), (256, 256, 1, 1)],
+    ),
+    *(
+        Family(
+            f"compacting{suffix}", _CONVOLUTION, _convolution_of_few_zeros,
+            [(4, 96, 14, 14), (128, 96, 2, 2)], dtype, False,
+        )
+        for suffix, dtype in [("", torch.float32), (", bfloat16", torch.bfloat16)]
     ),
     Family("pooling", "cpu_max_pool", _pooling, [(2, 24, 17, 17)]),
 ]  # fmt: skip

@@ -55,7 +55,7 @@ class _Blocks(NamedTuple):
 
 
 def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
-    pairs = _can_pair(sweep, target)
+    pairs = can_pair(sweep, target)
     tile = usual_tile(target, pairs)
     form = panel_format(sweep, tile)
     sweep = flattened(_in_words(sweep) if pairs else sweep)
@@ -97,7 +97,7 @@ def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
     return Step(launch, windows.total * splits, form, words, numbers)
 
 
-def _can_pair(sweep: Sweep, target: Target) -> bool:
+def can_pair(sweep: Sweep, target: Target) -> bool:
     source = sweep.source
     volume, channel, *strides = source.strides
     even = not any(number % 2 for number in (sweep.filter.summed, volume, *strides))

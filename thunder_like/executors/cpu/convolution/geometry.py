@@ -55,7 +55,8 @@ class Settings(NamedTuple):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
-    shortcuts: tuple[str, ...] = ()  # those of "sparse", "winograd" and "library" that it may take
+    # Those of "sparse", "compacted", "winograd" and "library" that it may take.
+    shortcuts: tuple[str, ...] = ()
 
     def for_volumes(self) -> Settings:
         stride, padding, dilation = map(in_three_dimensions, self[:3], (1, 0, 1))

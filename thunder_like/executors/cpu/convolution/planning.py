@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from thunder_like.executors.cpu.convolution.compacting import compacting_tile, plan_compacting
 from thunder_like.executors.cpu.convolution.direct import plan_direct
 from thunder_like.executors.cpu.convolution.epilogue import Epilogue
 from thunder_like.executors.cpu.convolution.geometry import (
@@ -39,8 +40,11 @@ from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.native import Target
 from thunder_like.launch.plan import Buffer, Plan
 
-# A method that may decline, and then the one that never does. That is not made until it is needed.
-Methods = tuple[Method | None, Callable[[], Method]]
+# Each takes over if the one before declines, and is not made until then. The last never declines.
+Methods = list[Callable[[], Method]]
+
+# From here on, compacting pairs is as quick as Winograd's method, with an eighth of the weight.
+_WIDE_CHANNELS = 256
 
 
 def plan_convolution(
@@ -65,7 +69,7 @@ def plan_convolution(
         sweeps[0], settings, target
     ):
         strips = describe_strips(*described, backward, target, machine.threads)
-        methods = [(None, functools.partial(plan_sliding, strips, curve, target))]
+        methods = [[functools.partial(plan_sliding, strips, curve, target)]]
     else:
         rest = settings, backward, curve, isinstance(filters, FrozenWeight), machine
         methods = [_for_sweep(sweep, *rest) for sweep in sweeps]
@@ -83,11 +87,11 @@ def plan_gradient_of_weight(
 
 
 def _in_turn(methods: list[Methods], result: Buffer, operands: tuple[Any, ...]) -> Plan:
-    launches = [n for quick, sure in methods for n in (quick or sure())(*operands)]
-    if not any(quick for quick, _ in methods):
+    launches = [n for each in methods for n in each[0]()(*operands)]
+    if all(len(each) == 1 for each in methods):
         return Plan(launches, result)
-    sure_ones: list[Methods] = [(None, sure) for _, sure in methods]
-    return Plan(launches, result, otherwise=lambda: _in_turn(sure_ones, result, operands))
+    others = [each[1:] or each for each in methods]
+    return Plan(launches, result, otherwise=lambda: _in_turn(others, result, operands))
 
 
 def _takes_winograd(sweep: Sweep, settings: Settings, target: Target) -> bool:
@@ -99,11 +103,18 @@ def _for_sweep(
 ) -> Methods:
     target, threads = machine.target, machine.threads
     sure = functools.partial(plan_direct, sweep, curve, target, threads)
+    is_rectified = "compacted" in settings.shortcuts and not backward
+    tile = compacting_tile(sweep, target) if is_rectified else None
+    rest: Methods = [sure]
+    if tile:
+        rest.insert(0, functools.partial(plan_compacting, sweep, curve, tile, machine))
+        if is_frozen and tile.pairs and sweep.filter.results >= _WIDE_CHANNELS:
+            return rest
     if _takes_winograd(sweep, settings, target):
-        return plan_winograd(sweep, curve, target, threads, is_frozen), sure
+        return [functools.partial(plan_winograd, sweep, curve, target, threads, is_frozen), sure]
     if "sparse" in settings.shortcuts and not backward and (tile := sparse_tile(sweep, machine)):
-        return plan_sparse(sweep, curve, tile, threads), sure
-    return None, sure
+        return [functools.partial(plan_sparse, sweep, curve, tile, threads), *rest]
+    return rest
 
 
 def _for_weight(
@@ -113,16 +124,19 @@ def _for_weight(
     target, threads = machine.target, machine.threads
     sure = functools.partial(plan_weight_gradient, sweep, dtype, target, threads)
     if _takes_winograd(sweep, settings, target):
-        return plan_winograd_gradient(sweep, dtype, target, threads), sure
+        return [functools.partial(plan_winograd_gradient, sweep, dtype, target, threads), sure]
     is_by_filters = result.strides[0] == math.prod(result.shape[1:])
     if "sparse" in settings.shortcuts and is_by_filters and (tile := sparse_tile(sweep, machine)):
-        return plan_sparse_gradient(sweep, tile, threads), sure
+        return [functools.partial(plan_sparse_gradient, sweep, tile, threads), sure]
     if not gradient_suits_strips(x, result, gradient, settings, target):
-        return None, sure
+        return [sure]
     # Vectors lie along whichever operand has the channels to fill them.
     if gradient.shape[1] >= min(x.shape[1], target.lanes(4)):
         strips = describe_strips(x, result, gradient, settings, False, target, threads)
-        return plan_sliding_gradient(strips, target), sure
+        return [functools.partial(plan_sliding_gradient, strips, target), sure]
     strips = describe_strips(gradient, result, x, settings, True, target, threads)
-    swapped = plan_sliding_gradient(strips, target)
-    return (lambda first, second, sums: swapped(second, first, sums)), sure
+    return [functools.partial(_swapped, plan_sliding_gradient(strips, target)), sure]
+
+
+def _swapped(method: Method) -> Method:
+    return lambda first, second, sums: method(second, first, sums)

@@ -16,11 +16,11 @@ from thunder_like.executors.cpu.convolution.phases import by_phases, suits_phase
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow, multiplies_pairs
-from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
+from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import hint, same, variables_in
 from thunder_like.ir.proxies import leaves, tensors_in
 from thunder_like.ir.strides import channels_last_strides
-from thunder_like.ops import aten, structure
+from thunder_like.ops import aten, prims, structure
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 from thunder_like.ops.registry import named_arguments
 from thunder_like.ops.rules.convolution import is_ordinary, per_dimension
@@ -28,6 +28,7 @@ from thunder_like.transforms.optimize.layout import prefer_channels_last
 from thunder_like.transforms.rewrite import Producers, rewrite
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
+_COPIES = {aten._to_copy.default, aten.clone.default, aten.cat.default, prims.relayout}
 _FEWEST_USES_OF_A_COPY = 512  # of each of its values
 
 
@@ -103,13 +104,19 @@ def use_our_kernels(trace: Trace, context: Context, target: Target) -> Trace:
     if not any(_is_candidate(line) or _is_worth_moving(line, target) for line in trace.lines):
         return trace
     used = {*trace.consumers, *tensors_in(trace.output)}
-    showing, is_left = showing_noise(trace), _is_one_plain_product(trace)
+    showing, rectified = showing_noise(trace), _rectified(trace)
+    is_left = _is_one_plain_product(trace)
 
     def shortcuts(line: BoundSymbol) -> tuple[str, ...]:
         if context.exact:
             return ()
-        must_sum = line.symbol is _FORWARD and line.output in showing
-        return ("sparse",) if must_sum else ("sparse", "winograd")
+        is_forward = line.symbol is _FORWARD
+        allowed = {
+            "sparse": True,
+            "compacted": is_forward and line.args[0] in rectified,
+            "winograd": not (is_forward and line.output in showing),
+        }
+        return tuple(filter(allowed.get, allowed))
 
     def route(line: BoundSymbol, producers: Producers) -> Any:
         if line.symbol in _POOLINGS:
@@ -125,6 +132,21 @@ def use_our_kernels(trace: Trace, context: Context, target: Target) -> Trace:
         return None
 
     return rewrite(trace, "Convolutions on our kernels", route)
+
+
+def _rectified(trace: Trace) -> set[TensorProxy]:
+    """The tensors whose values come from a ReLU, or from a clamp that starts at zero."""
+    found: set[TensorProxy] = set()
+    for line in trace.lines:
+        if line.symbol in (aten.hardtanh.default, aten.clamp.default):
+            is_rectified = any(type(low) in (int, float) and low == 0 for low in line.args[1:2])
+        elif line.has(Tag.VIEW) or line.symbol in _COPIES:
+            is_rectified = found.issuperset(line.inputs)
+        else:
+            is_rectified = line.symbol is aten.relu.default
+        if is_rectified:
+            found.update(line.outputs)
+    return found
 
 
 def _settings(line: BoundSymbol, shortcuts: tuple[str, ...]) -> tuple[tuple[Any, ...], bool]:

@@ -52,7 +52,7 @@ def plan_sparse(sweep: Sweep, curve: str, tile: Tile, threads: int) -> Method:
     words = window * (DEPTH + parts(panels, splits) * tile.columns)
     table, depth = Table(itertools.chain(*blocks)), len(sweep.taps) * sweep.filter.summed
     record = _Record(table, len(blocks), depth, panels, splits, window, tasks, words)
-    form = panel_format(sweep, tile, must_be_finite=True)
+    form = panel_format(sweep, tile, is_skipped=True)
     numbers = *pixels, *Slices.of(sweep), *record
     step = Step(_kernel(tile, sweep.source.dtype, curve), tasks, form, words, numbers)
     return lambda x, *rest: [sparsity.sampling(x, tile.target), *step(x, *rest)]
@@ -104,10 +104,7 @@ class _Builder:
                 for at in (start + n for n in range(0, CHANNEL_UNIT, lanes)):
                     values = self.source.load(pixel.source + offset, at, lanes)
                     kernel.store(self.factors + row * DEPTH + at, values)
-                    bits = kernel.instruction(
-                        f"bitcast {values.differs(0.0)} to i{lanes}", f"i{lanes}"
-                    )
-                    mask.set(mask.get() | kernel.cast("zext", bits, "i64") << at)
+                    mask.set(mask.get() | kernel.bits(values.differs(0.0)) << at)
             kernel.store(self.masks + row, mask.get())
 
     def _multiply(

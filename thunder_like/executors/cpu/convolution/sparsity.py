@@ -39,18 +39,23 @@ def sparse_tile(sweep: Sweep, machine: Machine) -> Tile | None:
     """The tile for a sweep that may gain from skipping zeros."""
     target = machine.target
     tile = Tile(target, 1, 4 * machine.multipliers)  # four vectors keep a multiplier busy
-    matrix, source, pixels = sweep.filter, sweep.source, sweep.pixels
-    suits = (
-        _has_quick_loads(tile, machine)
-        and not (source.dtype == torch.bfloat16 and multiplies_pairs(target))
-        and source.has_adjacent_channels
+    is_paired = sweep.source.dtype == torch.bfloat16 and multiplies_pairs(target)
+    return (
+        tile if _has_quick_loads(tile, machine) and not is_paired and suits(sweep, tile) else None
+    )
+
+
+def suits(sweep: Sweep, tile: Tile) -> bool:
+    """Whether it is large, and its channels fill whole vectors and panels."""
+    matrix, pixels = sweep.filter, sweep.pixels
+    return (
+        sweep.source.has_adjacent_channels
         and matrix.groups == 1
         and matrix.summed % CHANNEL_UNIT == matrix.results % tile.columns == 0
         and matrix.summed >= DEPTH
         and pixels >= _FEWEST_PIXELS
         and pixels * len(sweep.taps) * matrix.summed * matrix.results >= _LEAST_WORK
     )
-    return tile if suits else None
 
 
 def _has_quick_loads(tile: Tile, machine: Machine) -> bool:

@@ -86,8 +86,12 @@ class _Record(NamedTuple):
     task_columns: Number
 
 
-def panel_format(sweep: Sweep, tile: Tile, must_be_finite: bool = False) -> Format:
-    """The layout [group][panel][tap][summed word][column]. Packing can decline infinities."""
+def panel_format(sweep: Sweep, tile: Tile, is_skipped: bool = False) -> Format:
+    """The layout [group][panel][tap][summed word][column].
+
+    If rows may be skipped, packing declines infinities, and keeps the two rows of a pair apart:
+    see `interleaved`.
+    """
     matrix, offsets = sweep.filter, tuple(offset for *_, offset in sweep.taps)
     summed = matrix.summed // (1 + tile.pairs)
     columns = parts(matrix.results, tile.columns) * tile.columns
@@ -101,8 +105,8 @@ def panel_format(sweep: Sweep, tile: Tile, must_be_finite: bool = False) -> Form
     record = _Record(Table(offsets), len(offsets), *sizes, matrix.group_stride, columns, *task)
     tasks = matrix.groups * parts(summed, task[0]) * parts(columns, task[1])
     words = matrix.groups * columns * len(offsets) * summed
-    launch = _kernel(tile, matrix.dtype, must_be_finite)
-    return Format((matrix, offsets, tile), words, launch, tasks, record)
+    launch = _kernel(tile, matrix.dtype, is_skipped)
+    return Format((matrix, offsets, tile, is_skipped), words, launch, tasks, record)
 
 
 def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:
@@ -115,7 +119,7 @@ def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:
 
 
 @functools.cache
-def _kernel(tile: Tile, dtype: torch.dtype, must_be_finite: bool) -> Callable[..., None]:
+def _kernel(tile: Tile, dtype: torch.dtype, is_skipped: bool) -> Callable[..., None]:
     kernel = Kernel(tile.target)
     weight = declare_tensor(kernel, dtype)
     panels = kernel.pointer("float")
@@ -134,7 +138,7 @@ def _kernel(tile: Tile, dtype: torch.dtype, must_be_finite: bool) -> Callable[..
         source = weight.starting_at(group * record.group_stride, 0)
         with kernel.loop(start, stop, lanes) as column:
             inside = column % tile.columns
-            panel = panels + (group * record.group_columns + column - inside) * depth + inside
+            panel = panels + (group * record.group_columns + column - inside) * depth
 
             def copy(read: Callable[[Value], Value]) -> None:
                 with kernel.loop(0, record.taps) as tap:
@@ -142,13 +146,10 @@ def _kernel(tile: Tile, dtype: torch.dtype, must_be_finite: bool) -> Callable[..
                     target = panel + tap * record.summed * tile.columns
                     with kernel.loop(first, last) as step:
                         at = origin + step * (1 + tile.pairs) * record.summed_stride
-                        if tile.pairs:
-                            words = paired(read(at), read(at + record.summed_stride))
-                        else:
-                            words = widen(read(at), dtype)
-                        kernel.store(target + step * tile.columns, words)
-                        if must_be_finite:
-                            probe.set(probe.get() | kernel.bitcast(words - words, "i32"))
+                        rows = [read(at + record.summed_stride * n) for n in range(1 + tile.pairs)]
+                        _store(tile, target + step * tile.columns, inside, rows, dtype, is_skipped)
+                        for wide in (widen(row, dtype) for row in rows if is_skipped):
+                            probe.set(probe.get() | kernel.bitcast(wide - wide, "i32"))
 
             with kernel.when(
                 record.result_stride.equals(1) & (column + lanes <= record.results)
@@ -162,3 +163,33 @@ def _kernel(tile: Tile, dtype: torch.dtype, must_be_finite: bool) -> Callable[..
                 copy(lambda offset: gather(source, offset, columns))
     kernel.fail_if(kernel.any(probe.get().differs(0)), Status.NOT_FINITE)
     return compile_kernel(kernel)
+
+
+def interleaved(tile: Tile, low: Value, high: Value) -> list[Value]:
+    """The words that pair two rows of bfloat16, which were packed to be skipped.
+
+    The quick instructions take the first or the last four of every eight values. So each eight
+    are four columns of one vector, and the same four of the next.
+    """
+    kernel, size = low.function, 2 * tile.lanes
+    picks = [at + n + side for at in range(0, size, 8) for n in range(4) for side in (0, size)]
+    words = []
+    for start in range(0, tile.columns, size):
+        rows = [kernel.load(row.pointing_to("i16") + start, size) for row in (low, high)]
+        words += [kernel.shuffle(rows[0], rows[1], [n + half for n in picks]) for half in (0, 4)]
+    return [kernel.bitcast(each, "float") for each in words]
+
+
+def _store(
+    tile: Tile, step: Value, column: Value, rows: list[Value], dtype: torch.dtype, is_skipped: bool
+) -> None:
+    kernel = step.function
+    if not (tile.pairs and is_skipped):
+        kernel.store(step + column, paired(*rows) if tile.pairs else widen(rows[0], dtype))
+        return
+    for number, row in enumerate(rows):
+        for start in range(0, row.lanes, 4):
+            at = column + start
+            place = (at & -2 * tile.lanes) + (at & tile.lanes - 1) * 2 + (at // tile.lanes & 1) * 4
+            four = kernel.shuffle(row, None, range(start, start + 4))
+            kernel.store(step.pointing_to("i16") + (place + number * tile.columns), four)

@@ -267,6 +267,16 @@ class Function:
             return mask
         return self.call(f"llvm.vector.reduce.or.{_suffix(mask)}", "i1", mask)
 
+    def bits(self, mask: Value) -> Value:
+        """A mask as one integer, whose lowest bit is the first lane."""
+        packed = self.instruction(f"bitcast {mask} to i{mask.lanes}", f"i{mask.lanes}")
+        return self.cast("zext", packed, "i64")
+
+    def compress(self, vector: Value, mask: Value) -> Value:
+        """The lanes of a mask, and then zeros."""
+        name = f"llvm.experimental.vector.compress.{_suffix(vector)}"
+        return self.call(name, vector.element, vector, mask, self.like(0, vector), lanes=mask.lanes)
+
     def first_lanes(self, count: Value | int, lanes: int) -> Value:
         """A mask of the first `count` lanes. The count may be negative, or above `lanes`."""
         if isinstance(count, int):
