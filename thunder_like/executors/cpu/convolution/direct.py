@@ -25,12 +25,20 @@ from thunder_like.executors.cpu.convolution.records import (
 )
 from thunder_like.executors.cpu.convolution.steps import Step
 from thunder_like.executors.cpu.convolution.weights import panel_format
-from thunder_like.executors.cpu.convolution.windows import Staging, Windows, window_size
+from thunder_like.executors.cpu.convolution.windows import Staging, Window, Windows, window_size
 from thunder_like.executors.cpu.native import Kernel, Table, Target, Value, compile_kernel
 from thunder_like.executors.cpu.native.emitter import Variable
+from thunder_like.executors.cpu.native.sharing import shared_loop
 from thunder_like.executors.cpu.toolkit.division import Number, balanced, even_part, parts
 from thunder_like.executors.cpu.toolkit.matrices import Matrix
-from thunder_like.executors.cpu.toolkit.tiles import Sums, Tile, multiplies_pairs, usual_tile
+from thunder_like.executors.cpu.toolkit.tiles import (
+    LINE_WORDS,
+    UNROLL,
+    Sums,
+    Tile,
+    multiplies_pairs,
+    usual_tile,
+)
 
 _BLOCK_DEPTH = 512
 _BLOCK_WORDS = 48 << 10
@@ -47,6 +55,8 @@ class _Blocks(NamedTuple):
     panels: Number
     blocks: Number
     depth: Number
+    workers: Number
+    block_depth: Number  # the most
     splits: Number  # of the panels, among the tasks of one window
     block_panels: Number
     source_start: Number
@@ -86,6 +96,8 @@ def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
         panels=len(panels),
         blocks=len(blocks),
         depth=sum(depths),
+        block_depth=max(depths),
+        workers=min(threads, windows.total * splits),
         splits=splits,
         block_panels=block_panels,
         source_start=sweep.down.origin * line + sweep.across.origin * pixel,
@@ -94,7 +106,7 @@ def plan_direct(sweep: Sweep, curve: str, target: Target, threads: int) -> Step:
     )
     launch = _kernel(tile, source.dtype, sweep.result.dtype, curve)
     numbers = *windows, *staging, *slices, *(staging.staged(slices) if staged else slices), *record
-    return Step(launch, windows.total * splits, form, words, numbers)
+    return Step(launch, record.workers, form, words, numbers)
 
 
 def can_pair(sweep: Sweep, target: Target) -> bool:
@@ -168,7 +180,7 @@ def _blocks(sweep: Sweep, layer: int, line: int, pixel: int) -> list[list[tuple[
 def _kernel(
     tile: Tile, source_dtype: torch.dtype, dtype: torch.dtype, curve: str
 ) -> Callable[..., None]:
-    return compile_kernel(_Builder(tile, source_dtype, dtype, curve).build(), dynamic=True)
+    return compile_kernel(_Builder(tile, source_dtype, dtype, curve).build())
 
 
 class _Builder:
@@ -192,24 +204,40 @@ class _Builder:
 
     def build(self) -> Kernel:
         kernel, record = self.kernel, self.record
-        with kernel.loop(kernel.first, kernel.last) as task:
-            window = self.windows.at(kernel, task % self.windows.total)
-            pixels = self.windows.tabulate(
-                kernel, self.slices_as_read, window, self.sources, self.results
-            )
-            base = kernel.variable(self.source.pointer.pointing_to("float") + record.source_start)
-            with kernel.when(record.staged_words > 0):
-                staged = Matrix(self.staged, torch.float32, record.staged_words)
-                base.set(self.staging.copy(kernel, self.source, self.slices, window, staged))
-            split = task // self.windows.total
+        self.base = kernel.variable(self.source.pointer.pointing_to("float") + record.source_start)
+        opened, pixels = kernel.variable(-1), kernel.variable(0)
+        with shared_loop(kernel, record.workers, self.windows.total * record.splits) as task:
+            number, split = task // record.splits, task % record.splits
+            with kernel.when(number.differs(opened.get())):
+                opened.set(number)
+                pixels.set(self._open(self.windows.at(kernel, number)))
             first, last = (record.panels * n // record.splits for n in (split, split + 1))
             with (
                 kernel.loop(first, last, record.block_panels) as start,
                 kernel.loop(0, record.blocks) as block,
             ):
                 stop = kernel.minimum(start + record.block_panels, last)
-                self._multiply_block(base.get(), pixels, start, stop, block)
+                self._expect(pixels.get(), start, stop % record.panels, block)
+                self._multiply_block(self.base.get(), pixels.get(), start, stop, block)
         return kernel
+
+    def _open(self, window: Window) -> Value:
+        """Get a window ready, and return the count of its pixels."""
+        kernel, words = self.kernel, self.record.staged_words
+        with kernel.when(words > 0):
+            staged = Matrix(self.staged, torch.float32, words)
+            self.base.set(self.staging.copy(kernel, self.source, self.slices, window, staged))
+        tables = self.sources, self.results
+        return self.windows.tabulate(kernel, self.slices_as_read, window, *tables)
+
+    def _expect(self, pixels: Value, start: Value, then: Value, block: Value) -> None:
+        """Find the next block of the weight. After the last one, the panels from `then` follow."""
+        kernel, record = self.kernel, self.record
+        is_last = (block + 1).equals(record.blocks)
+        *_, depth = look_up(record.block_table, kernel.select(is_last, 0, block + 1), 3)
+        panels = kernel.select(is_last, then - start, 0)
+        self.to_fetch = self.packed + (panels * record.depth + depth) * self.tile.columns
+        self.pace = parts(self.tile.columns, parts(pixels, self.tile.rows))
 
     def _multiply_block(
         self, base: Value, pixels: Value, start: Value, stop: Value, block: Value
@@ -247,18 +275,21 @@ class _Builder:
         sums = [kernel.variable(zero) for zero in itertools.chain(*tile.zeros(kernel))]
         first, last, depth = look_up(self.record.block_table, block, 3)
         weights = kernel.variable(self.packed + (panel * self.record.depth + depth) * tile.columns)
+        share = row // tile.rows * self.pace * self.record.block_depth
+        to_fetch = kernel.variable(
+            self.to_fetch + (panel * self.record.depth * tile.columns + share)
+        )
         needed = parts(count, tile.lanes)
         for vectors in range(tile.vectors, 0, -1):
             narrow = replace(tile, vectors=vectors)
             used = [sums[n : n + vectors] for n in range(0, len(sums), tile.vectors)]
             with kernel.when(needed.equals(vectors)):
                 rows = [base + offset for offset in self._offsets(self.sources, row)]
-                ahead = base + kernel.load(self.sources + row + tile.rows + panel % tile.rows)
                 with kernel.loop(first, last) as run:
                     offset, words = look_up(self.record.run_table, run, 2)
                     before = [[variable.get() for variable in each] for each in used]
                     left = [pointer + offset for pointer in rows]
-                    fetch = functools.partial(_prefetch, ahead + offset)
+                    fetch = functools.partial(self._fetch, base + offset, row, to_fetch.get())
                     after = narrow.multiply(
                         before, left, 1, weights.get(), tile.columns, words, fetch
                     )
@@ -267,7 +298,18 @@ class _Builder:
                     ):
                         variable.set(value)
                     weights.set(weights.get() + words * tile.columns)
+                    to_fetch.set(to_fetch.get() + words * self.pace)
         return sums
+
+    def _fetch(self, run: Value, row: Value, weights: Value, step: Value) -> None:
+        """The next tile's rows take turns, and this tile's share of the next block arrives."""
+        kernel, tile, turns = self.kernel, self.tile, LINE_WORDS // UNROLL
+        each = parts(tile.rows, turns)
+        table = self.sources + (row + tile.rows + (step // UNROLL & turns - 1) * each)
+        for n in range(each):
+            kernel.prefetch(run + (kernel.load(table + n) + step))
+        for start in range(0, tile.columns // 2, LINE_WORDS):
+            kernel.prefetch(weights + (step * self.pace + start), level=2)
 
     def _finish(self, sums: Sums, row: Value, channel: Value, count: Value) -> None:
         kernel, tile, writer = self.kernel, self.tile, self.writer
@@ -284,7 +326,3 @@ class _Builder:
             otherwise()
             tile.store(self.finished, tile.columns, sums)
             in_vectors(kernel, count, write)
-
-
-def _prefetch(row: Value, step: Value) -> None:
-    row.function.prefetch(row + step)
