@@ -4,6 +4,7 @@ The kernels read each element, and write each result, where it lies in its seque
 alternates between two buffers.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from thunder_like.executors.cpu.sequences import KEPT_SIZES, joins_a_sequence
 from thunder_like.ir import BoundSymbol, FloatProxy, Symbol, Tag, Trace
 from thunder_like.ir.proxies import tensors_in
 from thunder_like.launch.plan import Buffer
+from thunder_like.launch.status import Declined
 from thunder_like.ops.rules import control_flow as flow
 
 
@@ -51,7 +53,8 @@ def implement(line: BoundSymbol, machine: Machine) -> Symbol | None:
         bodies: Sequence[Trace], given: Any, closed: Any, numbers: Any, **settings: Any
     ) -> Any:
         if loop := specialized(numbers):
-            return loop(given, closed, settings["reverse"])
+            with contextlib.suppress(Declined):
+                return loop(given, closed, settings["reverse"])
         results = flow.run_scan(bodies, given, closed, numbers, **settings)
         return *results[:carries], *(x.contiguous() for x in results[carries:])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import struct
@@ -19,7 +20,17 @@ from thunder_like.ir.numbers import variables_in
 from thunder_like.ir.proxies import leaves, map_leaves, structure_key, tensors_in
 from thunder_like.ir.verify import is_strict
 from thunder_like.launch.memory import lay_out, whole_lines
-from thunder_like.launch.plan import Buffer, Deferred, Either, Formula, Plan, Scratch, as_formula
+from thunder_like.launch.plan import (
+    Buffer,
+    Deferred,
+    Either,
+    Formula,
+    Launch,
+    Plan,
+    Scratch,
+    as_formula,
+)
+from thunder_like.launch.status import Declined
 from thunder_like.launch.verification import Span, Step, span, verify_steps
 
 _MEMORY = 1  # the first operand of a sequence, and of each routine, is its working memory
@@ -27,10 +38,16 @@ _NAMES = {"math": math, "torch": torch}
 
 
 def is_native(plan: Plan | None) -> bool:
-    """Whether it only launches kernels of ours, none of which may decline."""
-    if not isinstance(plan, Plan) or plan.otherwise:
+    """Whether it only launches kernels of ours."""
+    if not isinstance(plan, Plan):
         return False
     return all(isinstance(n.kernel, Either) or settings_of(n.kernel) for n in plan.launches)
+
+
+def _second_choice(plan: Plan) -> Sequence[Launch]:
+    """A launch that is there to decide often declines, so what runs then is part of the routine."""
+    decides = any((x := settings_of(n.kernel)) and x.only_decides for n in plan.launches)
+    return plan.otherwise().launches if plan.otherwise and decides else ()
 
 
 class _Sizes:
@@ -130,7 +147,8 @@ class _Routine:
     """Its operands are the working memory, the plan's tensors and then its results."""
 
     def __init__(self, plan: Plan, given: Sequence[Any], variables: _Variables, threads: int):
-        self.plan = plan  # it keeps kernels, tables and constants alive
+        # They keep kernels, tables and constants alive.
+        self._launches = [*plan.launches, *_second_choice(plan)]
         inputs = [x for x in plan.parameters if isinstance(x, Buffer)]
         operands = {x: n for n, x in enumerate([*inputs, *plan.outputs], _MEMORY + 1)}
         pairs = zip(plan.parameters, given, strict=True)
@@ -139,8 +157,10 @@ class _Routine:
         def words(x: Scratch) -> int:
             return x.words * (threads if x.is_per_thread else 1)
 
-        scratches = [words(x) for n in plan.launches for x in n.arguments if isinstance(x, Scratch)]
-        temporaries = [[x for x in n.buffers if x not in operands] for n in plan.launches]
+        scratches = [
+            words(x) for n in self._launches for x in n.arguments if isinstance(x, Scratch)
+        ]
+        temporaries = [[x for x in n.buffers if x not in operands] for n in self._launches]
         self._floor = 4 * max(scratches, default=0)
         self._places, self.end = variables.lay_out(temporaries, self._floor)
 
@@ -156,15 +176,16 @@ class _Routine:
 
         launches = [
             (kernel.if_true if isinstance(kernel, Either) else kernel, [*map(word, arguments)])
-            for kernel, arguments, _ in plan.launches
+            for kernel, arguments, _ in self._launches
         ]
-        self.table = routine_table(launches)
+        self._otherwise = routine_table(launches[len(plan.launches) :])
+        self.table = routine_table(launches[: len(plan.launches)], self._otherwise)
         self.tasks = [(words[0], n.__self__.grain_in_sequence) for n, words in launches]
         self.longest = max(map(len, [operands, *(words for _, words in launches)])) + 1
 
     def verify(self, sizes: _Sizes) -> None:
         places, steps = self._places, []
-        for launch in self.plan.launches:
+        for launch in self._launches:
             used = [x for x in launch.buffers if x in places]
             spans = [span(x, "block", sizes.value(places[x]), sizes.known(x)) for x in used]
             steps.append(Step(writes=[Span(object(), "block", 0, self._floor), *spans]))
@@ -276,7 +297,9 @@ class Program:
         def planned_for(sizes: _Sizes) -> _Routine | None:
             known = map_leaves(sizes.known, given)
             plan = replan(*known)  # type: ignore[misc]
-            return _Routine(plan, known, _Variables(), threads) if is_native(plan) else None
+            with contextlib.suppress(Declined):  # as packing a frozen weight may
+                return _Routine(plan, known, _Variables(), threads) if is_native(plan) else None
+            return None
 
         varies = any(x.variables for x in line.inputs) or variables_in(leaves(given))
         if replan and varies:

@@ -1,14 +1,16 @@
-"""Turns a long run of small kernels into one call: see Note [Plans].
+"""Turns a long run of kernels into one call: see Note [Plans].
 
-Between small kernels, Python and torch's allocator take as long as the work. In a sequence, views
-are only offsets, and tensors that do not leave it are places in one block of memory.
+Between small kernels, Python and torch's allocator take as long as the work. After large ones they
+are out of the caches, and all other threads wait for them. In a sequence, views are only offsets,
+and tensors that do not leave it are places in one block of memory.
 """
 
 import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,13 +23,14 @@ from thunder_like.executors.cpu.routines import Program, Sized, is_native
 from thunder_like.ir import BoundSymbol, FloatProxy, Names, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.dataflow import free_proxies
 from thunder_like.ir.proxies import tensors_in
+from thunder_like.launch.status import Declined
 from thunder_like.ops.lowering import region_key
 
 KEPT_SIZES = 256
 _SIZES_AHEAD = 7
 _FEWEST_KERNELS = 6
-_LARGEST_RESULT_BYTES = 1 << 20
 _MOST_BYTES = 32 << 20  # nothing that a sequence reads or returns is freed before it ends
+_MOST_WRITTEN_BYTES = 256 << 20  # Python cannot see an interrupt until then
 _MOST_SHARED_LINES = 500
 
 _functions: weakref.WeakValueDictionary[Any, Callable[..., Any]] = weakref.WeakValueDictionary()
@@ -38,7 +41,7 @@ def join_sequences(trace: Trace, executor: str, machine: Machine) -> Trace:
     last_reader = {x: line for line in trace.lines for x in line.inputs}
     returned = set(tensors_in(trace.output))
     lines: list[BoundSymbol] = []
-    for run in _runs(trace.lines):
+    for run in _runs(trace):
         if sum(map(_is_kernel, run)) < _FEWEST_KERNELS:
             lines += run
             continue
@@ -49,20 +52,39 @@ def join_sequences(trace: Trace, executor: str, machine: Machine) -> Trace:
     return trace if lines == trace.lines else trace.derive(trace.stage, lines)
 
 
-def _runs(lines: Sequence[BoundSymbol]) -> Iterator[list[BoundSymbol]]:
+def _runs(trace: Trace) -> Iterator[list[BoundSymbol]]:
+    dying = _dying(trace)
     run: list[BoundSymbol] = []
-    size = 0
-    for line in lines:
+    made: set[TensorProxy] = set()
+    held = written = 0
+    for line in trace.lines:
         joins = joins_a_sequence(line)
-        if not joins or size > _MOST_BYTES:
+        outputs = line.outputs if joins and _is_kernel(line) else ()
+        size = sum(x.bytes_hint for x in outputs)
+        if not joins or held + size > _MOST_BYTES or written + size > _MOST_WRITTEN_BYTES:
             yield run
-            run, size = [], 0
-        if joins:
-            run.append(line)
-            size += sum(x.bytes_hint for x in line.outputs) if _is_kernel(line) else 0
-        else:
+            run, made, held, written = [], set(), 0, 0
+        if not joins:
             yield [line]
+            continue
+        run.append(line)
+        made.update(outputs)
+        held += size + sum(x.bytes_hint * (-1 if x in made else 1) for x in dying[line])
+        written += size
     yield run
+
+
+def _dying(trace: Trace) -> dict[BoundSymbol, list[TensorProxy]]:
+    """The memory that would be freed after each line."""
+    last_use = {trace.storage(x): line for line in trace.lines for x in line.inputs}
+    lasting = {*map(trace.storage, tensors_in(trace.output))}
+    lasting |= {*tensors_in(trace.inputs)}.difference(*trace.groups.values())
+    lasting |= {line.output for line in trace.lines if line.has(Tag.CONSTANT)}
+    found = defaultdict(list)
+    for x, line in last_use.items():
+        if x not in lasting:
+            found[line].append(x)
+    return found
 
 
 def joins_a_sequence(line: BoundSymbol) -> bool:
@@ -73,11 +95,8 @@ def joins_a_sequence(line: BoundSymbol) -> bool:
 
 
 def _is_kernel(line: BoundSymbol) -> bool:
-    return (
-        is_native(getattr(line.symbol.function, "plan", None))
-        and not line.has(Tag.EFFECT | Tag.WRITES)
-        and all(x.bytes_hint <= _LARGEST_RESULT_BYTES for x in line.outputs)
-    )
+    is_pure = not line.has(Tag.EFFECT | Tag.WRITES)
+    return is_pure and is_native(getattr(line.symbol.function, "plan", None))
 
 
 def _is_address(line: BoundSymbol) -> bool:
@@ -137,10 +156,16 @@ def _function(body: Trace, machine: Machine) -> Callable[..., Any]:
     line_by_line = functools.cache(lambda: replace(body, names=Names()).function)
 
     def sequence(*arguments: Any) -> Any:
-        function = at(*arguments[count:])
-        return function(*arguments[:count]) if function else line_by_line()(*arguments)
+        if function := at(*arguments[count:]):
+            try:
+                return function(*arguments[:count])
+            except Declined:  # it has changed no input, and a line knows what to do instead
+                pass
+        return line_by_line()(*arguments)
 
-    return sequence if names else at() or sequence
+    if not names:
+        at()
+    return sequence
 
 
 def _looking_ahead(make: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ from thunder_like.executors.cpu.convolution.steps import Method, Step
 from thunder_like.executors.cpu.convolution.weights import panel_format
 from thunder_like.executors.cpu.native import Kernel, Table, Value, compile_kernel
 from thunder_like.executors.cpu.toolkit.division import Number, balanced, even_part, parts
-from thunder_like.executors.cpu.toolkit.tiles import Tile
+from thunder_like.executors.cpu.toolkit.tiles import Tile, usual_tile
 
 _WINDOW_PIXELS = 128
 _MOST_PANELS = 8  # whose partial sums a task keeps
@@ -52,7 +52,8 @@ def plan_sparse(sweep: Sweep, curve: str, tile: Tile, threads: int) -> Method:
     words = window * (DEPTH + parts(panels, splits) * tile.columns)
     table, depth = Table(itertools.chain(*blocks)), len(sweep.taps) * sweep.filter.summed
     record = _Record(table, len(blocks), depth, panels, splits, window, tasks, words)
-    form = panel_format(sweep, tile, is_skipped=True)
+    # In the panels of the methods that take over, so that a frozen weight has one copy for all.
+    form = panel_format(sweep, usual_tile(tile.target), is_skipped=True)
     numbers = *pixels, *Slices.of(sweep), *record
     step = Step(_kernel(tile, sweep.source.dtype, curve), tasks, form, words, numbers)
     return lambda x, *rest: [sparsity.sampling(x, tile.target), *step(x, *rest)]
@@ -118,13 +119,16 @@ class _Builder:
         *_, offset, _, next_depth = look_up(
             record.block_table, kernel.select(is_last, 0, block + 1), 6
         )
-        weights = self.packed + (panel * record.depth + depth) * columns
-        restart = self.packed + (first * record.depth + next_depth) * columns
+        width = usual_tile(tile.target).columns
+        pieces = [record.depth * start for start in range(0, columns, width)]
+        weights = self.packed + (panel * record.depth * columns + depth * width)
+        restart = self.packed + (first * record.depth * columns + next_depth * width)
         next_weights = kernel.select(ends_block, restart, weights + record.depth * columns)
         next_rows = kernel.select(is_last & ends_window, record.window, 0)
         with kernel.loop(0, count) as row:
             with kernel.when(row < DEPTH):
-                sparsity.prefetch(next_weights + row * columns, columns)
+                for piece in pieces:
+                    sparsity.prefetch(next_weights + (piece + row * width), width)
             with kernel.when(ends_block):
                 later = pixel_at(self.table, next_rows + row)
                 sparsity.prefetch(self.source.at(later.source, offset), DEPTH)
@@ -132,7 +136,8 @@ class _Builder:
                 ahead = pixel_at(self.table, row + _ROWS_AHEAD).result
                 self.writer.prefetch([ahead], panel * columns, columns)
             mask, factors = kernel.load(self.masks + row), self.factors + row * DEPTH
-            sums = list(map(kernel.variable, sparsity.multiply(tile, mask, factors, 1, weights)))
+            found = sparsity.multiply(tile, mask, factors, 1, [weights + n for n in pieces])
+            sums = [*map(kernel.variable, found)]
             partial = self.partial + ((panel - first) * count + row) * columns
             with kernel.when(block > 0):
                 for total, earlier in zip(sums, tile.load(partial, 0)[0], strict=True):

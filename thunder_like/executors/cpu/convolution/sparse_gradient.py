@@ -169,7 +169,7 @@ class _Builder:
             halves = [kernel.load(self.masks + (row + start)) for start in (0, _BLOCK_ROWS)]
             low, high = (kernel.cast("zext", half, "i64") for half in halves)
             factors = self.factors + ((row & -LINE_WORDS) * DEPTH + (row & LINE_WORDS - 1))
-            totals = sparsity.multiply(tile, low | high << 32, factors, LINE_WORDS, self.panel)
+            totals = sparsity.multiply(tile, low | high << 32, factors, LINE_WORDS, [self.panel])
             tile.accumulate(self.sums + (origin + row) * tile.columns, 0, [totals], adds)
 
 

@@ -88,6 +88,7 @@ def sampling(x: Buffer, target: Target) -> Launch:
 @functools.cache
 def _sampling_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
     kernel = Kernel(target)
+    kernel.only_decides = True
     offsets, source = kernel.integer(), declare_tensor(kernel, dtype)
     counts = kernel.variable(kernel.constant(0, "i32", _SAMPLE_LANES))
     with kernel.loop(0, _SAMPLES) as sample:
@@ -98,17 +99,21 @@ def _sampling_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
     return compile_kernel(kernel)
 
 
-def multiply(tile: Tile, mask: Value, factors: Value, stride: int, panel: Value) -> list[Value]:
-    """The sum of `factors[n * stride]` times row `n` of the panel, over the bits `n` of a mask."""
-    kernel, starts = mask.function, range(0, tile.columns, tile.lanes)
+def multiply(
+    tile: Tile, mask: Value, factors: Value, stride: int, panels: Sequence[Value]
+) -> list[Value]:
+    """The sum of `factors[n * stride]` times row `n` of the panels, over the bits `n` of a mask."""
+    kernel, width = mask.function, tile.columns // len(panels)
     left, sums = kernel.variable(mask), [kernel.variable(zero) for zero in tile.zeros(kernel)[0]]
     with kernel.when(mask.differs(0)), kernel.repeat() as leave_if:
         bits = left.get()
         n = kernel.call("llvm.cttz.i64", "i64", bits, kernel.constant(True, "i1"))
         factor = kernel.splat(kernel.load(factors + n * stride), tile.lanes)
-        row = panel + n * tile.columns
-        for start, total in zip(starts, sums, strict=True):
-            total.set(kernel.fma(factor, kernel.load(row + start, tile.lanes), total.get()))
+        # Intel's processors split a multiplication in two if its address has an index.
+        rows = [kernel.hidden(panel + n * width) for panel in panels]
+        places = [row + start for row in rows for start in range(0, width, tile.lanes)]
+        for place, total in zip(places, sums, strict=True):
+            total.set(kernel.fma(factor, kernel.load(place, tile.lanes), total.get()))
         left.set(bits & bits - 1)
         leave_if(left.get().equals(0))
     return [total.get() for total in sums]

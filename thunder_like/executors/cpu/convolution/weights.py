@@ -37,6 +37,7 @@ class Format:
     launch: Callable[..., None] = field(compare=False)
     tasks: int = field(compare=False)
     numbers: tuple[int, ...] = field(compare=False)
+    must_be_finite: bool = field(default=False, compare=False)  # or the launch declines
 
 
 class FrozenWeight(Held):
@@ -46,13 +47,15 @@ class FrozenWeight(Held):
         self.tensor, self.shape, self.strides = tensor, tensor.shape, tensor.stride()
         self.dtype = tensor.dtype
         self._copies: dict[Format, torch.Tensor] = {}
+        self._is_known_finite = False
 
     def packed(self, form: Format) -> torch.Tensor:
-        if (copy := self._copies.get(form)) is None:
+        if form not in self._copies or (form.must_be_finite and not self._is_known_finite):
             copy = pool.empty((form.words,), torch.float32)
             form.launch(form.tasks, self.tensor, copy, *form.numbers)
-            self._copies[form] = copy
-        return copy
+            self._is_known_finite |= form.must_be_finite
+            self._copies.setdefault(form, copy)  # a sequence may have the first one's address
+        return self._copies[form]
 
 
 Weight: TypeAlias = Buffer | FrozenWeight
@@ -106,7 +109,8 @@ def panel_format(sweep: Sweep, tile: Tile, is_skipped: bool = False) -> Format:
     tasks = matrix.groups * parts(summed, task[0]) * parts(columns, task[1])
     words = matrix.groups * columns * len(offsets) * summed
     launch = _kernel(tile, matrix.dtype, is_skipped)
-    return Format((matrix, offsets, tile, is_skipped), words, launch, tasks, record)
+    key = matrix, offsets, tile, is_skipped and tile.pairs
+    return Format(key, words, launch, tasks, record, is_skipped)
 
 
 def gather(weight: Matrix, offset: Value, columns: Sequence[Value]) -> Value:

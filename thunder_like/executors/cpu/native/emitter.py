@@ -349,6 +349,11 @@ class Function:
         """No load moves past here. LLVM gathers neighbouring ones, even if it must spill them."""
         self.emit('call void asm sideeffect "", "~{memory}"() nounwind')
 
+    def hidden(self, value: Value) -> Value:
+        """The same integer or pointer, in a register, and LLVM cannot see where it came from."""
+        code = f'call {value.type} asm "", "=r,0"({value}) nounwind memory(none)'
+        return self.instruction(code, value.element, 1, value.pointee)
+
     def room_for(self, count: Value) -> Value:
         """So many words on the stack. It must not be in a loop."""
         return self.instruction(f"alloca i64, {count}", "ptr", pointee="i64")
@@ -380,8 +385,7 @@ class Function:
         counter = self.variable(start)
         self.emit(f"br {self.index(start) < stop}, label %{body}, label %{after}\n{body}:")
         index = counter.get()
-        hidden = f'call i64 asm "", "=r,0"({index}) nounwind memory(none)'
-        yield self.instruction(hidden, "i64") if self.hides_counters else index
+        yield self.hidden(index) if self.hides_counters else index
         following = self.binary("add nsw", index, step)
         counter.set(following)
         self.emit(f"br {following < stop}, label %{body}, label %{after}\n{after}:")

@@ -59,6 +59,7 @@ class Kernel(Function):
         self._arguments, self.first, self.last, self.thread = self.parameters
         self._argument_count = 0
         self.has_cursors = False
+        self.only_decides = False  # whether it writes nothing, and is there to decline
 
     def _argument(self, element: str) -> Value:
         self._argument_count += 1
@@ -107,7 +108,7 @@ def compile_kernel(kernel: Kernel, grain: int = 1, dynamic: bool = False) -> Cal
     spot. If `dynamic`, the threads instead keep taking `grain` tasks until none is left.
     """
     code = load_kernel(str(kernel), kernel.target)
-    return launcher(code, grain, dynamic, has_cursors=kernel.has_cursors)
+    return launcher(code, grain, dynamic, 0, kernel.has_cursors, kernel.only_decides)
 
 
 def load_kernel(code: str, target: Target) -> compiler.Code:
@@ -120,6 +121,8 @@ class Settings(bytearray):
 
     code: compiler.Code
     grain_in_sequence: int
+    is_dynamic: bool
+    only_decides: bool
 
     def complete(self) -> None:
         """The kernel's address is zero until its first launch, which calls this."""
@@ -138,10 +141,12 @@ def launcher(
     dynamic: bool = False,
     grain_in_sequence: int = 0,
     has_cursors: bool = False,
+    only_decides: bool = False,
 ) -> Callable[..., None]:
     """`compile_kernel`, for a kernel that is loaded."""
     settings = Settings(struct.pack("4q", 0, grain, dynamic, has_cursors))
     settings.code, settings.grain_in_sequence = code, grain_in_sequence or grain
+    settings.is_dynamic, settings.only_decides = dynamic, only_decides
     launch: Callable[..., None] = _new_builtin(ctypes.addressof(_launcher()), settings, None)
     return launch
 

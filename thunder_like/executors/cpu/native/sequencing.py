@@ -26,7 +26,8 @@ from thunder_like.executors.cpu.native.launch import (
 )
 from thunder_like.executors.cpu.native.target import host_target
 
-_ARRIVED, _FAILED, _PATIENCE = range(3)  # the words that threads share. The cursors follow
+# The words that threads share. The cursors follow.
+_ARRIVED, _FAILED, _PATIENCE, _TAKEN = range(4)
 
 
 class Word(NamedTuple):
@@ -37,12 +38,16 @@ class Word(NamedTuple):
     operand: int = 0  # they count from one, and zero is for none
 
 
-def routine_table(launches: Iterable[tuple[Any, Sequence[Word]]]) -> Table:
-    """Each launch is a launcher and its arguments, of which the first is the number of tasks."""
+def routine_table(launches: Iterable[tuple[Any, Sequence[Word]]], otherwise: int = 0) -> Table:
+    """Each launch is a launcher and its arguments, of which the first is the number of tasks.
+
+    If one that only decides declines, the routine goes on with the table `otherwise`.
+    """
     words = []
     for launcher, arguments in launches:
         settings = launcher.__self__
-        words += [settings.code.address, settings.grain_in_sequence, *_listed(arguments)]
+        manner = settings.grain_in_sequence, settings.is_dynamic, settings.only_decides * otherwise
+        words += [settings.code.address, *manner, *_listed(arguments)]
     return Table([*words, 0])
 
 
@@ -73,7 +78,7 @@ def _shared_words(team: int) -> tuple[int, ...]:
     """
     is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
     patience = 0 if team > openmp.core_count() else 100 if is_passive else 10**5
-    return 0, 0, patience, *[0] * (CURSOR_SPACING * (team + 1))
+    return 0, 0, patience, 0, *[0] * (CURSOR_SPACING * (team + 1))
 
 
 def sequence_launcher(tables: Tables) -> Callable[..., None]:
@@ -146,6 +151,7 @@ class _Writer:
         kernel.store(self.operands, kernel.constant(0))
         self.expected = kernel.variable(0)  # the arrivals so far, once all are at the last meeting
         self.earlier_shares = kernel.variable(0)
+        self.taken = kernel.variable(0)  # what the shared count will be when this launch begins
 
     def do_calls(self, tensors: Value) -> None:
         kernel = self.kernel
@@ -159,9 +165,13 @@ class _Writer:
             with kernel.repeat() as return_if:
                 entry = self._next(launch, "ptr")
                 return_if(entry.equals(0))
-                grain = self._next(launch)
+                grain, is_dynamic = self._next(launch), self._next(launch).differs(0)
+                other = self._next(launch, "ptr")
                 self._resolve(launch, self.operands, self.arguments)
-                self._launch(entry, grain)
+                with kernel.when(other.equals(0)) as otherwise:
+                    self._launch(entry, grain, is_dynamic)
+                    otherwise()
+                    launch.set(kernel.select(self._declines(entry), other, launch.get()))
 
     def _next(self, cursor: Variable, element: str = "i64") -> Value:
         word = cursor.get()
@@ -176,22 +186,49 @@ class _Writer:
             address = kernel.load(operands + operand) + kernel.load(self.variables + variable)
             kernel.store(into + position, address + constant)
 
-    def _launch(self, entry: Value, grain: Value) -> None:
-        kernel, failure = self.kernel, self.shared + _FAILED
-        tasks, earlier = kernel.load(self.arguments), self.earlier_shares.get()
-        shares = kernel.maximum(kernel.minimum(tasks // grain, self.team), 1)
+    def _wait(self, shares: Value) -> None:
+        """For the launch before, unless one thread does both."""
+        kernel, earlier = self.kernel, self.earlier_shares.get()
         with kernel.when((earlier > 0) & (kernel.maximum(shares, earlier) > 1)):
             self.expected.set(self.expected.get() + self.team)
             _meet(kernel, self.shared, self.expected.get())
         self.earlier_shares.set(shares)
+
+    def _declines(self, entry: Value) -> Value:
+        """Every thread finds out for itself. All must agree, so even a failure stops none."""
+        kernel, zero = self.kernel, self.kernel.constant(0)
+        self._wait(self.team)
+        tasks = kernel.load(self.arguments)
+        return kernel.call(entry, "i64", self.arguments + 1, zero, tasks, zero).differs(0)
+
+    def _launch(self, entry: Value, grain: Value, is_dynamic: Value) -> None:
+        kernel, failure, tasks = (
+            self.kernel,
+            self.shared + _FAILED,
+            self.kernel.load(self.arguments),
+        )
+        shares = kernel.maximum(kernel.minimum(tasks // grain, self.team), 1)
+        self._wait(shares)
         kernel.store(self.serial, kernel.load(self.serial) + 1)
         is_idle = _read_shared(failure).differs(0) | (tasks <= 0)
         stop = kernel.select(is_idle, 0, kernel.minimum(kernel.last, shares))
-        with kernel.loop(kernel.first, stop) as share:
-            first, last = (tasks * n // shares for n in (share, share + 1))
+
+        def run(first: Value, last: Value, share: Value) -> None:
             status = kernel.call(entry, "i64", self.arguments + 1, first, last, share)
             with kernel.when(status.differs(0)):
                 kernel.emit(f"store atomic {status}, {failure} release, align 8")
+
+        with kernel.loop(kernel.first, stop) as share, kernel.when(is_dynamic) as otherwise:
+            with kernel.repeat() as leave_if:
+                taking = f"atomicrmw add {self.shared + _TAKEN}, i64 1 monotonic"
+                task = kernel.instruction(taking, "i64") - self.taken.get()
+                leave_if(kernel.compare("uge", task, tasks))
+                run(task, task + 1, share)
+            otherwise()
+            run(tasks * share // shares, tasks * (share + 1) // shares, share)
+        # Each share has asked once too often.
+        asked = kernel.select(is_dynamic & (tasks > 0), tasks + shares, 0)
+        self.taken.set(self.taken.get() + asked)
 
     def finish(self) -> Callable[..., None]:
         status = _read_shared(self.shared + _FAILED)
