@@ -213,7 +213,12 @@ class _Writer:
         stride = self.sizes.block_columns
         place = self.sums + row * stride + column
         if finishes:
-            place = kernel.select(self.is_first & self.is_last, self.sums, place)
+            # Between slabs, the sums wait outside the second-level cache, one tile after another.
+            is_kept = ~(self.is_first & self.is_last)
+            kept = self.sums + (row * stride + column * tile.rows)
+            place, stride = kernel.select(is_kept, kept, self.sums), tile.columns
+            with kernel.when(is_kept), kernel.loop(0, tile.rows * stride, LINE_WORDS) as start:
+                kernel.prefetch(place + start, write=True)
             out = self.results[0]
             with kernel.when(self.is_last), kernel.loop(row, row + height) as line:
                 for start in range(0, tile.columns, LINE_WORDS):

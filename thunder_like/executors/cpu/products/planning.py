@@ -28,7 +28,7 @@ from thunder_like.launch.plan import Buffer, Launch, Plan
 
 _TALLEST_BLOCK = 1200
 _FEW_ROWS = 16  # packing `right` does not pay for this many
-_SLAB_WIDTH = 384
+_SLAB_WIDTH = 256  # or half as much again, if `left` must be packed for every slab
 _PASSING_BYTES = 340 << 10  # of the cache, for the strips and sums that go through it
 _SLAB_DEPTH = 256
 _STREAMS = 8  # how many rows of a large unpacked `right` are read side by side
@@ -325,7 +325,8 @@ def _sizes(
     tile, (batches, rows, columns, depth, *_) = variant.tile, problem
     depth, last_depth = depth // (1 + tile.pairs), last_depth // (1 + tile.pairs)
     slab_words = max(machine.cache_bytes // 2, machine.cache_bytes - _PASSING_BYTES) // 4
-    deepest = max(slab_words // min(round_up(columns, tile.columns), _SLAB_WIDTH), _SLAB_DEPTH)
+    usual_width = _SLAB_WIDTH + _SLAB_WIDTH // 2 * variant.packs_left
+    deepest = max(slab_words // min(round_up(columns, tile.columns), usual_width), _SLAB_DEPTH)
     slab_depth = min(round_up(parts(depth, parts(depth, deepest)), LINE_WORDS), depth)
     widest = max(slab_words // slab_depth // tile.columns, 1) * tile.columns
     if not variant.packs_right and depth * columns > 2 * slab_words:
