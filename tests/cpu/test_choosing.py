@@ -1,11 +1,13 @@
-"""Choosing among a product's candidates by measurement. The clock here is a fake."""
+"""Choosing how products and convolutions run, by measurement. The clock here is a fake."""
 
 import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import thunder_like
+from tests.cpu.convolving import backward_text, calls, compare, forward_text, tensors
 from tests.cpu.processors import LIBRARY_ROUTES, OUR_ROUTES, using_target
 from tests.ops.comparing import assert_call_like_eager
 from thunder_like.executors.cpu.products import choosing
@@ -46,7 +48,7 @@ def test_a_busy_computer_decides_nothing(monkeypatch):
 
 
 def winning(monkeypatch, winner):
-    """Every candidate runs, and must give the same product."""
+    """Every candidate runs, and must give the same result."""
     races = []
 
     def pretend(candidates, usual, margins):
@@ -127,3 +129,50 @@ def test_runs_that_must_repeat_go_by_rule(monkeypatch):
     assert not races
     thunder_like.jit(torch.mm)(x, x)
     assert races
+
+
+def stem_and_block(x, first, pointwise, spatial):
+    x = F.conv2d(F.conv2d(x, first).tanh(), pointwise).tanh()
+    return F.conv2d(x, spatial, stride=2) / 8
+
+
+LAYERS = (2, 3, 9, 9), (32, 3, 1, 1), (40, 32, 1, 1), (32, 40, 3, 3)
+
+
+@pytest.mark.parametrize("winner, ours", [(choosing.OURS, 3), (choosing.LIBRARY, 1)])
+def test_the_winner_of_a_kind_of_convolution_gets_its_gradients_too(monkeypatch, winner, ours):
+    races = winning(monkeypatch, winner)
+    jitted = compare(stem_and_block, *tensors(*LAYERS))
+    assert len(races) == 2 and len(calls(forward_text(jitted), "cpu_convolution")) == ours
+    assert len(calls(backward_text(jitted), "cpu_weight_gradient")) == ours
+
+
+@pytest.mark.skipif(not OUR_ROUTES.is_x86, reason="only on x86 does oneDNN get packed weights")
+@pytest.mark.parametrize("winner", [choosing.OURS, choosing.LIBRARY])
+def test_a_frozen_convolution_races_a_packed_one(monkeypatch, winner):
+    races, x = winning(monkeypatch, winner), torch.randn(2, 32, 9, 9)
+    model = torch.nn.Sequential(torch.nn.Conv2d(32, 48, 1), torch.nn.ReLU()).requires_grad_(False)
+    jitted = thunder_like.jit(model, fullgraph=True, freeze=True)
+    for _ in range(2):
+        torch.testing.assert_close(jitted(x), model(x))
+    assert len(races) == 1
+    assert ("onednn_convolution" in forward_text(jitted)) == (winner == choosing.LIBRARY)
+
+
+def test_our_convolution_can_win_against_a_matrix_unit(monkeypatch):
+    races = winning(monkeypatch, choosing.OURS)
+    x, weight = (torch.randint(-2, 3, (32, 32, n, n)).bfloat16() for n in (5, 1))
+    with using_target(LIBRARY_ROUTES):
+        assert "cpu_convolution" not in forward_text(compare(F.conv2d, x, weight, exact=True))
+        assert "cpu_convolution" in forward_text(compare(F.conv2d, x, weight)) and len(races) == 1
+
+
+def test_autocast_does_not_reach_a_race(monkeypatch):
+    def in_full_precision(x, weight):
+        with torch.autocast("cpu", enabled=False):
+            return F.conv2d(x, weight)
+
+    races = winning(monkeypatch, choosing.OURS)
+    with torch.autocast("cpu"):
+        compare(in_full_precision, *tensors((2, 32, 5, 5), (32, 32, 1, 1), grad=False))
+    assert len(races) == 1

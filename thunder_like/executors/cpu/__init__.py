@@ -7,8 +7,8 @@ from typing import Any
 from thunder_like.executors import passes
 from thunder_like.executors.base import Context, Executor, Pass, Phase
 from thunder_like.executors.cpu import convolution, loops, products
+from thunder_like.executors.cpu.convolution import routes
 from thunder_like.executors.cpu.convolution.fusion import fuse_epilogues, with_frozen_weights
-from thunder_like.executors.cpu.convolution.routes import lay_out_channels, use_our_kernels
 from thunder_like.executors.cpu.fuser.fusion import compile_region, wait_for_kernels
 from thunder_like.executors.cpu.fuser.policy import is_translatable
 from thunder_like.executors.cpu.machine import Machine, host_machine
@@ -37,6 +37,7 @@ class CpuExecutor(Executor):
         return self._machine or host_machine()
 
     def anticipate(self, trace: Trace, context: Context) -> None:
+        routes.begin_races(trace, context, self.machine)
         begin_races(trace, context, self.machine)
 
     def passes(self) -> list[Pass]:
@@ -49,11 +50,15 @@ class CpuExecutor(Executor):
                 lambda trace, _: use_narrow_weights(trace, machine),
                 reorders=True,
             ),
-            Pass("channels last", after, lambda trace, _: lay_out_channels(trace, machine.target)),
+            Pass(
+                "channels last",
+                after,
+                lambda trace, _: routes.lay_out_channels(trace, machine.target),
+            ),
             Pass(
                 "our convolutions",
                 after,
-                lambda trace, context: use_our_kernels(trace, context, machine.target),
+                lambda trace, context: routes.use_our_kernels(trace, context, machine),
             ),
             Pass("fuse epilogues", after, fuse_epilogues),
             passes.FOLD_CONSTANTS,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,11 @@ class Machine(NamedTuple):
     multipliers: int = 2  # how many of its widest vectors a core multiplies at once
     are_threads_waiting: bool = False  # as they are in a sequence, which makes them cheap to use
     library_wins: bool | None = None  # for the product in hand, if its kind has been measured
+
+    @property
+    def as_timed(self) -> tuple[Any, ...]:
+        """All that a measurement on it depends on, in a form whose text is always the same."""
+        return self.target.cpu, self.target.feature_text, self[1:]
 
     def threads_for(self, multiplications: int) -> int:
         """How many are worth using."""

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+Activation = tuple[str, list[float], str | None]  # oneDNN's name, numbers and algorithm
+NOTHING: Activation = "none", [], None
+
 
 def takes(dtype: torch.dtype) -> bool:
     """Whether it has float32's range, and oneDNN's packed operators take it on this processor."""
@@ -25,9 +28,9 @@ def pack_filters(weight: torch.Tensor, options: Any, input_shape: Sequence[int])
 
 
 def convolution(
-    x: torch.Tensor, residual: Any, weight: Any, bias: Any, options: Any, activation: Any
+    x: torch.Tensor, residual: Any, weight: Any, bias: Any, options: Any, activation: Any = NOTHING
 ) -> Any:
-    """`activation` is a name, numbers and an algorithm. After a residual it can only be a ReLU."""
+    """After a residual the `Activation` can only be a ReLU."""
     convolve = torch.ops.mkldnn._convolution_pointwise
     if residual is None:
         return convolve.default(x, weight, bias, *options, *activation)

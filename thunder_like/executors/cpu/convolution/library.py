@@ -18,6 +18,7 @@ from thunder_like.executors.cpu import onednn
 from thunder_like.executors.cpu.convolution import symbols
 from thunder_like.executors.cpu.convolution.epilogue import Fields
 from thunder_like.executors.cpu.convolution.geometry import Settings, result_shape
+from thunder_like.executors.cpu.onednn import NOTHING, Activation
 from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
 from thunder_like.ir.numbers import hint
 from thunder_like.ir.strides import channels_last_strides
@@ -25,10 +26,7 @@ from thunder_like.ops import aten, structure
 from thunder_like.transforms.optimize.freeze import frozen_value
 from thunder_like.transforms.rewrite import Producers, rewrite
 
-Activation = tuple[str, list[float], str | None]  # oneDNN's name, numbers and algorithm
-
 _LARGEST = 1e38  # of float32 and bfloat16, with room to spare
-_NOTHING: Activation = "none", [], None
 _RELU: Activation = "relu", [], None
 _CURVES: dict[str, Activation] = {
     "hardswish": ("hardswish", [], None),
@@ -64,7 +62,7 @@ class PackedLayer:
         clamps_later = clamps and not bound < _LARGEST
         result = onednn.convolution(
             x, residual, self._weight, self._bias, self._options,
-            _NOTHING if clamps_later else activation,
+            NOTHING if clamps_later else activation,
         )  # fmt: skip
         if clamps_later:
             result.clamp_(*limits or [0.0])
@@ -103,7 +101,7 @@ def use_library(trace: Trace, frozen: Mapping[TensorProxy, Any]) -> Trace:
             options = *settings[:3], False, unpadded, settings.groups
             return _finished(aten.convolution.default(x, weight, None, *options), rest)
         affine = {n: frozen_value(trace, frozen, rest[n]) for n in ("scale", "shift") if n in rest}
-        residual, activation = None, _NOTHING
+        residual, activation = None, NOTHING
         if any(value is None for value in affine.values()):
             affine = {}
         else:

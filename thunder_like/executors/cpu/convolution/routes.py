@@ -1,5 +1,6 @@
 """Decides which convolutions and poolings run on our kernels, and puts those in their place."""
 
+import functools
 import itertools
 import math
 import operator
@@ -9,17 +10,19 @@ import torch
 
 from thunder_like.executors.base import Context
 from thunder_like.executors.cpu import onednn
-from thunder_like.executors.cpu.convolution import symbols
+from thunder_like.executors.cpu.convolution import choosing, symbols
 from thunder_like.executors.cpu.convolution.geometry import Settings
 from thunder_like.executors.cpu.convolution.noise import showing_noise
 from thunder_like.executors.cpu.convolution.phases import by_phases, suits_phases
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
+from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow, multiplies_pairs
 from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import hint, same, variables_in
 from thunder_like.ir.proxies import leaves, tensors_in
 from thunder_like.ir.strides import channels_last_strides
+from thunder_like.launch import tuning
 from thunder_like.ops import aten, prims, structure
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 from thunder_like.ops.registry import named_arguments
@@ -99,8 +102,31 @@ def lay_out_channels(trace: Trace, target: Target) -> Trace:
     return trace if _is_one_plain_product(trace) else prefer_channels_last(trace, is_chosen)
 
 
-def use_our_kernels(trace: Trace, context: Context, target: Target) -> Trace:
+def _is_packed(line: BoundSymbol, context: Context, target: Target) -> bool:
+    return bool(context.frozen) and _suits_packing(line, target)
+
+
+def _kind(
+    line: BoundSymbol, context: Context, target: Target, shortcuts: tuple[str, ...] = ()
+) -> choosing.Kind | None:
+    """None if the rule decides."""
+    settings, transposed = _settings(line, shortcuts)
+    if context.exact or transposed or not tuning.is_allowed():
+        return None
+    weight, is_packed = _operands(line)[1], _is_packed(line, context, target)
+    return choosing.kind_of(weight, Settings(*settings), is_packed, target)
+
+
+def begin_races(trace: Trace, context: Context, machine: Machine) -> None:
+    """Begin the kernels that will be timed."""
+    kinds = {_kind(line, context, machine.target) for line in trace.lines if _is_candidate(line)}
+    for kind in filter(None, kinds):
+        choosing.begin(machine, kind)
+
+
+def use_our_kernels(trace: Trace, context: Context, machine: Machine) -> Trace:
     """For a trace that is laid out."""
+    target, measured = machine.target, functools.cache(functools.partial(choosing.is_ours, machine))
     if not any(_is_candidate(line) or _is_worth_moving(line, target) for line in trace.lines):
         return trace
     used = {*trace.consumers, *tensors_in(trace.output)}
@@ -121,15 +147,15 @@ def use_our_kernels(trace: Trace, context: Context, target: Target) -> Trace:
     def route(line: BoundSymbol, producers: Producers) -> Any:
         if line.symbol in _POOLINGS:
             return _pool(line, producers, used, target)
-        if is_left:
+        if is_left or not _is_candidate(line):
             return None
-        if _is_candidate(line) and _suits_our_kernels(line, target):
-            if line.symbol is _BACKWARD:
-                return _backward(line, shortcuts(line))
-            return _forward(line, shortcuts(line), _gains_by_a_channel(line, target))
-        if context.frozen and _is_candidate(line) and _suits_packing(line, target):
-            return _forward(line, ("library",))
-        return None
+        allowed = shortcuts(line)
+        kind = _kind(line, context, target, allowed)
+        if not (measured(kind) if kind else _suits_our_kernels(line, target)):
+            return _forward(line, ("library",)) if _is_packed(line, context, target) else None
+        if line.symbol is _BACKWARD:
+            return _backward(line, allowed)
+        return _forward(line, allowed, _gains_by_a_channel(line, target))
 
     return rewrite(trace, "Convolutions on our kernels", route)
 

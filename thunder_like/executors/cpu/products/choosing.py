@@ -17,7 +17,7 @@ from thunder_like.executors.cpu.native import background, pool
 from thunder_like.executors.cpu.planning import planned
 from thunder_like.executors.cpu.products import dots, implement, prepacking
 from thunder_like.executors.cpu.products.planning import plan_product, prefers_library
-from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow, multiplies_pairs
+from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, library_keeps_up, may_narrow
 from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.launch import tuning
@@ -107,9 +107,7 @@ def _kind_of(
         return None
     if left.device.type != "cpu" or may_narrow(target, dtype, "matmul"):
         return None
-    # Without instructions for half precision, the libraries are too slow even to be timed.
-    has_pairs = dtype == torch.bfloat16 and multiplies_pairs(target)
-    if not (dtype == torch.float32 or has_pairs or has_matrix_unit(target, dtype)):
+    if not (library_keeps_up(target, dtype) or has_matrix_unit(target, dtype)):
         return None
     is_layer = left.is_contiguous and all(same(x.shape, right.shape[1:]) for x in addends)
     is_frozen = is_layer and bounds(rows)[0] > 0 and lies_in_frozen(trace, frozen, right)
@@ -123,7 +121,7 @@ def _by_rule(rows: int, columns: int, dtype: torch.dtype, machine: Machine) -> s
 
 
 def _question(machine: Machine, kind: _Kind) -> Any:
-    return "product", kind, machine.target.cpu, machine.target.feature_text, machine[1:]
+    return "product", kind, machine.as_timed
 
 
 def _fastest(machine: Machine, kind: _Kind) -> str:

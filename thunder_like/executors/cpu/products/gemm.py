@@ -210,7 +210,7 @@ class _Writer:
     ) -> None:
         kernel, tile = self.kernel, self.tile
         finishes = not self.variant.transposed
-        stride = self.sizes.block_columns
+        stride: Value | int = self.sizes.block_columns
         place = self.sums + row * stride + column
         if finishes:
             # Between slabs, the sums wait outside the second-level cache, one tile after another.

@@ -202,6 +202,11 @@ def has_matrix_unit(target: Target, dtype: torch.dtype) -> bool:
     return is_apple_silicon or not target.features.isdisjoint(features.get(dtype, ()))
 
 
+def library_keeps_up(target: Target, dtype: torch.dtype) -> bool:
+    """Without instructions for half precision, the libraries are too slow even to be timed."""
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and multiplies_pairs(target))
+
+
 def may_narrow(target: Target, dtype: torch.dtype, operation: str) -> bool:
     """Whether the user lets the libraries round float32 operands, and the processor gains by it.
 
