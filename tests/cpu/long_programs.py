@@ -33,7 +33,8 @@ _ON_ROWS = [
     h = ((q @ q.mT / 8).softmax(-1) @ xs[None, None, t])[0, 0] + h / 2""",
     """q = h[None, None]
     h = h / 2 + F.scaled_dot_product_attention(q[:, :, :1], q, q.sin())[0, 0]""",
-    "h = h / 2 + F.linear(h[:2], square).sum(0).tanh()",
+    """two = h[:2]
+    h = h / 2 + F.linear(two, square).sum(0).tanh() + F.linear(two, gates)[0, ::3].sin() / 4""",
     "h = h / 2 + (h[:1] @ wide).view(-1, h.shape[1]).mean(0)",
     """if t == 1:
         h = ((h @ wide).sin() @ wide.T / 16).tanh()""",

@@ -36,6 +36,7 @@ _MODES = ["training", "symbolic", "frozen", "inference", "on the library"]
 PROGRAMS = [
     *((False, seed, "training") for seed in range(6)),
     (False, 0, "frozen"),
+    (False, 3, "inference"),
     (False, 6, "inference"),
     (False, 1, "symbolic"),
     (False, 1, "on the library"),

@@ -210,7 +210,9 @@ def test_other_vector_widths(target, form):
 def test_code_for_other_processors(target, instruction, monkeypatch):
     monkeypatch.setattr(coded, "compile_kernel", str)
     coding = coded.Coding(4, False, False, coded.Grouped(torch.bfloat16, 32), 8)
-    code = coded.coded_dots_kernel.__wrapped__(target, torch.bfloat16, coding, 1, (target.lanes(),))
+    code = coded.coded_dots_kernel.__wrapped__(
+        target, torch.bfloat16, coding, 1, (target.lanes(),), True
+    )
     assert re.search(instruction, assembly(code, target))
 
 

@@ -16,6 +16,7 @@ from thunder_like.executors.cpu.native import background
 from thunder_like.executors.cpu.products.attention.planning import is_worth_fusing
 from thunder_like.executors.cpu.products.choosing import begin_races, choose_products
 from thunder_like.executors.cpu.products.quantized import use_narrow_weights
+from thunder_like.executors.cpu.products.siblings import merge_siblings
 from thunder_like.executors.cpu.sequences import join_sequences
 from thunder_like.ir import BoundSymbol, Symbol, Trace
 from thunder_like.ir.verify import is_strict
@@ -68,6 +69,13 @@ class CpuExecutor(Executor):
                 "choose products",
                 after,
                 lambda trace, context: choose_products(trace, context, machine),
+            ),
+            Pass(
+                "merge siblings",
+                after,
+                lambda trace, context: (
+                    trace if context.cotangents else merge_siblings(trace, machine)
+                ),
             ),
             passes.recomputed_norms("cpu"),
         ]

@@ -80,7 +80,7 @@ def planned(
 ) -> Callable[..., Any]:
     """A function of a line's arguments: see Note [Planners use real sizes].
 
-    It has the `plan` for the sizes that were traced, and makes others with `plan_in_sequence`.
+    It has the `settings`, and the `plan` for the traced sizes. `plan_in_sequence` makes others.
     """
     arguments = [*args, *kwargs.values()]
     template = tuple(map(_kind, arguments))
@@ -108,6 +108,7 @@ def planned(
     expected = function_for(hints, *[map_leaves(hint, arguments[n]) for n in numbers])
     function: Any = look_up if tensors or numbers else expected
     function.plan, function.plan_in_sequence = expected.plan, plan_in_sequence
+    function.settings = settings
     return function
 
 

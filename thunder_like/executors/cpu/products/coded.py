@@ -12,7 +12,7 @@ import torch
 
 from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_kernel
 from thunder_like.executors.cpu.native.sharing import shared_loop
-from thunder_like.executors.cpu.products.dots import BYTES_AHEAD
+from thunder_like.executors.cpu.products.dots import BYTES_AHEAD, Siblings
 from thunder_like.executors.cpu.toolkit import elements
 from thunder_like.executors.cpu.toolkit.matrices import Arguments, Matrix
 
@@ -133,9 +133,14 @@ def lanes_for(target: Target, coding: Coding, depth: int) -> tuple[int, ...]:
 
 @functools.cache
 def coded_dots_kernel(
-    target: Target, dtype: torch.dtype, coding: Coding, rows: int, widths: tuple[int, ...]
+    target: Target,
+    dtype: torch.dtype,
+    coding: Coding,
+    rows: int,
+    widths: tuple[int, ...],
+    has_siblings: bool,
 ) -> Callable[..., None]:
-    """`launch(workers, numbers, scratch, out, left, codes, scales, zeros)`, for very few rows.
+    """`launch(workers, numbers, scratch, out, left, codes, scales, zeros, *siblings)`.
 
     `numbers` holds the workers, the words of scratch for each, the columns and the depth, and then
     the strides. Each worker has its own copy of `left`. `widths` come from `lanes_for`.
@@ -145,6 +150,12 @@ def coded_dots_kernel(
     workers, words, columns, depth = (arguments.number() for _ in range(4))
     out, left = (arguments.batch(kind, 1, rank=2).at() for kind in (torch.float32, dtype))
     right = CodedMatrix.declare(arguments, arguments.batch(torch.uint8, 0, rank=2).at(), coding)
+    matrices = out, right, *right.sides
+    siblings = Siblings(kernel, matrices, has_siblings)
+
+    def weight_at(column: Value) -> CodedMatrix:
+        _, codes, *sides = siblings.at(matrices, column)
+        return replace(right, pointer=codes.pointer, sides=tuple(sides)).starting_at(0, column)
 
     def block_of(lanes: int) -> _Block:
         has_pairs = lanes in _PAIR_PRODUCTS and _PAIR_PRODUCTS[lanes][0] in target.features
@@ -165,7 +176,7 @@ def coded_dots_kernel(
     groups = (columns + (together - 1)) // together
     with shared_loop(kernel, workers, groups) as group:
         chosen = [kernel.minimum(group + groups * n, columns - 1) for n in range(together)]
-        sources = [right.starting_at(0, column) for column in chosen]
+        sources = [*map(weight_at, chosen)]
         zero = kernel.constant(0, "float", usual.lanes)
         totals = [[kernel.variable(zero) for _ in chosen] for _ in range(rows)]
 
@@ -178,7 +189,8 @@ def coded_dots_kernel(
         for_each_block(add)
         for row, variables in enumerate(totals):
             for column, total in zip(chosen, variables, strict=True):
-                out.store(row, column, kernel.reduce(total.get(), operator.add))
+                result, *_ = siblings.at(matrices, column)
+                result.store(row, column, kernel.reduce(total.get(), operator.add))
     return compile_kernel(kernel)
 
 

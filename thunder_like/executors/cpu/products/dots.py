@@ -1,11 +1,19 @@
 """Generates products with very few rows, which are as fast as `right` can be read.
 
 Nothing is packed. Memory is quickest when read as a few long streams that are far apart.
+
+Note [Siblings]
+Streams take microseconds to get up to speed. So products of the same rows, such as a layer's
+queries, keys and values, are one launch. Their columns are numbered through, as if the weights lay
+side by side.
 """
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -13,16 +21,60 @@ from thunder_like.executors.cpu.native import Kernel, Target, Value, compile_ker
 from thunder_like.executors.cpu.native.sharing import shared_loop
 from thunder_like.executors.cpu.toolkit.matrices import Arguments, Dtypes, Matrix, along_row
 from thunder_like.executors.cpu.toolkit.tiles import SUM_DEPTH
+from thunder_like.launch.plan import Buffer
 
 MOST_ROWS = 4
+MOST_SIBLINGS = 3
 BYTES_AHEAD = 2048
+
+
+class Siblings:
+    """See Note [Siblings]. It declares a kernel's last arguments, which `arguments` gives."""
+
+    def __init__(self, kernel: Kernel, matrices: Sequence[Matrix], has_any: bool) -> None:
+        """`matrices` are the first product's result, and then its others that have columns."""
+        self._kernel = kernel
+        self._others = [
+            (kernel.integer(), kernel.integer(), [kernel.pointer("i8") for _ in matrices])
+            for _ in range(MOST_SIBLINGS - 1 if has_any else 0)
+        ]
+        # Each is moved back by the columns before it.
+        for start, _, pointers in self._others:
+            pointers[:] = (
+                replace(x, pointer=pointer.pointing_to(x.pointer.pointee)).at(0, -start)
+                for x, pointer in zip(matrices, pointers, strict=True)
+            )
+
+    @staticmethod
+    def arguments(products: Sequence[Sequence[Buffer]]) -> list[Any]:
+        """From each product's tensors, in the order of `matrices`."""
+        widths = [result.shape[1] for result, *_ in products]
+        starts = [*itertools.accumulate(widths)]
+        given = [
+            (start, result.strides[0], result, *rest)
+            for start, (result, *rest) in zip(starts, products[1:], strict=False)
+        ]
+        absent = [(starts[-1], 0, *[None] * len(products[0]))] * (MOST_SIBLINGS - len(products))
+        return [*itertools.chain(*given, *absent)] if given else []
+
+    def at(self, matrices: Sequence[Matrix], column: Value) -> list[Matrix]:
+        """The matrices of the product that has a column. They count columns as the first does."""
+        kernel, (result, *rest) = self._kernel, matrices
+        for start, stride, pointers in self._others:
+            is_past = column >= start
+            result = replace(result, row_stride=kernel.select(is_past, stride, result.row_stride))
+            result, *rest = (
+                replace(x, pointer=kernel.select(is_past, pointer, x.pointer))
+                for x, pointer in zip((result, *rest), pointers, strict=True)
+            )
+        return [result, *rest]
 
 
 @functools.cache
 def dots_kernel(
-    target: Target, dtypes: Dtypes, rows: int, addends: int, transposed: bool
+    target: Target, dtypes: Dtypes, rows: int, addends: int, transposed: bool, has_siblings: bool
 ) -> Callable[..., None]:
-    """`launch(workers, numbers, None, out, *addends, left, right)`.
+    """`launch(workers, numbers, None, out, *addends, left, right, *siblings)`.
 
     Both operands are contiguous along the sum. `numbers` holds the workers, batches, columns and
     depth, and then the strides. If `transposed`, the kernel's `left` is the last tensor.
@@ -35,11 +87,14 @@ def dots_kernel(
     operands += [*map(arguments.batch, dtypes[1:], (1, 0)[::order])][::order]
     together = 4 if rows <= 2 or target.registers > 16 else 2
     groups = (columns + (together - 1)) // together
+    left = operands.pop(-2)
+    siblings = Siblings(kernel, [operand.first for operand in operands], has_siblings)
     with shared_loop(kernel, workers, batches * groups) as task:
-        out, *extras, left, right = (operand.at(task // groups) for operand in operands)
+        matrices = [operand.at(task // groups) for operand in operands]
         chosen = [kernel.minimum(task % groups + groups * n, columns - 1) for n in range(together)]
-        sums = _dots(kernel, left, rows, [right.starting_at(0, n) for n in chosen], depth)
-        for (row, n), value in sums.items():
+        rights = [siblings.at(matrices, n)[-1].starting_at(0, n) for n in chosen]
+        for (row, n), value in _dots(kernel, left.at(task // groups), rows, rights, depth).items():
+            out, *extras, _ = siblings.at(matrices, chosen[n])
             for extra in extras:
                 value += extra.load(row, chosen[n])
             out.store(row, chosen[n], value)

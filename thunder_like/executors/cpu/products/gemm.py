@@ -210,14 +210,14 @@ class _Writer:
     ) -> None:
         kernel, tile = self.kernel, self.tile
         finishes = not self.variant.transposed
-        stride: Value | int = self.sizes.block_columns
+        stride = self.sizes.block_columns
         place = self.sums + row * stride + column
         if finishes:
             # Between slabs, the sums wait outside the second-level cache, one tile after another.
             is_kept = ~(self.is_first & self.is_last)
             kept = self.sums + (row * stride + column * tile.rows)
-            place, stride = kernel.select(is_kept, kept, self.sums), tile.columns
-            with kernel.when(is_kept), kernel.loop(0, tile.rows * stride, LINE_WORDS) as start:
+            place, stride = kernel.select(is_kept, kept, self.sums), kernel.index(tile.columns)
+            with kernel.when(is_kept), kernel.loop(0, stride * tile.rows, LINE_WORDS) as start:
                 kernel.prefetch(place + start, write=True)
             out = self.results[0]
             with kernel.when(self.is_last), kernel.loop(row, row + height) as line:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -105,19 +105,56 @@ def plan_coded_product(
     """The result is float32. The sides are the scales, and any tensor of zeros."""
     (rows, depth), columns, target = left.shape, codes.shape[1], machine.target
     result = Buffer.contiguous((rows, columns), torch.float32)
-    problem, tensors = _problem(machine, result, left, codes), (result, left, codes, *sides)
+    problem = _problem(machine, result, left, codes)
     if rows > dots.MOST_ROWS:
         problem = problem._replace(right=Strides(0, 1, codes.strides[1]))
         variant = _variant(problem, Dtypes(result.dtype, left.dtype, codes.dtype), target, depth)
         variant = replace(variant, coding=coding, right_unit_axis=0)
         launch = _launch_tiles(problem, variant, machine, depth, result, (left, codes), sides)
         return Plan([launch], result)
-    widths = coded.lanes_for(target, coding, depth)
-    kernel = coded.coded_dots_kernel(target, left.dtype, coding, max(rows, 1), widths)
-    words = round_up(rows * depth, LINE_WORDS)
-    workers, strides = problem.workers, (n for x in tensors for n in x.broadcast_strides(2))
-    numbers = (workers, words, columns, depth, *strides)
-    return Plan([shared_out(kernel, workers, numbers, words, *tensors)] if rows else [], result)
+    launches = [_coded_dots(problem, target, coding, left, (result, codes, *sides))] if rows else []
+    return Plan(launches, result)
+
+
+def plan_siblings(
+    machine: Machine,
+    dtype: torch.dtype,
+    coding: coded.Coding | None,
+    addends: int,
+    count: int,
+    left: Buffer,
+    *others: Buffer,
+) -> Plan:
+    """See Note [Siblings]. `others` has each one's addends, weight and any sides, in turn."""
+    (rows, depth), each, products = left.shape, len(others) // count, []
+    for start in range(0, len(others), each):
+        result = Buffer.contiguous((rows, others[start + addends].shape[1]), dtype)
+        products.append((result, *others[start : start + each]))
+    results = [result for result, *_ in products]
+    operands = results[0], *others[:addends], left, others[addends]
+    columns = sum(result.shape[1] for result in results)
+    workers = machine.threads_for(max(rows, 8) * columns * depth)
+    problem = _problem(machine, *operands)._replace(columns=columns, workers=workers)
+    if coding:
+        return Plan([_coded_dots(problem, machine.target, coding, left, *products)], results)
+    rest = dots.Siblings.arguments(products)
+    return Plan(_plan_dots(problem, machine.target, *operands, siblings=rest), results)
+
+
+def _coded_dots(
+    problem: Problem,
+    target: Target,
+    coding: coded.Coding,
+    left: Buffer,
+    *products: Sequence[Buffer],
+) -> Launch:
+    (rows, depth), (result, *weight) = left.shape, products[0]
+    widths, siblings = coded.lanes_for(target, coding, depth), dots.Siblings.arguments(products)
+    kernel = coded.coded_dots_kernel(target, left.dtype, coding, rows, widths, bool(siblings))
+    words, tensors = round_up(rows * depth, LINE_WORDS), (result, left, *weight)
+    strides = (n for x in tensors for n in x.broadcast_strides(2))
+    numbers = (problem.workers, words, problem.columns, depth, *strides)
+    return shared_out(kernel, problem.workers, numbers, words, *tensors, *siblings)
 
 
 def _route(problem: Problem, machine: Machine, result: Buffer, *operands: Buffer) -> list[Launch]:
@@ -195,13 +232,24 @@ def _plan_library(result: Buffer, *operands: Buffer) -> list[Launch]:
     return [product, *(Launch(torch.Tensor.add_, (result, addend)) for addend in operands[:-3])]
 
 
-def _plan_dots(problem: Problem, target: Target, result: Buffer, *operands: Buffer) -> list[Launch]:
+def _plan_dots(
+    problem: Problem,
+    target: Target,
+    result: Buffer,
+    *operands: Buffer,
+    siblings: Sequence[Any] = (),
+) -> list[Launch]:
     addends, workers = len(problem.results) - 1, problem.workers
     kernel = dots.dots_kernel(
-        target, _dtypes(result, *operands), problem.rows, addends, problem.is_transposed
+        target,
+        _dtypes(result, *operands),
+        problem.rows,
+        addends,
+        problem.is_transposed,
+        bool(siblings),
     )
     numbers = (workers, problem.batches, problem.columns, problem.depth, *problem.strides)
-    return [shared_out(kernel, workers, numbers, 0, result, *operands)]
+    return [shared_out(kernel, workers, numbers, 0, result, *operands, *siblings)]
 
 
 def _weighs_rows(problem: Problem, dtype: torch.dtype, machine: Machine) -> bool:

@@ -17,6 +17,7 @@ from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 from thunder_like.transforms.optimize.widening import Spread, Widened, widened_from
 from thunder_like.transforms.rewrite import Producers, rewrite
 
+NAME = "cpu_quantized_mm"
 _PRODUCTS = (aten.mm.default, aten.addmm.default)
 
 
@@ -35,6 +36,12 @@ def use_narrow_weights(trace: Trace, machine: Machine) -> Trace:
 
     has_any = any(_weight_of(line, trace.producers) for line in trace.lines)
     return rewrite(trace, "Weights left narrow", rule) if has_any else trace
+
+
+def coding_of(line: BoundSymbol) -> Coding | None:
+    """Of a line that this pass made. Plain bytes have none."""
+    function: Any = line.symbol.function
+    return next(iter(function.settings), None)
 
 
 def _weight_of(line: BoundSymbol, producers: Any) -> Widened | None:
@@ -104,8 +111,6 @@ def _product(
     def infer(left: TensorProxy, codes: TensorProxy, *_: TensorProxy) -> TensorProxy:
         return left.fresh((left.shape[0], codes.shape[1]), torch.float32)
 
-    function = planned("cpu_quantized_mm", planner, machine, operands, {}, *settings)
-    result: TensorProxy = Symbol("cpu_quantized_mm", function, infer, tags=Tag.EXACT_LAYOUT)(
-        *operands
-    )
+    function = planned(NAME, planner, machine, operands, {}, *settings)
+    result: TensorProxy = Symbol(NAME, function, infer, tags=Tag.EXACT_LAYOUT)(*operands)
     return result
