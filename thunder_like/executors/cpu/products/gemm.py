@@ -217,8 +217,8 @@ class _Writer:
             is_kept = ~(self.is_first & self.is_last)
             kept = self.sums + (row * stride + column * tile.rows)
             place, stride = kernel.select(is_kept, kept, self.sums), kernel.index(tile.columns)
-            with kernel.when(is_kept), kernel.loop(0, stride * tile.rows, LINE_WORDS) as start:
-                kernel.prefetch(place + start, write=True)
+            with kernel.when(is_kept), kernel.loop(0, stride * tile.rows, LINE_WORDS) as word:
+                kernel.prefetch(place + word, write=True)
             out = self.results[0]
             with kernel.when(self.is_last), kernel.loop(row, row + height) as line:
                 for start in range(0, tile.columns, LINE_WORDS):

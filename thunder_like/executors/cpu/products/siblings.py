@@ -17,7 +17,7 @@ from thunder_like.ops import aten
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
 
 _NAME = "cpu_sibling_mm"
-_SHORTEST_SIDE = 64
+_SHORTEST_SIDE = 16
 
 
 class _Kind(NamedTuple):
