@@ -65,6 +65,30 @@ def test_each_of_torchs_threads_takes_a_share(threads):
     assert found.tolist() == [*range(threads)]
 
 
+def test_other_python_threads_run_during_a_single_task():
+    """The kernel says that it has begun, and then waits some seconds at most for an answer."""
+    kernel = Kernel(current_target())
+    words = kernel.pointer("i64")
+    kernel.emit(f"store volatile i64 1, {words}")
+    with kernel.loop(0, 1 << 34):
+        answer = kernel.instruction(f"load volatile i64, {words + 1}", "i64")
+        with kernel.when(answer.differs(0)):
+            kernel.store(words + 2, answer)
+            kernel.finish(kernel.constant(0))
+    shared = torch.zeros(3, dtype=torch.int64)
+
+    def answer_it():
+        while not shared[0]:
+            pass
+        shared[1] = 7
+
+    launch, thread = compile_kernel(kernel), threading.Thread(target=answer_it, daemon=True)
+    thread.start()
+    launch(1, shared)
+    thread.join()
+    assert shared[2] == 7
+
+
 def test_an_argument_of_the_wrong_type_raises():
     launch = compile_kernel(adding_kernel(0))
     with pytest.raises(TypeError):

@@ -1,8 +1,8 @@
 """Turns a long run of kernels into one call: see Note [Plans].
 
-Between small kernels, Python and torch's allocator take as long as the work. After large ones they
-are out of the caches, and all other threads wait for them. In a sequence, views are only offsets,
-and tensors that do not leave it are places in one block of memory.
+Between small kernels, Python and torch's allocator take as long as the work. A large kernel drives
+their code out of the caches, so they are slow there too, while all other threads wait. In a
+sequence, views are only offsets, and the tensors that stay inside share one block of memory.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ KEPT_SIZES = 256
 _SIZES_AHEAD = 7
 _FEWEST_KERNELS = 6
 _MOST_BYTES = 32 << 20  # nothing that a sequence reads or returns is freed before it ends
-_MOST_WRITTEN_BYTES = 256 << 20  # Python cannot see an interrupt until then
+_MOST_WRITTEN_BYTES = 256 << 20  # Ctrl-C has to wait for a sequence's end
 _MOST_SHARED_LINES = 500
 
 _functions: weakref.WeakValueDictionary[Any, Callable[..., Any]] = weakref.WeakValueDictionary()

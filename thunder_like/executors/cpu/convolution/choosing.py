@@ -24,7 +24,8 @@ from thunder_like.launch import tuning
 OURS, LIBRARY = "ours", "library"
 _FEWEST_CHANNELS = 32  # of a layer that the timed one can stand for
 _CHANNELS, _SIDE = 128, 24
-# Of our time. The race does not see that our kernels also skip zeros and join sequences.
+# The library wins only within this part of our time, since the race does not see that our kernels
+# also skip zeros and join sequences.
 _WORTH_THE_LIBRARY = 0.8
 
 

@@ -43,7 +43,8 @@ from thunder_like.launch.plan import Buffer, Plan
 # Each takes over if the one before declines, and is not made until then. The last never declines.
 Methods = list[Callable[[], Method]]
 
-# From here on, compacting pairs is as quick as Winograd's method, with an eighth of the weight.
+# With this many result channels, compacting pairs is as quick as Winograd's method, whose packed
+# weight is eight times as large.
 _WIDE_CHANNELS = 256
 
 

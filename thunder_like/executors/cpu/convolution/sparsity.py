@@ -88,7 +88,7 @@ def sampling(x: Buffer, target: Target) -> Launch:
 @functools.cache
 def _sampling_kernel(dtype: torch.dtype, target: Target) -> Callable[..., None]:
     kernel = Kernel(target)
-    kernel.only_decides = True
+    kernel.only_decides = kernel.is_brief = True
     offsets, source = kernel.integer(), declare_tensor(kernel, dtype)
     counts = kernel.variable(kernel.constant(0, "i32", _SAMPLE_LANES))
     with kernel.loop(0, _SAMPLES) as sample:

@@ -172,8 +172,8 @@ def _kernel(tile: Tile, dtype: torch.dtype, is_skipped: bool) -> Callable[..., N
 def interleaved(tile: Tile, low: Value, high: Value) -> list[Value]:
     """The words that pair two rows of bfloat16, which were packed to be skipped.
 
-    The quick instructions take the first or the last four of every eight values. So each eight
-    are four columns of one vector, and the same four of the next.
+    x86's unpacking instructions take the first or the last four of every eight values. So each
+    eight are four columns of one vector, and the same four of the next.
     """
     kernel, size = low.function, 2 * tile.lanes
     picks = [at + n + side for at in range(0, size, 8) for n in range(4) for side in (0, size)]

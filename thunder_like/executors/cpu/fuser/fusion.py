@@ -13,7 +13,7 @@ from thunder_like.executors.cpu.fuser.plans import Loops, plan_region
 from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.memory import MEMORY
 from thunder_like.executors.cpu.native import Target
-from thunder_like.executors.cpu.native.launch import launcher, load_kernel
+from thunder_like.executors.cpu.native.launch import Manner, launcher, load_kernel
 from thunder_like.ir import IntegerProxy, NumberProxy, Trace
 from thunder_like.launch import cache
 from thunder_like.launch.plan import Either, Formula, Plan
@@ -58,7 +58,8 @@ def wait_for_kernels(plan: Plan) -> None:
 
 def _link(loops: Loops, target: Target) -> Any:
     code = load_kernel(loops.code, target)
-    threaded, alone = (launcher(code, n, False, loops.grain_in_sequence) for n in (1, _ALONE))
+    threaded = launcher(code, 1, loops.grain_in_sequence, manner=Manner())
+    alone = launcher(code, _ALONE, loops.grain_in_sequence, manner=Manner(is_brief=True))
     if isinstance(loops.is_threaded, str):
         return Either(Formula(loops.is_threaded), threaded, alone)
     return threaded if loops.is_threaded else alone

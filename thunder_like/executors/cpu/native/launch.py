@@ -13,7 +13,7 @@ import os
 import re
 import struct
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,8 +27,9 @@ from thunder_like.launch.status import Status, raise_for
 _METH_FASTCALL = 0x80
 _TYPE_SLOT = object.__basicsize__ // 8 - 1
 
-# The words of the record that one launch shares with its threads. The first four are the kernel's.
-_KERNEL, _GRAIN, _DYNAMIC, _HELPS, _TASKS, _ARGUMENTS, _NEXT_TASK, _FAILED, _JOB_WORDS = range(9)
+# The words of the record that one launch shares with its threads. The first five are the kernel's.
+_KERNEL, _GRAIN, _DYNAMIC, _HELPS, _IS_BRIEF = range(5)
+_TASKS, _ARGUMENTS, _NEXT_TASK, _FAILED, _JOB_WORDS = range(5, 10)
 # A launch's words are: the cursors' address, its serial number, the number of tasks, and then the
 # arguments. These are the places of the first two, from the first argument. See Note [Helping].
 CURSORS, SERIAL = -3, -2
@@ -58,8 +59,7 @@ class Kernel(Function):
         self.target = target
         self._arguments, self.first, self.last, self.thread = self.parameters
         self._argument_count = 0
-        self.has_cursors = False
-        self.only_decides = False  # whether it writes nothing, and is there to decline
+        self.has_cursors = self.is_brief = self.only_decides = False  # see `Manner`
 
     def _argument(self, element: str) -> Value:
         self._argument_count += 1
@@ -101,14 +101,23 @@ class Table(int):
         return table
 
 
+class Manner(NamedTuple):
+    """How a kernel is launched."""
+
+    is_dynamic: bool = False
+    has_cursors: bool = False
+    is_brief: bool = False  # whether work that is done on the spot keeps the GIL
+    only_decides: bool = False  # whether it writes nothing, and is there to decline
+
+
 def compile_kernel(kernel: Kernel, grain: int = 1, dynamic: bool = False) -> Callable[..., None]:
     """Return `launch(tasks, *arguments)`, which has the kernel do the tasks `range(tasks)`.
 
     Each thread gets one run of at least `grain` tasks, so fewer than twice as many are done on the
     spot. If `dynamic`, the threads instead keep taking `grain` tasks until none is left.
     """
-    code = load_kernel(str(kernel), kernel.target)
-    return launcher(code, grain, dynamic, 0, kernel.has_cursors, kernel.only_decides)
+    manner = Manner(dynamic, kernel.has_cursors, kernel.is_brief, kernel.only_decides)
+    return launcher(load_kernel(str(kernel), kernel.target), grain, manner=manner)
 
 
 def load_kernel(code: str, target: Target) -> compiler.Code:
@@ -121,8 +130,7 @@ class Settings(bytearray):
 
     code: compiler.Code
     grain_in_sequence: int
-    is_dynamic: bool
-    only_decides: bool
+    manner: Manner
 
     def complete(self) -> None:
         """The kernel's address is zero until its first launch, which calls this."""
@@ -136,17 +144,13 @@ def settings_of(kernel: Any) -> Settings | None:
 
 
 def launcher(
-    code: compiler.Code,
-    grain: int = 1,
-    dynamic: bool = False,
-    grain_in_sequence: int = 0,
-    has_cursors: bool = False,
-    only_decides: bool = False,
+    code: compiler.Code, grain: int = 1, grain_in_sequence: int = 0, *, manner: Manner
 ) -> Callable[..., None]:
     """`compile_kernel`, for a kernel that is loaded."""
-    settings = Settings(struct.pack("4q", 0, grain, dynamic, has_cursors))
-    settings.code, settings.grain_in_sequence = code, grain_in_sequence or grain
-    settings.is_dynamic, settings.only_decides = dynamic, only_decides
+    words = 0, grain, manner.is_dynamic, manner.has_cursors, manner.is_brief
+    settings = Settings(struct.pack("5q", *words))
+    settings.code, settings.manner = code, manner
+    settings.grain_in_sequence = grain_in_sequence or grain
     launch: Callable[..., None] = _new_builtin(ctypes.addressof(_launcher()), settings, None)
     return launch
 
@@ -228,7 +232,12 @@ def _launch(threaded: bool) -> Function:
     function.store(words + (1 + CURSORS), cursors)
     function.store(words + (1 + SERIAL), function.constant(1))
     with function.when(tasks < function.load(job + _GRAIN) * 2) as otherwise:
-        _run(function, job, zero, tasks, zero)
+        with function.when(function.load(stored + _IS_BRIEF).differs(0)) as may_be_long:
+            _run(function, job, zero, tasks, zero)
+            may_be_long()  # with one thread, a whole network is one task
+            state = function.call("PyEval_SaveThread", "ptr")
+            _run(function, job, zero, tasks, zero)
+            function.call("PyEval_RestoreThread", "void", state)
         otherwise()
         _run_large(function, job, threaded)
 

@@ -207,6 +207,7 @@ def _words_at(address: Value) -> Value:
 
 def _allocator(words: torch_internals.StorageWords) -> Kernel:
     kernel = Kernel(host_target())
+    kernel.is_brief = True
     arena = kernel.pointer("i64")
     deleter = kernel.integer()
     storage = kernel.pointer("i64")

@@ -72,6 +72,6 @@ def _prove() -> None:
 
     with torch_internals.compiler_context(), torch_internals.without_transforms():
         tensor = torch.zeros(2, dtype=torch.float64, device="cpu")
-        launch.launcher(code)(1, tensor, 4.0)
+        launch.launcher(code, manner=launch.Manner())(1, tensor, 4.0)
         if tensor.tolist() != wanted:
             raise RuntimeError("the launcher gave a kernel wrong arguments")

@@ -46,8 +46,8 @@ def routine_table(launches: Iterable[tuple[Any, Sequence[Word]]], otherwise: int
     words = []
     for launcher, arguments in launches:
         settings = launcher.__self__
-        manner = settings.grain_in_sequence, settings.is_dynamic, settings.only_decides * otherwise
-        words += [settings.code.address, *manner, *_listed(arguments)]
+        words += [settings.code.address, settings.grain_in_sequence, settings.manner.is_dynamic]
+        words += [otherwise if settings.manner.only_decides else 0, *_listed(arguments)]
     return Table([*words, 0])
 
 
@@ -226,7 +226,7 @@ class _Writer:
                 run(task, task + 1, share)
             otherwise()
             run(tasks * share // shares, tasks * (share + 1) // shares, share)
-        # Each share has asked once too often.
+        # Each share also raises the count once to find that no task is left.
         asked = kernel.select(is_dynamic & (tasks > 0), tasks + shares, 0)
         self.taken.set(self.taken.get() + asked)
 

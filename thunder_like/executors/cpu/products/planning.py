@@ -31,6 +31,7 @@ _FEW_ROWS = 16  # packing `right` does not pay for this many
 _SLAB_WIDTH = 256  # or half as much again, if `left` must be packed for every slab
 _PASSING_BYTES = 340 << 10  # of the cache, for the strips and sums that go through it
 _SLAB_DEPTH = 256
+_STRIP_DEPTH = 192  # so that the strips which are packed together stay in the cache
 _STREAMS = 8  # how many rows of a large unpacked `right` are read side by side
 _STREAM_WORDS = 4096
 _SMALL_SIDE = 128
@@ -375,6 +376,8 @@ def _sizes(
     slab_words = max(machine.cache_bytes // 2, machine.cache_bytes - _PASSING_BYTES) // 4
     usual_width = _SLAB_WIDTH + _SLAB_WIDTH // 2 * variant.packs_left
     deepest = max(slab_words // min(round_up(columns, tile.columns), usual_width), _SLAB_DEPTH)
+    if variant.packs_left and variant.left_unit_axis != 1:
+        deepest = _STRIP_DEPTH
     slab_depth = min(round_up(parts(depth, parts(depth, deepest)), LINE_WORDS), depth)
     widest = max(slab_words // slab_depth // tile.columns, 1) * tile.columns
     if not variant.packs_right and depth * columns > 2 * slab_words:

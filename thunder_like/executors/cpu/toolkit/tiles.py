@@ -203,7 +203,7 @@ def has_matrix_unit(target: Target, dtype: torch.dtype) -> bool:
 
 
 def library_keeps_up(target: Target, dtype: torch.dtype) -> bool:
-    """Without instructions for half precision, the libraries are too slow even to be timed."""
+    """Whether the libraries are worth timing. In half precision they need instructions for it."""
     return dtype == torch.float32 or (dtype == torch.bfloat16 and multiplies_pairs(target))
 
 
