@@ -1,7 +1,6 @@
-"""Decides which convolutions and poolings run on our kernels, and puts those in their place."""
+"""Decides which convolutions run on our kernels, and puts those and poolings in their place."""
 
 import functools
-import itertools
 import math
 import operator
 from typing import Any
@@ -14,18 +13,22 @@ from thunder_like.executors.cpu.convolution import choosing, symbols
 from thunder_like.executors.cpu.convolution.geometry import Settings
 from thunder_like.executors.cpu.convolution.noise import showing_noise
 from thunder_like.executors.cpu.convolution.phases import by_phases, suits_phases
+from thunder_like.executors.cpu.convolution.pooling_routes import (
+    POOLINGS,
+    is_worth_moving,
+    route_pooling,
+)
 from thunder_like.executors.cpu.convolution.strips import MOST_TAPS, has_narrow_groups
 from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.native import Target
 from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, may_narrow, multiplies_pairs
-from thunder_like.ir import BoundSymbol, Symbol, Tag, TensorProxy, Trace
+from thunder_like.ir import BoundSymbol, Tag, TensorProxy, Trace
 from thunder_like.ir.numbers import hint, same, variables_in
 from thunder_like.ir.proxies import leaves, tensors_in
 from thunder_like.ir.strides import channels_last_strides
 from thunder_like.launch import tuning
 from thunder_like.ops import aten, prims, structure
 from thunder_like.ops.dtypes import SUMMED_AS_FLOAT32
-from thunder_like.ops.registry import named_arguments
 from thunder_like.ops.rules.convolution import is_ordinary, per_dimension
 from thunder_like.transforms.optimize.layout import prefer_channels_last
 from thunder_like.transforms.rewrite import Producers, rewrite
@@ -33,19 +36,6 @@ from thunder_like.transforms.rewrite import Producers, rewrite
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
 _COPIES = {aten._to_copy.default, aten.clone.default, aten.cat.default, prims.relayout}
 _FEWEST_USES_OF_A_COPY = 512  # of each of its values
-
-
-def _in_both_directions(*names: str) -> dict[Symbol, int]:
-    """The operators, each with the number of dimensions of a batch of its inputs."""
-    return {
-        getattr(aten, name.format(rank) + suffix).default: rank + 2
-        for name, rank, suffix in itertools.product(names, (2, 3), ("", "_backward"))
-    }
-
-
-_MAXIMA = _in_both_directions("max_pool{}d_with_indices", "adaptive_max_pool{}d")
-_AVERAGES = _in_both_directions("avg_pool{}d")
-_POOLINGS = _MAXIMA | _AVERAGES | _in_both_directions("_adaptive_avg_pool{}d")
 
 
 def _operands(line: BoundSymbol) -> Any:
@@ -90,7 +80,7 @@ def _is_one_plain_product(trace: Trace) -> bool:
         return False
     x, weight, _, stride, _, _, transposed, _, groups = layers[0]
     is_pointwise = not transposed and all(same(n, 1) for n in (*weight.shape[2:], *stride, groups))
-    has_pooling = any(line.symbol in _POOLINGS for line in trace.lines)
+    has_pooling = any(line.symbol in POOLINGS for line in trace.lines)
     return x.ndim != 4 and x.is_contiguous and is_pointwise and not has_pooling
 
 
@@ -127,7 +117,7 @@ def begin_races(trace: Trace, context: Context, machine: Machine) -> None:
 def use_our_kernels(trace: Trace, context: Context, machine: Machine) -> Trace:
     """For a trace that is laid out."""
     target, measured = machine.target, functools.cache(functools.partial(choosing.is_ours, machine))
-    if not any(_is_candidate(line) or _is_worth_moving(line, target) for line in trace.lines):
+    if not any(_is_candidate(line) or is_worth_moving(line, target) for line in trace.lines):
         return trace
     used = {*trace.consumers, *tensors_in(trace.output)}
     showing, rectified = showing_noise(trace), _rectified(trace)
@@ -145,8 +135,8 @@ def use_our_kernels(trace: Trace, context: Context, machine: Machine) -> Trace:
         return tuple(filter(allowed.get, allowed))
 
     def route(line: BoundSymbol, producers: Producers) -> Any:
-        if line.symbol in _POOLINGS:
-            return _pool(line, producers, used, target)
+        if line.symbol in POOLINGS:
+            return route_pooling(line, producers, used, target)
         if is_left or not _is_candidate(line):
             return None
         allowed = shortcuts(line)
@@ -237,50 +227,3 @@ def _backward(line: BoundSymbol, shortcuts: tuple[str, ...]) -> Any:
     if for_input:
         for_input = _sweep(gradient, weight, settings, not transposed, x)
     return for_input, for_weight, for_bias
-
-
-def _can_pool(line: BoundSymbol) -> bool:
-    x = line.args[0]
-    if x.ndim != _POOLINGS[line.symbol] or x.device.type != "cpu":
-        return False
-    return x.dtype in SUMMED_AS_FLOAT32 and all(
-        each.numel > 0 and math.prod(each.shape[2:]) < 2**31 for each in (x, *line.outputs)
-    )
-
-
-def _is_worth_moving(line: BoundSymbol, target: Target) -> bool:
-    """Torch averages planes one number at a time, which costs more than two changes of layout."""
-    if line.symbol not in _AVERAGES or not _can_pool(line):
-        return False
-    return bool(hint(line.args[0].shape[1]) >= target.lanes(4))
-
-
-def _pool(line: BoundSymbol, producers: Producers, used: set[TensorProxy], target: Target) -> Any:
-    given, source, result = named_arguments(line), line.args[0], line.outputs[0]
-    if _is_worth_moving(line, target):
-        source = structure.with_layout(source, channels_last_strides(source.shape))
-    elif not _can_pool(line) or not all(
-        x.has_layout(channels_last_strides(x.shape)) for x in (source, *line.outputs)
-    ):
-        return None
-    windows, sizes = None, result.shape[2:]
-    if "kernel_size" in given:
-        lists = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"]
-        windows = tuple(per_dimension(values, len(sizes)) for values in lists)
-    if any(gap != 1 for gap in per_dimension(given.get("dilation", 1), len(sizes))):
-        return None
-    if line.symbol not in _MAXIMA:
-        counted = "padded" if given.get("count_include_pad") else "inside"
-        direction = {"backward": True} if "grad_output" in given else {}
-        divisor = given.get("divisor_override") or counted
-        return symbols.average_pool(source, windows, sizes, divisor, **direction)
-    if "indices" not in given:
-        maxima, positions = symbols.max_pool(source, windows, sizes, line.output[1] in used)
-        unread = None if positions else structure.filled_like(line.output[1], 0)
-        return maxima, unread or structure.converted(positions, torch.int64)
-    widening = producers.get(given["indices"])
-    is_widened = widening and widening.symbol is aten._to_copy.default
-    origin = producers.get(widening.args[0]) if widening and is_widened else None
-    if origin is None or origin.symbol is not symbols.max_pool or origin.args[1] != windows:
-        return None
-    return symbols.max_pool_backward(source, origin.output[1], windows, sizes)
