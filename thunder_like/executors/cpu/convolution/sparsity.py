@@ -76,13 +76,17 @@ def blocks_of(sweep: Sweep, most: int) -> list[tuple[int, ...]]:
 
 def sampling(x: Buffer, target: Target) -> Launch:
     """It declines unless enough of the tensor seems to be zero."""
-    images, channels, *sizes = x.shape
+    return Launch(_sampling_kernel(x.dtype, target), (1, _offsets(x.shape, x.strides), x))
+
+
+@functools.lru_cache(256)
+def _offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> Table:
+    images, channels, *sizes = shape
     draw, bounds = random.Random(0).randrange, (images, channels - _SAMPLE_LANES + 1, *sizes)
-    offsets = Table(
-        sum(draw(size) * stride for size, stride in zip(bounds, x.strides, strict=True))
+    return Table(
+        sum(draw(size) * stride for size, stride in zip(bounds, strides, strict=True))
         for _ in range(_SAMPLES)
     )
-    return Launch(_sampling_kernel(x.dtype, target), (1, offsets, x))
 
 
 @functools.cache
