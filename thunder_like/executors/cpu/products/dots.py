@@ -85,7 +85,7 @@ def dots_kernel(
     workers, batches, columns, depth = (arguments.number() for _ in range(4))
     operands = [arguments.batch(dtypes.out, None) for _ in range(1 + addends)]
     operands += [*map(arguments.batch, dtypes[1:], (1, 0)[::order])][::order]
-    together = 4 if rows <= 2 or target.registers > 16 else 2
+    together = 3 if rows <= 3 or target.registers > 16 else 2
     groups = (columns + (together - 1)) // together
     left = operands.pop(-2)
     siblings = Siblings(kernel, [operand.first for operand in operands], has_siblings)
