@@ -11,6 +11,7 @@ from thunder_like.launch import cache
 
 Candidates = Mapping[str, Callable[[], Any]]
 
+OURS, LIBRARY = "ours", "library"  # the candidates that most races have
 _ROUNDS = 5
 _CLEAR_WIN = 0.93  # of the usual candidate's time
 _HOPELESS = 3  # times the best so far. Such a candidate is not run again

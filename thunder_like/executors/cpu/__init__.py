@@ -70,13 +70,7 @@ class CpuExecutor(Executor):
                 after,
                 lambda trace, context: choose_products(trace, context, machine),
             ),
-            Pass(
-                "merge siblings",
-                after,
-                lambda trace, context: (
-                    trace if context.cotangents else merge_siblings(trace, machine)
-                ),
-            ),
+            Pass("merge siblings", after, functools.partial(merge_siblings, machine=machine)),
             passes.recomputed_norms("cpu"),
         ]
 

@@ -45,7 +45,7 @@ def is_native(plan: Plan | None) -> bool:
 
 
 def _second_choice(plan: Plan) -> Sequence[Launch]:
-    """A launch that is there to decide often declines, so what runs then is part of the routine."""
+    """What runs if a launch that only decides declines. That is common, so a routine holds both."""
     decides = any((x := settings_of(n.kernel)) and x.manner.only_decides for n in plan.launches)
     return plan.otherwise().launches if plan.otherwise and decides else ()
 

@@ -20,8 +20,8 @@ from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, library_ke
 from thunder_like.ir import TensorProxy
 from thunder_like.ir.numbers import hint
 from thunder_like.launch import tuning
+from thunder_like.launch.tuning import LIBRARY, OURS
 
-OURS, LIBRARY = "ours", "library"
 _FEWEST_CHANNELS = 32  # of a layer that the timed one can stand for
 _CHANNELS, _SIDE = 128, 24
 # The library wins only within this part of our time, since the race does not see that our kernels

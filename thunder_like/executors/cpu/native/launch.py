@@ -7,12 +7,13 @@ cost more than most small kernels.
 from __future__ import annotations
 
 import array
+import contextlib
 import ctypes
 import functools
 import os
 import re
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -235,9 +236,8 @@ def _launch(threaded: bool) -> Function:
         with function.when(function.load(stored + _IS_BRIEF).differs(0)) as may_be_long:
             _run(function, job, zero, tasks, zero)
             may_be_long()  # with one thread, a whole network is one task
-            state = function.call("PyEval_SaveThread", "ptr")
-            _run(function, job, zero, tasks, zero)
-            function.call("PyEval_RestoreThread", "void", state)
+            with _without_gil(function):
+                _run(function, job, zero, tasks, zero)
         otherwise()
         _run_large(function, job, threaded)
 
@@ -288,14 +288,21 @@ def _run_large(function: Function, job: Value, threaded: bool) -> None:
         function.finish(answer)
     threads = function.call("PyLong_AsLongLong", "i64", answer)
     function.call("Py_DecRef", "void", answer)
-    state, zero = function.call("PyEval_SaveThread", "ptr"), function.constant(0)
-    with function.when(
-        (threads > 1) & function.load(_symbol(function, "has_threads")).differs(0) & threaded
-    ) as alone:
+    zero, has_threads = function.constant(0), _symbol(function, "has_threads")
+    with (
+        _without_gil(function),
+        function.when((threads > 1) & function.load(has_threads).differs(0) & threaded) as alone,
+    ):
         if threaded:
             openmp.fork(function, job, threads)
         alone()
         _run(function, job, zero, function.load(job + _TASKS), zero)
+
+
+@contextlib.contextmanager
+def _without_gil(function: Function) -> Iterator[None]:
+    state = function.call("PyEval_SaveThread", "ptr")
+    yield
     function.call("PyEval_RestoreThread", "void", state)
 
 

@@ -202,11 +202,8 @@ class _Writer:
         return kernel.call(entry, "i64", self.arguments + 1, zero, tasks, zero).differs(0)
 
     def _launch(self, entry: Value, grain: Value, is_dynamic: Value) -> None:
-        kernel, failure, tasks = (
-            self.kernel,
-            self.shared + _FAILED,
-            self.kernel.load(self.arguments),
-        )
+        kernel, failure = self.kernel, self.shared + _FAILED
+        tasks = kernel.load(self.arguments)
         shares = kernel.maximum(kernel.minimum(tasks // grain, self.team), 1)
         self._wait(shares)
         kernel.store(self.serial, kernel.load(self.serial) + 1)

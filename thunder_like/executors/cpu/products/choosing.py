@@ -21,11 +21,12 @@ from thunder_like.executors.cpu.toolkit.tiles import has_matrix_unit, library_ke
 from thunder_like.ir import BoundSymbol, Symbol, TensorProxy, Trace
 from thunder_like.ir.numbers import bounds, hint, same
 from thunder_like.launch import tuning
+from thunder_like.launch.tuning import LIBRARY, OURS
 from thunder_like.ops import aten
 from thunder_like.transforms.optimize.freeze import frozen_value, lies_in_frozen
 from thunder_like.transforms.rewrite import Producers, rewrite
 
-OURS, LIBRARY, PACKED_LIBRARY = "ours", "library", "library, packed"
+PACKED_LIBRARY = "library, packed"
 _ROWS = (16, 64, 256)  # of the products that are timed
 _SIDE = 512  # and their other sizes
 _WORTH_A_COPY = 0.8  # of the time without one. A copy of the weights costs memory, and seconds

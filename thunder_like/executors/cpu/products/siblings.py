@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thunder_like.executors.base import Context
 from thunder_like.executors.cpu.machine import Machine
 from thunder_like.executors.cpu.planning import planned
 from thunder_like.executors.cpu.products import dots, quantized
@@ -30,8 +31,10 @@ class _Kind(NamedTuple):
     layouts: Hashable
 
 
-def merge_siblings(trace: Trace, machine: Machine) -> Trace:
-    """For a trace without a backward. The views of later weights move up to the first product."""
+def merge_siblings(trace: Trace, context: Context, machine: Machine) -> Trace:
+    """Only in inference. The views of later weights move up to the first product."""
+    if context.cotangents:
+        return trace
     families = defaultdict(list)
     for line in trace.lines:
         if kind := _kind_of(line, trace, machine):
